@@ -1,0 +1,23 @@
+"""See what is in a checkpoint, and whether it is right, reading only the bytes that answer the question."""
+
+from inspector.checkpoint import Checkpoint
+from inspector.errors import InspectorError
+from inspector.export import save
+from inspector.job import Job
+from inspector.manifest import Finding
+from inspector.sources import SourceLike
+from inspector.sources.access import Access
+from inspector.stats.result import Stats
+from inspector.tensor import Tensor
+
+__version__ = "0.1.0"
+__all__ = ["Checkpoint", "Finding", "InspectorError", "Job", "Stats", "Tensor", "open", "save"]
+
+
+def open(source: SourceLike, *, raw: bool = False, token: str | bool | None = None, job: Job | None = None) -> Checkpoint:
+    """Open a Hub repo, URL, path or seekable binary file as a read-only mapping of lazy tensors.
+
+    `raw` gives quantised weights as stored. `token` defaults to `HF_TOKEN` or the saved login; False is anonymous.
+    """
+    access = Access(token if isinstance(token, str) else None, fallback=token is not False)
+    return Checkpoint.open(source, access, job or Job(), raw=raw)

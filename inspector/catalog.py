@@ -1,0 +1,261 @@
+"""Every stored tensor of a checkpoint, by name. A shard's header is read only when one of its tensors is wanted."""
+
+import posixpath
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from inspector import formats, limits, words
+from inspector.errors import FormatError, InspectorError, LimitError, NotFoundError, OfflineError, SourceError
+from inspector.job import Job
+from inspector.manifest import Entry, Finding, Manifest
+from inspector.selection import WeightSet, all_shards, weight_sets
+from inspector.sources.base import Source, sibling
+from inspector.sources.cache import Cache
+from inspector.sources.documents import parse_object, read_document
+from inspector.sources.header import FIRST_READ_BYTES, HeaderReader
+
+_PARALLEL_HEADERS = 32
+_HEADER_BYTES_A_TENSOR = 100
+_LASTING = (FormatError, LimitError, NotFoundError, OfflineError)
+"""Failures that belong to one file and will not pass, so they become findings."""
+
+
+@dataclass(frozen=True)
+class _Shard:
+    manifest: Manifest
+    entries: Mapping[str, Entry]
+
+
+class Catalog:
+    """Shared by every view of one checkpoint, and safe to use from several threads."""
+
+    def __init__(self, source: Source, sets: Iterable[WeightSet], cache: Cache, job: Job) -> None:
+        self.source = source
+        self.cache = cache
+        self.sets: dict[str, WeightSet] = {}
+        """For each weights file, the set that it belongs to."""
+        self.documents: dict[str, Mapping[str, Any]] = {}
+        self._homes: dict[str, str] = {}
+        self._promised: dict[str, list[str]] = defaultdict(list)
+        self._shards: dict[str, _Shard] = {}
+        self._failures: dict[str, InspectorError] = {}
+        self._findings: list[Finding] = []
+        self._lock = threading.Lock()
+        for weights in sets:
+            self._add(weights, job)
+        self.load([file for file in self.sets if file not in self._promised], job)
+        self._require_something_readable()
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._homes.keys()
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        return [self._shards[file].manifest for file in self.sets if file in self._shards]
+
+    @property
+    def failures(self) -> Mapping[str, InspectorError]:
+        return dict(self._failures)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is wrong with the files read so far."""
+        found = [finding for manifest in self.manifests for finding in manifest.findings]
+        return [*self._failure_findings(), *self._findings, *found, *self._index_findings()]
+
+    def home(self, name: str) -> str:
+        return self._homes[name]
+
+    def loaded(self, name: str) -> Entry | None:
+        shard = self._shards.get(self._homes.get(name, ""))
+        return shard.entries.get(name) if shard else None
+
+    def entry(self, name: str, job: Job) -> Entry | None:
+        """None if no shard holds that name. Raises if the shard that should hold it cannot be read."""
+        home = self._homes.get(name)
+        if home is None:
+            return None
+        self.load([home], job)
+        if not self.loaded(name) and home not in self._failures:
+            # The index may name the wrong shard.
+            self.load(self.sets, job)
+        if not (entry := self.loaded(name)) and (failure := self._failures.get(home)):
+            raise type(failure)(f"{name} cannot be read: {failure}")
+        return entry
+
+    def load_for(self, names: Iterable[str], job: Job) -> None:
+        names = list(names)
+        self.load({self._homes[name] for name in names}, job)
+        if not all(map(self.loaded, names)):
+            self.load(self.sets, job)
+
+    def load(self, files: Iterable[str], job: Job, *, survive: tuple[type[InspectorError], ...] = _LASTING) -> None:
+        todo = [file for file in files if file not in self._shards and file not in self._failures]
+        if not todo:
+            return
+
+        def parse(file: str) -> Manifest | InspectorError:
+            try:
+                return self._parse(file, job)
+            except survive as error:
+                return error
+
+        label = f"the header of {todo[0]}" if len(todo) == 1 else f"the headers of {len(todo):,} files"
+        with job.phase(f"Reading {label}"):
+            for file, outcome in zip(todo, job.map(parse, todo, _PARALLEL_HEADERS), strict=True):
+                self._record(file, outcome)
+        self._require_something_readable()
+
+    def document(self, path: str, job: Job) -> Mapping[str, Any]:
+        """A JSON file beside the weights. One that is absent is empty; one that is damaged is a finding too."""
+        if path not in self.documents:
+            try:
+                self.documents[path] = self._read_json(path, job) if self.source.has(path, job) else {}
+            except _LASTING as error:
+                self.documents[path] = {}
+                self._findings.append(Finding("bad-config", "warning", None, str(error)))
+        return self.documents[path]
+
+    def _read_json(self, path: str, job: Job) -> dict[str, Any]:
+        return parse_object(path, read_document(self.source.file(path), self.cache, job))
+
+    def _parse(self, file: str, job: Job) -> Manifest:
+        if self.source.complete and not self.source.has(file, job):
+            raise NotFoundError(f"{file} is missing. Download it, and keep it beside the other files.")
+        # Knowing the names tells how long the header is, which saves a second request.
+        expected = sum(len(name) + _HEADER_BYTES_A_TENSOR for name in self._promised.get(file, ()))
+        return formats.parse(HeaderReader(self.source.file(file), self.cache, job, max(expected, FIRST_READ_BYTES)))
+
+    def _record(self, file: str, outcome: Manifest | InspectorError) -> None:
+        if isinstance(outcome, InspectorError):
+            self._failures[file] = outcome
+            return
+        manifest = _prefixed(outcome, self.sets[file].prefix)
+        with self._lock:
+            if file in self._shards:
+                return
+            entries = {entry.name: entry for entry in manifest.entries}
+            strays = [name for name in entries if self._homes.get(name) != file]
+            self._shards[file] = _Shard(manifest, entries)
+            if strays:
+                # Replaced, not changed: another thread may be going through the names.
+                self._homes = self._homes | {name: file for name in strays if name not in self._homes}
+            limits.enforce(self.source.title, "tensors", len(self._homes), limits.TENSORS)
+            if len(self._shards) + len(self._failures) == len(self.sets):
+                self._rehome()
+
+    def _rehome(self) -> None:
+        """With every header read, point each name at a shard that really holds it."""
+        if lost := {name for name in self._homes if not self.loaded(name)}:
+            moved = {name: file for file, shard in self._shards.items() for name in lost & shard.entries.keys()}
+            self._homes = self._homes | moved
+
+    def _add(self, weights: WeightSet, job: Job) -> None:
+        if weights.index:
+            homes = self._read_index(weights, weights.index, job)
+            files = dict.fromkeys(homes.values())
+            if not (substitute := self._substitute(weights, files, job)):
+                for name, file in homes.items():
+                    self._promised[file].append(name)
+                self._homes.update(homes)
+                self.sets.update(dict.fromkeys(sorted(files), weights))
+                return
+            weights = replace(weights, files=substitute)
+        self.sets.update(dict.fromkeys(weights.files, weights))
+
+    def _read_index(self, weights: WeightSet, index: str, job: Job) -> dict[str, str]:
+        try:
+            with job.phase(f"Reading the index {index}"):
+                data = read_document(self.source.file(index), self.cache, job)
+            weight_map = parse_object(index, data).get("weight_map")
+            if not isinstance(weight_map, dict) or not all(type(file) is str for file in weight_map.values()):
+                raise FormatError(f"{index} has no valid weight_map. Repair it or download it again.")
+        except FormatError as error:
+            if not self._complete_set_beside(weights, job):
+                raise
+            self._findings.append(Finding("bad-index", "error", None, str(error)))
+            return {}
+        limits.enforce(index, "tensors", len(weight_map), limits.TENSORS)
+        if not data.lstrip().startswith(b"{") or b"\0" in data[:2]:
+            message = f"{index} starts with a byte-order mark (BOM), which transformers refuses. Save it as plain UTF-8."
+            self._findings.append(Finding("index-encoding", "warning", None, message))
+        paths = {file: sibling(index, file) for file in set(weight_map.values())}
+        if outside := [file for file, path in paths.items() if path is None]:
+            raise SourceError(f"{index} points outside its folder, to {outside[0]}. Shards must lie beside their index.")
+        return {weights.prefix + name: str(paths[file]) for name, file in weight_map.items()}
+
+    def _substitute(self, weights: WeightSet, named: Collection[str], job: Job) -> tuple[str, ...]:
+        """A stale index often outlives a re-sharding; the files that exist are then the model."""
+        absent = [file for file in named if self.source.complete and not self.source.has(file, job)]
+        if named and not absent:
+            return ()
+        files = self._complete_set_beside(weights, job)
+        if files and absent:
+            message = (
+                f"{weights.index} names {words.plural(len(absent), 'shard')} that the folder lacks ({words.some(absent, 1)}); "
+                f"{words.some(files, 1)} was read instead. Loaders follow the index and will fail: rebuild or delete it."
+            )
+            self._findings.append(Finding("index-mismatch", "warning", None, message))
+        return files
+
+    def _complete_set_beside(self, weights: WeightSet, job: Job) -> tuple[str, ...]:
+        listing = self.source.listing(weights.folder)
+        plain_name = weight_sets([str(weights.index)])[0].plain_name if weight_sets([str(weights.index)]) else ""
+        for other in weight_sets(path for path in listing if not path.endswith(".json")):
+            if other.plain_name == plain_name and all(file in listing for file in all_shards(other.path)):
+                return other.files
+        return ()
+
+    def _require_something_readable(self) -> None:
+        if not self.sets:
+            raise FormatError(f"The index of {self.source.title} names no tensors. Download it again.")
+        if len(self._failures) == len(self.sets):
+            raise next(iter(self._failures.values()))
+
+    def _failure_findings(self) -> Iterable[Finding]:
+        for file, error in self.failures.items():
+            lost = sum(not self.loaded(name) for name in self._promised.get(file, ()))
+            count = f" {words.plural(lost, 'tensor')} cannot be read." if lost else ""
+            check = "missing-shard" if isinstance(error, NotFoundError) else "unreadable-file"
+            yield Finding(check, "warning" if isinstance(error, OfflineError) else "error", None, f"{error}{count}")
+
+    def _index_findings(self) -> Iterable[Finding]:
+        everything_read = len(self._shards) + len(self._failures) == len(self.sets)
+        listed = {name for names in self._promised.values() for name in names}
+        for file, shard in list(self._shards.items()):
+            index = posixpath.basename(self.sets[file].index or "")
+            for name in self._promised.get(file, ()):
+                if name in shard.entries:
+                    continue
+                if self.loaded(name):
+                    message = f"{index} places {name} in {file}, but it is in {self._homes[name]}. Rebuild the index."
+                    yield Finding("index-mismatch", "warning", name, message)
+                elif everything_read:
+                    message = f"{index} names {name}, but no shard holds it. Download or save the model again."
+                    yield Finding("missing-tensor", "error", name, message)
+            for name in shard.entries:
+                if self._homes[name] != file and self.loaded(name):
+                    message = f"{name} is in both {self._homes[name]} and {file}. The first is used; remove the other."
+                    yield Finding("duplicate-tensor", "warning", name, message)
+                elif file in self._promised and name not in listed:
+                    message = f"{file} holds {name}, which {index} does not list. Rebuild the index."
+                    yield Finding("index-mismatch", "warning", name, message)
+
+
+def _prefixed(manifest: Manifest, prefix: str) -> Manifest:
+    if not prefix:
+        return manifest
+    bare = [entry.name for entry in manifest.entries] == ["tensor"]
+
+    def renamed(name: str) -> str:
+        return prefix[:-1] if bare else prefix + name
+
+    return replace(
+        manifest,
+        entries=tuple(replace(entry, name=renamed(entry.name)) for entry in manifest.entries),
+        findings=tuple(replace(each, tensor=each.tensor and renamed(each.tensor)) for each in manifest.findings),
+    )

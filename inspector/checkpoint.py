@@ -1,0 +1,156 @@
+"""A checkpoint: shards and config bound together as a read-only mapping of lazy tensors."""
+
+import posixpath
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from inspector import names, words
+from inspector.catalog import Catalog
+from inspector.errors import TensorNotFoundError
+from inspector.job import Job
+from inspector.manifest import Entry, Finding
+from inspector.selection import Alternative, choose
+from inspector.sources import SourceLike, open_source
+from inspector.sources.access import Access
+from inspector.stored import StoredValues
+from inspector.tensor import Tensor, TensorInfo
+
+_CONFIGS = ("config.json", "adapter_config.json", "params.json")
+
+
+@dataclass(frozen=True)
+class TensorList:
+    source: str
+    tensors: tuple[TensorInfo, ...]
+    findings: tuple[Finding, ...]
+    alternatives: tuple[Alternative, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Checkpoint(Mapping[str, Tensor]):
+    """With `raw`, tensors are as stored; without, a quantised weight has its real values."""
+
+    catalog: Catalog
+    alternatives: tuple[Alternative, ...]
+    job: Job
+    raw: bool = False
+
+    @classmethod
+    def open(cls, given: SourceLike, access: Access, job: Job, *, raw: bool = False) -> "Checkpoint":
+        source = open_source(given, access, job)
+        choice = choose(source, job)
+        if choice.others:
+            taken = words.some([weights.path for weights in choice.sets])
+            job.log(f"Chose {taken}; the source also holds {words.some([other.path for other in choice.others])}")
+        return cls(Catalog(source, choice.sets, access.cache, job), choice.others, job, raw)
+
+    @property
+    def source(self) -> str:
+        """A source string that opens exactly these bytes again."""
+        return self.catalog.source.address(self.catalog.source.target)
+
+    @property
+    def title(self) -> str:
+        return self.catalog.source.title
+
+    @property
+    def bytes_read(self) -> int:
+        return self.job.bytes_read
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """What is wrong with the structure of the files. Reads every header."""
+        return self.listing().findings
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        sets = set(self.catalog.sets.values())
+        if len({weights.folder for weights in sets}) > 1:
+            return self.catalog.document(posixpath.join(self.catalog.source.target, "model_index.json"), self.job)
+        weights = sets.pop()
+        adapter = weights.plain_name.startswith("adapter_")
+        for name in _CONFIGS[adapter:]:
+            if config := self.catalog.document(posixpath.join(weights.folder, name), self.job):
+                return config
+        return {}
+
+    @property
+    def names(self) -> Collection[str]:
+        """In the order of the index or header; iterating over the checkpoint sorts them."""
+        return self.catalog.names
+
+    def using(self, job: Job) -> "Checkpoint":
+        """The same checkpoint, reporting to another job."""
+        return replace(self, job=job)
+
+    def as_stored(self, raw: bool = True) -> "Checkpoint":
+        return replace(self, raw=raw)
+
+    def listing(self, pattern: str | None = None) -> TensorList:
+        """Reads the headers of the shards that hold a match."""
+        self.catalog.load_for(names.matching(self.names, pattern), self.job)
+        chosen = names.natural_sorted(names.matching(self.names, pattern))
+        infos = tuple(info for name in chosen if (info := self.known_info(name)))
+        return TensorList(self.source, infos, tuple(self.catalog.findings), self.alternatives)
+
+    def known_info(self, name: str) -> TensorInfo | None:
+        """What the headers read so far say about a tensor."""
+        entry = self.catalog.loaded(name)
+        return _describe(entry) if entry else None
+
+    def select(self, pattern: str) -> list[Tensor]:
+        """One tensor by its name, or all that match a glob."""
+        if pattern in self.catalog.names or pattern in self.names or not names.is_glob(pattern):
+            return [self[pattern]]
+        self.catalog.load_for(names.matching(self.names, pattern), self.job)
+        if not (chosen := names.natural_sorted(names.matching(self.names, pattern))):
+            raise TensorNotFoundError(f"No tensor of {self.title} matches `{pattern}`. List the names with `ls`.")
+        return [self[name] for name in chosen]
+
+    def keep_offline(self, tensor: Tensor) -> None:
+        """Download the tensor's shards into the Hub's cache, with the index and config that lead to them."""
+        tensor.keep_offline()
+        _ = self.config
+        indexes = {weights.index for weights in self.catalog.sets.values() if weights.index}
+        for path in indexes | {path for path, document in self.catalog.documents.items() if document}:
+            self.catalog.source.file(path).keep_offline(self.job)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if not (entry := self.catalog.entry(name, self.job)):
+            raise self._not_found(name)
+        file = self.catalog.source.file(entry.file)
+        values = StoredValues(entry, entry.container.open(file) if entry.container else file)
+        return Tensor(_describe(entry), values, (file,), self.catalog.cache, self.job)
+
+    def _not_found(self, name: object) -> TensorNotFoundError:
+        if name in self.names:
+            return TensorNotFoundError(f"The index names {name}, but no shard holds it. Download the model again.")
+        close = names.nearest(str(name), self.names)
+        hint = f"Did you mean {', '.join(close)}?" if close else "List the names with `ls`."
+        return TensorNotFoundError(f"{self.title} has no tensor named {name}. {hint}")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(names.natural_sorted(self.names))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {words.printable(self.source)}: {words.plural(len(self), 'tensor')}>"
+
+    def close(self) -> None:
+        self.catalog.source.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def _describe(entry: Entry) -> TensorInfo:
+    return TensorInfo(entry.name, entry.shape, entry.dtype.name, entry.nbytes, entry.file, entry.problem)

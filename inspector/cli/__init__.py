@@ -1,0 +1,90 @@
+"""The command line, `weight-inspector`."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from inspector import __version__
+from inspector.cli import cache, tensors
+from inspector.cli.console import warn
+from inspector.errors import InspectorError
+
+FAILED, INTERRUPTED = 2, 130
+
+
+def serve(
+    host: Annotated[str | None, typer.Option(help="Any address but loopback makes a public server.")] = None,
+    port: Annotated[int | None, typer.Option(help="By default 7860, or the next free one.")] = None,
+) -> None:
+    """Run the web app."""
+    from inspector.web import launch
+
+    launch(host, port)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """See what is in a checkpoint, and whether it is right."""
+
+
+def build() -> typer.Typer:
+    app = typer.Typer(
+        callback=_options,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for verb in (tensors.ls, tensors.show, tensors.export, serve):
+        app.command()(verb)
+    groups = {"cache": ("See and free the disk space in use.", (cache.info, cache.clear))}
+    for name, (summary, verbs) in groups.items():
+        group = typer.Typer(help=summary, no_args_is_help=True)
+        for member in verbs:
+            group.command()(member)
+        app.add_typer(group, name=name)
+    return app
+
+
+def run(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    try:
+        build()(arguments, prog_name="weight-inspector")
+    except SystemExit as done:
+        return done.code if isinstance(done.code, int) else 0
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except InspectorError as error:
+        first, *rest = str(error).split("\n  ")
+        warn([f"error: {first}", *(f"  {line}" for line in rest)])
+        return FAILED
+    except Exception as error:
+        if os.environ.get("INSPECTOR_DEBUG"):
+            raise
+        # Left alone it would exit with 1, which scripts read as a finding.
+        warn([f"error: unexpected {type(error).__name__}: {error}. Set INSPECTOR_DEBUG=1 for details, and report it."])
+        return FAILED
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    status = run(arguments)
+    if status == INTERRUPTED:
+        # A normal exit would wait for threads that are blocked on a silent server.
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)

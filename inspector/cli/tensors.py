@@ -1,0 +1,75 @@
+"""The verbs `ls`, `show` and `export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from inspector import detail, words
+from inspector import export as exporting
+from inspector.cli.console import Force, Json, Pattern, Raw, Source, open_checkpoint, running, say, say_json, warn
+from inspector.render import documents, text
+
+Slice = Annotated[str, typer.Option("--slice", help='A part of the tensor in NumPy syntax, such as "0:4, 8:".')]
+WholeShard = Annotated[
+    bool, typer.Option("--whole-shard", help="Download the tensor's shard into the Hub's cache, for use offline.")
+]
+
+
+def ls(source: Source, pattern: Pattern = None, raw: Raw = False, as_json: Json = False) -> None:
+    """List tensors with their shapes, dtypes and sizes. Reads headers only."""
+    with running() as job:
+        result = open_checkpoint(source, job, raw).listing(pattern)
+    if pattern and not result.tensors:
+        warn([f"No tensor matches `{pattern}`."])
+    if as_json:
+        say_json(result.source, job, documents.listing(result))
+    else:
+        say(text.listing(result))
+
+
+def show(
+    source: Source,
+    tensor: Annotated[str, typer.Argument(help="The tensor's name.")],
+    part: Slice = "",
+    raw: Raw = False,
+    whole_shard: WholeShard = False,
+    as_json: Json = False,
+) -> None:
+    """Show one tensor's statistics and values. Reads only its bytes."""
+    with running() as job:
+        checkpoint = open_checkpoint(source, job, raw)
+        chosen = checkpoint[tensor][part]
+        if whole_shard:
+            checkpoint.keep_offline(chosen)
+        result = detail.describe(chosen)
+    if as_json:
+        say_json(checkpoint.source, job, documents.detail(result))
+    else:
+        say([*text.detail(result), "", f"Read {words.size(job.bytes_read)} from {checkpoint.source}"])
+
+
+def export(
+    source: Source,
+    tensor: Annotated[str, typer.Argument(help="A tensor's name, or a glob for several.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .pt, .safetensors or .npy file.")],
+    part: Slice = "",
+    raw: Raw = False,
+    force: Force = False,
+    whole_shard: WholeShard = False,
+    as_json: Json = False,
+) -> None:
+    """Save a tensor, a slice or several tensors to a file."""
+    exporting.check_destination(output.expanduser(), force)
+    with running() as job:
+        checkpoint = open_checkpoint(source, job, raw)
+        chosen = [each[part] for each in checkpoint.select(tensor)]
+        if whole_shard:
+            for each in chosen:
+                checkpoint.keep_offline(each)
+        result = exporting.save(chosen[0] if chosen[0].name == tensor else chosen, output, force=force)
+    warn(result.notes)
+    if as_json:
+        say_json(checkpoint.source, job, documents.plain(result))
+    else:
+        say([f"Wrote {words.plural(len(chosen), 'tensor')} to {result.path} ({words.size(result.nbytes)})"])

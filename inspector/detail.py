@@ -1,0 +1,57 @@
+"""One tensor, described: its statistics, and values with their indices."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from inspector import dtypes, windows
+from inspector.dtypes import Array
+from inspector.manifest import Shape
+from inspector.stats.result import Stats
+from inspector.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Detail:
+    tensor: Tensor
+    stats: Stats
+    first: Array
+    last: Array
+
+
+def describe(tensor: Tensor) -> Detail:
+    first = tensor.first(100)
+    last = first[-10:] if tensor.count <= len(first) else tensor.last(10)
+    return Detail(tensor, tensor.stats(), first, last)
+
+
+@dataclass(frozen=True, eq=False)
+class Corner:
+    """The top left of a tensor whose leading axes run down and whose last axis runs across.
+
+    Indices are those of the full tensor.
+    """
+
+    values: Array
+    indices: list[list[Shape]]
+
+
+def corner(tensor: Tensor, most_rows: int, most_columns: int) -> Corner:
+    shape = tensor.shape
+    if not tensor.count:
+        return Corner(np.empty((0, 0)), [])
+    leading, width = shape[:-1], shape[-1] if shape else 1
+    if math.prod(leading) == 1:
+        most_columns *= most_rows
+    rows, columns = min(math.prod(leading), most_rows), min(width, most_columns)
+    across = (range(columns),) if shape else ()
+    parts = [
+        tensor.values.read((*window, *across), tensor.job).reshape(-1, columns)
+        for window in windows.flat_span(leading, 0, rows)
+    ]
+    indices = [
+        [tensor.indices.full_index(windows.unravel(row * width + column, shape)) for column in range(columns)]
+        for row in range(rows)
+    ]
+    return Corner(dtypes.widen(np.concatenate(parts)), indices)

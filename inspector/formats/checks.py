@@ -1,0 +1,61 @@
+"""Checks that every format's entries go through."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from inspector import limits, words
+from inspector.manifest import Entry, Finding
+
+
+def is_shape(dims: Any) -> bool:
+    if not isinstance(dims, list | tuple) or len(dims) > limits.RANK:
+        return False
+    count = 1
+    for length in dims:
+        if type(length) is not int or length < 0:
+            return False
+        count *= length or 1
+    return count <= limits.VALUES
+
+
+def extent(entry: Entry) -> int:
+    """The bytes from an entry's first value to the end of its last."""
+    if entry.strides is None or not math.prod(entry.shape):
+        return entry.nbytes
+    last = sum((length - 1) * stride for length, stride in zip(entry.shape, entry.strides, strict=True))
+    return entry.dtype.nbytes(last + 1)
+
+
+def unreadable(entries: Iterable[Entry]) -> list[Finding]:
+    """A type that we do not know is our gap, not damage; every other problem is an error."""
+    return [
+        Finding("unknown-dtype", "warning", entry.name, f"{entry.name} cannot be read: {entry.problem}")
+        if entry.dtype.kind == "unknown" and entry.dtype.name != "?"
+        else Finding("bad-entry", "error", entry.name, f"{entry.name} cannot be read: {entry.problem}")
+        for entry in entries
+        if entry.problem
+    ]
+
+
+def mark_truncated(entries: Sequence[Entry], file: str, size: int) -> tuple[list[Entry], list[Finding]]:
+    """Flag the entries that run past the end of `file`; the rest stay readable."""
+    ends = {
+        place: end
+        for place, entry in enumerate(entries)
+        if entry.file == file and not entry.container and not entry.problem and entry.nbytes
+        if (end := entry.offset + extent(entry)) > size
+    }
+    if not ends:
+        return list(entries), []
+    have, need = words.size(size), words.size(max(ends.values()))
+    cause = f"{file} is truncated: " + (
+        f"{have} of {need}." if have != need else f"{size:,} of {max(ends.values()):,} bytes."
+    )
+    marked = [
+        replace(entry, problem=f"{cause} Download it again.") if place in ends else entry
+        for place, entry in enumerate(entries)
+    ]
+    message = f"{cause} {words.plural(len(ends), 'tensor')} cannot be read. Download it again."
+    return marked, [Finding("truncated", "error", None, message)]

@@ -1,0 +1,113 @@
+"""safetensors: a length, a JSON header, then the tensors' bytes."""
+
+import json
+import math
+from collections import Counter
+from typing import Any
+
+from inspector import dtypes, limits, words
+from inspector.errors import FormatError
+from inspector.formats import checks
+from inspector.manifest import Entry, Finding, Manifest
+from inspector.sources.header import HeaderReader
+
+_METADATA = "__metadata__"
+
+
+def recognises(head: bytes) -> bool:
+    """There is no magic number: a length whose top bytes are zero, and the start of a JSON object."""
+    body = head[8:].removeprefix(b"\xef\xbb\xbf").lstrip()
+    return body[:1] == b"{" and (head[6:8] == b"\0\0" or body[1:].lstrip()[:1] == b'"')
+
+
+def parse(reader: HeaderReader) -> Manifest:
+    length = int.from_bytes(reader.read(0, 8), "little")
+    limits.enforce(reader.name, "bytes of header", length, limits.HEADER_BYTES)
+    start = 8 + length
+    if start > reader.size:
+        raise FormatError(
+            f"{reader.name} is truncated inside its header: {reader.size:,} of at least {start:,} bytes. "
+            "Download it again."
+        )
+    header, findings = _load(reader.name, reader.read(8, length))
+    metadata = header.pop(_METADATA, None)
+    limits.enforce(reader.name, "tensors", len(header), limits.TENSORS)
+    entries = [_entry(name, fields, reader.name, start) for name, fields in header.items()]
+    findings += checks.unreadable(entries)
+    findings += _layout_findings(entries, reader.name, start, reader.size)
+    entries, truncation = checks.mark_truncated(entries, reader.name, reader.size)
+    if metadata is not None and not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
+        message = f"{reader.name} has metadata that is not all text. Strict loaders refuse that; save it again."
+        findings.append(Finding("bad-metadata", "warning", None, message))
+    metadata = metadata if isinstance(metadata, dict) else {}
+    return Manifest("safetensors", reader.name, reader.size, tuple(entries), metadata, (*truncation, *findings))
+
+
+def _load(file: str, text: bytes) -> tuple[dict[str, Any], list[Finding]]:
+    repeated: list[str] = []
+
+    def build(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = dict(pairs)
+        if len(fields) < len(pairs):
+            repeated.extend(key for key, times in Counter(key for key, _ in pairs).items() if times > 1)
+        return fields
+
+    try:
+        header = json.loads(text.rstrip(b"\0").decode("utf-8-sig"), object_pairs_hook=build)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{file} has a damaged header ({error}). Download it again.") from None
+    if not isinstance(header, dict):
+        raise FormatError(f"{file} has a damaged header: it is not a JSON object. Download it again.")
+    findings = [
+        Finding(
+            "duplicate-key",
+            "warning",
+            key if key in header and key != _METADATA else None,
+            f"{file} repeats the key {key} in its header. The last one is used; other loaders may differ.",
+        )
+        for key in repeated[:100]
+    ]
+    return header, findings
+
+
+def _entry(name: str, fields: Any, file: str, start: int) -> Entry:
+    fields = fields if isinstance(fields, dict) else {}
+    tag, shape, offsets = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
+    dtype = dtypes.DTYPES.get(tag) if isinstance(tag, str) else None
+    problem = None
+    if dtype is None:
+        named = isinstance(tag, str) and tag
+        dtype = dtypes.unknown(tag[:40] if named else "?")
+        problem = f"its dtype {dtype.name} is unknown." if named else "its dtype is empty or missing."
+        problem += " Save the file again, or update Weight Inspector if the type is new."
+    if not checks.is_shape(shape):
+        shape, problem = (), "its shape is malformed or past the limit. Save the file again."
+    match offsets:
+        case [int(begin), int(end)] if 0 <= begin <= end < 2**63:
+            if not problem and (needed := dtype.nbytes(math.prod(shape))) != end - begin:
+                problem = (
+                    f"{dtype} {words.shape(shape)} takes {needed:,} bytes, but the header gives it {end - begin:,}. "
+                    "Save the file again."
+                )
+        case _:
+            begin, end, problem = 0, 0, "its offsets are malformed. Save the file again."
+    return Entry(name, dtype, tuple(shape), file, start + begin, end - begin, problem=problem)
+
+
+def _layout_findings(entries: list[Entry], file: str, start: int, size: int) -> list[Finding]:
+    """The format wants tensors to tile the data exactly."""
+    findings, end, gaps, previous = [], start, 0, ""
+    for offset, nbytes, name in sorted((entry.offset, entry.nbytes, entry.name) for entry in entries if entry.nbytes):
+        if offset < end:
+            message = f"{name} overlaps {previous} in {file}, so one of them holds wrong values. Save the file again."
+            findings.append(Finding("overlap", "error", name, message))
+        gaps += max(offset - end, 0)
+        if offset + nbytes > end:
+            end, previous = offset + nbytes, name
+    strict = "The tensors read correctly, but strict loaders such as safetensors refuse the file. Save it again."
+    if gaps:
+        findings.append(Finding("gaps", "warning", None, f"{file} has {gaps:,} unused bytes between tensors. {strict}"))
+    if size > end:
+        message = f"{file} has {words.plural(size - end, 'trailing byte')} after its last tensor. {strict}"
+        findings.append(Finding("trailing-bytes", "warning", None, message))
+    return findings

@@ -1,0 +1,113 @@
+"""One unit of work: its progress, log, cancellation and bytes read."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import TypeVar
+
+from inspector.errors import CancelledError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(eq=False)
+class Progress:
+    """How far one phase of a job has come, in bytes."""
+
+    label: str
+    total: int | None
+    done: int = 0
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def speed(self) -> float:
+        return self.done / max(time.monotonic() - self.started, 1e-3)
+
+    @property
+    def seconds_left(self) -> float | None:
+        if not self.total or not self.done:
+            return None
+        return max(self.total - self.done, 0) / self.speed
+
+
+class Job:
+    """Passed to everything that reads. Safe to share between threads."""
+
+    def __init__(self, on_log: Callable[[str], None] | None = None) -> None:
+        self.bytes_read = 0
+        self._on_log = on_log
+        self._phases: list[Progress] = []
+        self._lock = threading.Lock()
+        self._cancelled = threading.Event()
+
+    @property
+    def progress(self) -> Progress | None:
+        with self._lock:
+            return self._phases[-1] if self._phases else None
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled.is_set()
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def check(self) -> None:
+        if self._cancelled.is_set():
+            raise CancelledError("Stopped before the work was finished.")
+
+    def sleep(self, seconds: float) -> None:
+        self._cancelled.wait(seconds)
+        self.check()
+
+    def log(self, line: str) -> None:
+        if self._on_log:
+            self._on_log(line)
+
+    def count(self, nbytes: int) -> None:
+        """Record bytes that have just arrived. This is also where a stopped transfer ends."""
+        with self._lock:
+            self.bytes_read += nbytes
+            if self._phases:
+                self._phases[-1].done += nbytes
+        self.check()
+
+    @contextmanager
+    def phase(self, label: str, total: int | None = None) -> Iterator[Progress]:
+        progress = Progress(label, total)
+        self.log(label)
+        with self._lock:
+            self._phases.append(progress)
+        try:
+            yield progress
+        finally:
+            with self._lock:
+                self._phases.remove(progress)
+
+    def map(self, work: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
+        """Apply `work` on threads and yield in order, holding a bounded number of results."""
+        remaining = iter(items)
+        head = list(islice(remaining, 2))
+        if workers <= 1 or len(head) < 2:
+            for item in chain(head, remaining):
+                self.check()
+                yield work(item)
+            return
+        pool = ThreadPoolExecutor(workers, thread_name_prefix="inspector")
+        pending: deque[Future[Result]] = deque()
+        try:
+            for item in chain(head, remaining):
+                self.check()
+                pending.append(pool.submit(work, item))
+                if len(pending) >= 2 * workers:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,62 @@
+"""What every format parses into: named byte ranges, and what is wrong with them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from inspector.bytefile import ByteFile
+from inspector.dtypes import DType
+
+Severity = Literal["error", "warning", "note"]
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    severity: Severity
+    tensor: str | None
+    message: str
+
+
+class Container(Protocol):
+    """Bytes that take a step to reach, such as a compressed member of an archive. Hashable."""
+
+    def open(self, file: ByteFile) -> ByteFile: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One stored tensor.
+
+    `offset` counts bytes from the start of `container` if there is one, else of `file`.
+    `strides` count elements; None means row-major. With a `problem` it can be listed but not read.
+    """
+
+    name: str
+    dtype: DType
+    shape: Shape
+    file: str
+    offset: int
+    nbytes: int
+    strides: Shape | None = None
+    big_endian: bool = False
+    container: Container | None = None
+    problem: str | None = None
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """One parsed file."""
+
+    format: str
+    file: str
+    size: int
+    entries: tuple[Entry, ...]
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()

@@ -1,0 +1,103 @@
+"""Sorting, matching and folding of tensor names."""
+
+import difflib
+import fnmatch
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+_DIGITS = re.compile(r"[0-9]+")
+_COUNTER = re.compile(r"(?:^|(?<=[./]))[0-9]{1,9}(?=[./]|$)")
+_MOST_COMPARED = 300
+
+
+def natural_key(name: str) -> str:
+    """Sorts `layers.2` before `layers.10`."""
+    return _DIGITS.sub(lambda digits: digits[0].zfill(12), name)
+
+
+def natural_sorted(names: Iterable[str]) -> list[str]:
+    # Names share nearly all their parts, so each distinct part is keyed once.
+    keys: dict[str, str] = {}
+
+    def key(name: str) -> str:
+        return ".".join([keys.get(part) or keys.setdefault(part, natural_key(part)) for part in name.split(".")])
+
+    return sorted(names, key=key)
+
+
+def is_glob(pattern: str) -> bool:
+    return any(mark in pattern for mark in "*?[")
+
+
+def matching(names: Collection[str], pattern: str | None) -> list[str]:
+    """An exact name selects itself; a glob may start after any dot; other text is found anywhere, in any case."""
+    if not pattern:
+        return list(names)
+    if pattern in names:
+        return [pattern]
+    if is_glob(pattern):
+        expression = fnmatch.translate(pattern)
+        glob = re.compile(expression if pattern.startswith("*") else rf"(?:.*\.)?{expression}")
+        if found := [name for name in names if glob.match(name)]:
+            return found
+    text = pattern.lower()
+    return [name for name in names if text in name.lower()]
+
+
+def nearest(name: str, names: Collection[str], most: int = 3) -> list[str]:
+    name = name[:300]
+    candidates = [other for other in names if name.lower() in other.lower()][:most]
+    if len(names) > _MOST_COMPARED:
+        # difflib takes minutes on 100,000 names, so shared parts pick a shortlist first.
+        parts = set(name.split("."))
+        names = sorted(names, key=lambda other: len(parts.symmetric_difference(other.split("."))))[:_MOST_COMPARED]
+    candidates += difflib.get_close_matches(name, names, most, cutoff=0.5)
+    return list(dict.fromkeys(candidates))[:most]
+
+
+def family_of(name: str) -> str:
+    """`layers.3.experts.7.up` belongs to the family `layers.*.experts.*.up`."""
+    return _COUNTER.sub("*", name)
+
+
+def counters(name: str) -> tuple[int, ...]:
+    return tuple(map(int, _COUNTER.findall(name)))
+
+
+def spans(numbers: Iterable[int], most: int = 4) -> str:
+    """`0..3,7` for 0, 1, 2, 3, 7."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    texts = [str(first) if first == last else f"{first}..{last}" for first, last in runs]
+    return ",".join(texts if len(texts) <= most else [*texts[: most - 1], "…", texts[-1]])
+
+
+@dataclass(frozen=True)
+class Family:
+    """Tensors whose names differ only in their layer or expert numbers."""
+
+    key: str
+    members: Sequence[str]
+
+    @property
+    def label(self) -> str:
+        columns = iter(zip(*map(counters, self.members), strict=False))
+
+        def fold(match: re.Match[str]) -> str:
+            numbers = set(next(columns, ()))
+            return match[0] if len(numbers) <= 1 else "{" + spans(numbers) + "}"
+
+        return _COUNTER.sub(fold, self.members[0])
+
+
+def families(names: Iterable[str]) -> list[Family]:
+    grouped: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        grouped[family_of(name)].append(name)
+    return [Family(key, members) for key, members in grouped.items()]

@@ -1,0 +1,82 @@
+"""Results as strict JSON. These field names are a public contract: add to them, never rename."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from inspector import dtypes
+from inspector.checkpoint import TensorList
+from inspector.detail import Detail
+from inspector.dtypes import Array
+from inspector.tensor import TensorInfo
+
+SCHEMA = 1
+Document = dict[str, Any]
+
+
+def plain(value: Any) -> Any:
+    """The same data in JSON's types, with non-finite numbers as strings."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
+    if dataclasses.is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Path):
+        return str(value)
+    raise TypeError(f"{type(value).__name__} has no JSON form")
+
+
+def document(source: Any, bytes_read: int, fields: Document) -> Document:
+    return {"schema": SCHEMA, "source": source, "bytes_read": bytes_read, **fields}
+
+
+def dumps(content: Document) -> str:
+    return json.dumps(content, allow_nan=False)
+
+
+def tensor_fields(info: TensorInfo) -> Document:
+    fields = {"name": info.name, "shape": list(info.shape), "dtype": info.dtype, "nbytes": info.nbytes, "file": info.file}
+    if info.problem:
+        fields["problem"] = info.problem
+    return fields
+
+
+def listing(result: TensorList) -> Document:
+    return {
+        "tensors": [tensor_fields(info) for info in result.tensors],
+        "findings": plain(result.findings),
+        "alternatives": plain(result.alternatives),
+    }
+
+
+def numbers(values: Array) -> list[Any]:
+    return list(plain(dtypes.to_real(values) if values.dtype.kind == "c" else values))
+
+
+def detail(result: Detail) -> Document:
+    tensor = result.tensor
+    fields = {
+        **tensor_fields(tensor.info),
+        "shape": list(tensor.shape),
+        "nbytes": tensor.nbytes,
+        "full_shape": list(tensor.info.shape),
+        "slice": tensor.selection and str(tensor.selection),
+        "stats": plain(result.stats),
+        "first": numbers(result.first),
+        "last": numbers(result.last),
+    }
+    if result.first.dtype.kind == "c":
+        fields["first_complex"] = plain([(value.real, value.imag) for value in result.first.tolist()])
+    return fields

@@ -1,0 +1,79 @@
+"""The words and figures that the terminal and the browser both show."""
+
+import shlex
+
+from inspector import words
+from inspector.export import file_name
+from inspector.job import Progress
+from inspector.manifest import Shape
+from inspector.stats.result import Stats
+from inspector.tensor import Tensor
+
+
+def stat_rows(stats: Stats) -> list[tuple[str, str]]:
+    return [
+        ("min", words.number(stats.min)),
+        ("max", words.number(stats.max)),
+        ("mean", words.number(stats.mean)),
+        ("std", words.number(stats.std)),
+        ("L2 norm", words.number(stats.l2)),
+        ("unique", "not counted" if stats.unique is None else f"{stats.unique:,}"),
+        ("zeros", f"{stats.zeros:,}" + (f" ({words.percent(stats.sparsity)})" if stats.zeros else "")),
+        ("NaN", f"{stats.nan:,}"),
+        ("Inf", f"{stats.inf:,}"),
+    ]
+
+
+def percentile_rows(stats: Stats) -> list[tuple[str, str]]:
+    rough = "percentiles" in stats.approximate
+    return [
+        (f"p{percent}", f"≈ {words.number(value, 3)}" if rough else words.number(value))
+        for percent, value in stats.percentiles.items()
+    ]
+
+
+def located(stats: Stats) -> list[tuple[str, int, tuple[Shape, ...]]]:
+    """For NaN and Inf, where there are any: how many, and the first indices."""
+    kinds = (("NaN", stats.nan, stats.nan_at), ("Inf", stats.inf, stats.inf_at))
+    return [kind for kind in kinds if kind[1]]
+
+
+def tensor_line(tensor: Tensor) -> str:
+    parts = [words.shape(tensor.shape), tensor.dtype, words.plural(tensor.count, "value"), words.size(tensor.nbytes)]
+    if tensor.selection:
+        parts[0] += f" of {words.shape(tensor.info.shape)}"
+    if tensor.full.dtype.kind == "complex":
+        parts.append("statistics by magnitude")
+    return " · ".join([*parts, tensor.file])
+
+
+def progress_line(progress: Progress) -> str:
+    if not progress.done:
+        return ""
+    amount = words.size(progress.done)
+    if progress.total:
+        amount = f"{words.size(min(progress.done, progress.total))} of {words.size(progress.total)}"
+    left = [] if progress.seconds_left is None else [f"{words.duration(progress.seconds_left)} left"]
+    return " · ".join([amount, f"{words.size(progress.speed)}/s", *left])
+
+
+def python_snippet(source: str, tensor: Tensor, raw: bool) -> str:
+    part = f"[{tensor.selection}]" if tensor.selection else ""
+    return (
+        f"import inspector\n\nmodel = inspector.open({source!r}{', raw=True' if raw else ''})\n"
+        f"tensor = model[{tensor.name!r}]{part}\nprint(tensor.stats())\nvalues = tensor.torch()"
+    )
+
+
+def command(verb: str, arguments: list[str], options: list[str]) -> str:
+    """A command that is safe to paste, whatever the names in it hold."""
+    if any(argument.startswith("-") for argument in arguments):
+        return shlex.join(["weight-inspector", verb, *options, "--", *arguments])
+    return shlex.join(["weight-inspector", verb, *arguments, *options])
+
+
+def shell_snippet(source: str, tensor: Tensor, raw: bool) -> str:
+    options = [*([f"--slice={tensor.selection}"] if tensor.selection else []), *(["--raw"] if raw else [])]
+    output = ["-o", file_name(tensor.name, suffix=".pt")]
+    lines = command("show", [source, tensor.name], options), command("export", [source, tensor.name], options + output)
+    return "\n".join(map(words.printable, lines))

@@ -1,0 +1,109 @@
+"""Results as lines of plain text. `joined` makes them safe for a terminal."""
+
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from inspector import windows, words
+from inspector.checkpoint import TensorList
+from inspector.detail import Detail
+from inspector.dtypes import Array
+from inspector.manifest import Finding
+from inspector.render import facts
+from inspector.selection import Alternative
+from inspector.stats.result import Histogram
+from inspector.storage import StorageReport
+from inspector.tensor import Tensor
+
+_BARS = " ▁▂▃▄▅▆▇█"
+_WIDEST_COLUMN = 100
+_VALUES_A_LINE = 6
+
+
+def joined(lines: Iterable[str]) -> str:
+    return "\n".join(words.printable(line) for line in lines)
+
+
+def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: str = "") -> Iterator[str]:
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
+    template = "  ".join(f"{{:{'>' if place in right else '<'}{width or 1}}}" for place, width in enumerate(widths))
+    return (indent + template.format(*row).rstrip() for row in rows)
+
+
+def findings(found: Iterable[Finding]) -> Iterator[str]:
+    return (f"{finding.severity}: {finding.message}" for finding in found)
+
+
+def alternatives(others: Sequence[Alternative], files: Sequence[str]) -> Iterator[str]:
+    if others:
+        yield f"Opened {words.some(files, 1)}. The source also holds:"
+        yield from table([(other.source, words.size(other.size)) for other in others[:10]], right={1}, indent="  ")
+        if len(others) > 10:
+            yield f"  and {len(others) - 10:,} more"
+
+
+def listing(result: TensorList) -> Iterator[str]:
+    rows = [
+        (info.name, words.shape(info.shape), info.dtype, "unreadable" if info.problem else words.size(info.nbytes))
+        for info in result.tensors
+    ]
+    yield from table(rows, right={3})
+    total = sum(info.nbytes for info in result.tensors)
+    yield f"{words.plural(len(rows), 'tensor')}, {words.size(total)}, in {result.source}"
+    yield from findings(result.findings)
+
+
+def detail(result: Detail) -> Iterator[str]:
+    tensor, stats = result.tensor, result.stats
+    yield tensor.name + (f"[{tensor.selection}]" if tensor.selection else "")
+    yield facts.tensor_line(tensor)
+    yield ""
+    left, right = facts.stat_rows(stats), facts.percentile_rows(stats)
+    right += [("", "")] * (len(left) - len(right))
+    yield from table([(*one, "", *other) for one, other in zip(left, right, strict=True)], indent="  ")
+    for kind, count, indices in facts.located(stats):
+        more = f" and {count - len(indices):,} more" if count > len(indices) else ""
+        yield f"  {kind} at {', '.join(map(words.shape, indices))}{more}"
+    if stats.histogram and len(stats.histogram.counts) > 1:
+        yield ""
+        yield f"  {words.number(stats.min, 3)} {_sparkline(stats.histogram)} {words.number(stats.max, 3)}"
+    if tensor.count:
+        yield ""
+        yield "Values" if tensor.count == len(result.first) else f"First {len(result.first)} values"
+        yield from _values(tensor, result.first, 0)
+    if tensor.count > len(result.first):
+        yield f"Last {len(result.last)} values"
+        yield from _values(tensor, result.last, tensor.count - len(result.last))
+
+
+def _sparkline(histogram: Histogram) -> str:
+    tallest = max(histogram.counts)
+    return "".join(_BARS[-(-count * (len(_BARS) - 1) // tallest)] for count in histogram.counts)
+
+
+def _values(tensor: Tensor, values: Array, start: int) -> Iterator[str]:
+    """Each line starts with the index of its first value, and ends where a row of the tensor does."""
+    rows: list[list[str]] = []
+    for flat, value in enumerate(values.tolist(), start):
+        index = windows.unravel(flat, tensor.shape)
+        if not rows or len(rows[-1]) > _VALUES_A_LINE or index[-1] == 0:
+            rows.append([words.shape(tensor.indices.full_index(index))])
+        rows[-1].append(words.number(value))
+    width = _VALUES_A_LINE + 1
+    return table([row + [""] * (width - len(row)) for row in rows], right=range(1, width), indent="  ")
+
+
+def day(timestamp: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(timestamp))
+
+
+def storage(report: StorageReport) -> Iterator[str]:
+    places = (("Exports", report.exports), ("Inspector cache", report.cache), ("Hub cache", report.hub))
+    rows = [(name, words.size(use.nbytes), words.plural(use.files, "file"), use.folder or "") for name, use in places if use]
+    yield from table(rows, right={1, 2})
+    if report.repos:
+        yield ""
+        repos = [
+            (repo.repo, words.size(repo.nbytes), words.some([each[:7] for each in repo.revisions]), day(repo.last_used))
+            for repo in report.repos
+        ]
+        yield from table([("Repo", "Size", "Revisions", "Last used"), *repos], right={1})

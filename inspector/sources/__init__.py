@@ -1,0 +1,47 @@
+"""From an address to pinned files that give exact byte ranges."""
+
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+from inspector.errors import NotFoundError, SourceError
+from inspector.job import Job
+from inspector.sources import address
+from inspector.sources.access import Access
+from inspector.sources.base import Source
+from inspector.sources.local import FileSet, LocalSource, OpenedFile
+
+SourceLike = str | os.PathLike[str] | BinaryIO | Source
+
+
+def open_source(given: SourceLike, access: Access, job: Job) -> Source:
+    if isinstance(given, Source):
+        return given
+    if isinstance(given, str):
+        return _open_address(address.parse(given, endpoint=access.endpoint, public=access.public), access, job)
+    if access.public:
+        raise SourceError("This public server opens Hub repos, uploads and `demo` only.")
+    if isinstance(given, os.PathLike):
+        path = Path(os.path.expanduser(given))
+        if not os.path.exists(path):
+            raise NotFoundError(f"There is no file or folder at {path}. Check the path.")
+        return LocalSource(path)
+    file = OpenedFile(given)
+    return FileSet(file.name, {file.name: file}, job)
+
+
+def _open_address(where: address.Address, access: Access, job: Job) -> Source:
+    # Imported on demand: the HTTP stack would double the start-up time for a local file.
+    if isinstance(where, Path):
+        return LocalSource(where)
+    if isinstance(where, address.DemoAddress):
+        from inspector.sources.demo import DemoSource
+
+        return DemoSource(where.name, job)
+    if isinstance(where, address.UrlAddress):
+        from inspector.sources.url import UrlSource
+
+        return UrlSource(where.url)
+    from inspector.sources.hub import open_hub
+
+    return open_hub(where, access, job)

@@ -1,0 +1,80 @@
+"""What every source offers: a pinned set of named files."""
+
+import posixpath
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+from inspector.bytefile import ByteFile
+from inspector.job import Job
+
+Listing = Mapping[str, int | None]
+"""File paths, with `/` between folders, and their sizes where known."""
+
+
+def sibling(file: str, relative: str) -> str | None:
+    """The path that `file` means by `relative`, or None if it would leave the folder of `file`."""
+    inner = posixpath.normpath(relative.replace("\\", "/"))
+    if inner.startswith("/") or inner.split("/")[0] in (".", "..") or ":" in inner or "\0" in inner:
+        return None
+    return posixpath.join(posixpath.dirname(file), inner)
+
+
+class Source(ABC):
+    """`target` is the file or folder that the user named; empty for the top folder."""
+
+    target: str = ""
+    title: str
+    commit: str | None = None
+    synthetic: bool = False
+    complete: bool = True
+    """False where the listing may leave out files that exist."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, ByteFile] = {}
+        self._lock = threading.Lock()
+
+    @abstractmethod
+    def address(self, path: str) -> str:
+        """The pinned source string that opens `path`."""
+
+    @abstractmethod
+    def listing(self, folder: str, *, deep: bool = False) -> Listing:
+        """The files in `folder`; with `deep`, those in its subfolders too."""
+
+    @abstractmethod
+    def has(self, path: str, job: Job) -> bool: ...
+
+    @abstractmethod
+    def _open(self, path: str) -> ByteFile: ...
+
+    def file(self, path: str) -> ByteFile:
+        """Always the same object for a path, so that each file is resolved once."""
+        with self._lock:
+            if path not in self._files:
+                self._files[path] = self._open(path)
+            return self._files[path]
+
+    def close(self) -> None:
+        """Let go of connections and temporary files."""
+        with self._lock:
+            self._files.clear()
+
+
+class ListedSource(Source):
+    """A source whose files are all known from the start."""
+
+    def __init__(self, sizes: Listing) -> None:
+        super().__init__()
+        self._sizes = sizes
+
+    def listing(self, folder: str, *, deep: bool = False) -> Listing:
+        prefix = folder + "/" if folder else ""
+        return {
+            path: size
+            for path, size in self._sizes.items()
+            if path.startswith(prefix) and (deep or "/" not in path[len(prefix) :])
+        }
+
+    def has(self, path: str, job: Job) -> bool:
+        return path in self._sizes

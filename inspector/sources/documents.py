@@ -1,0 +1,36 @@
+"""Small JSON files beside the weights: configs and shard indexes."""
+
+import json
+from typing import Any
+
+from inspector import limits
+from inspector.bytefile import ByteFile
+from inspector.errors import FormatError, LimitError
+from inspector.job import Job
+from inspector.sources.cache import Cache
+
+
+def read_document(file: ByteFile, cache: Cache, job: Job) -> bytes:
+    slot = cache.slot("document", [file], job)
+    if (cached := slot.get()) is not None:
+        return cached
+    data = file.read_all(limits.JSON_BYTES, job)
+    if data is None:
+        raise LimitError(f"{file.name} is larger than the limit of {limits.JSON_BYTES:,} bytes for a JSON file.")
+    slot.put(data)
+    return data
+
+
+def parse_object(name: str, data: bytes) -> dict[str, Any]:
+    """Takes UTF-8 and UTF-16, with or without a byte-order mark, and Windows-1252."""
+    try:
+        try:
+            document = json.loads(data, strict=False)
+        except UnicodeDecodeError:
+            document = json.loads(data.decode("cp1252", errors="replace"), strict=False)
+    except (ValueError, RecursionError) as error:
+        cause = "it is a Git LFS pointer" if data.startswith(b"version https://git-lfs") else error
+        raise FormatError(f"{name} is not valid JSON: {cause}. Repair it or download it again.") from None
+    if not isinstance(document, dict):
+        raise FormatError(f"{name} does not hold a JSON object. Repair it or download it again.")
+    return document

@@ -1,0 +1,162 @@
+"""Files and folders on this machine, and files that the caller has already opened."""
+
+import io
+import os
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+from inspector.bytefile import ByteFile
+from inspector.errors import NotFoundError, SourceError
+from inspector.job import Job
+from inspector.sources.base import ListedSource, Listing, Source
+
+_DEEPEST = 3
+_MOST_FOLDERS = 2000
+
+
+class LocalFile(ByteFile):
+    """Opened anew for each read: that takes microseconds, and a thousand shards hold no descriptors."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        self.name = name
+        self._path = path
+        self._version: tuple[int, int] | None = None
+
+    def size(self, job: Job) -> int:
+        with self._opened() as file:
+            return os.fstat(file.fileno()).st_size
+
+    def read_into(self, offset: int, buffer: memoryview, job: Job) -> int:
+        with self._opened() as file:
+            try:
+                filled = _fill(file, offset, buffer)
+            except OSError as error:
+                raise self._unreadable(error) from error
+        job.count(filled)
+        return filled
+
+    def _opened(self) -> io.FileIO:
+        try:
+            file = io.FileIO(self._path)
+        except OSError as error:
+            raise self._unreadable(error) from error
+        status = os.fstat(file.fileno())
+        version = (status.st_size, status.st_mtime_ns)
+        self._version = self._version or version
+        if version != self._version:
+            file.close()
+            raise SourceError(f"{self.name} has changed since it was opened. Open it again.")
+        return file
+
+    def _unreadable(self, error: OSError) -> SourceError:
+        kind = NotFoundError if isinstance(error, FileNotFoundError) else SourceError
+        return kind(f"Cannot read {self.name}: {error.strerror}. Check that it is there and that you may read it.")
+
+
+def _fill(file: BinaryIO | io.FileIO, offset: int, buffer: memoryview) -> int:
+    file.seek(offset)
+    filled = 0
+    while filled < len(buffer):
+        if hasattr(file, "readinto"):
+            count = file.readinto(buffer[filled:])
+        else:
+            data = file.read(len(buffer) - filled)
+            count = len(data)
+            buffer[filled : filled + count] = data
+        if not count:
+            break
+        filled += count
+    return filled
+
+
+class LocalSource(Source):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        # Not resolved: in a Hub-cache snapshot the link has the name and the siblings, the blob has neither.
+        path = Path(os.path.abspath(path))
+        if not path.is_dir() and not path.is_file():
+            raise SourceError(f"{path} is neither a regular file nor a folder. Save the checkpoint to a file first.")
+        self._root, self.target = (path, "") if path.is_dir() else (path.parent, path.name)
+        self.title = path.name
+
+    def address(self, path: str) -> str:
+        return str(self._root / path)
+
+    def listing(self, folder: str, *, deep: bool = False) -> Listing:
+        return list_folder(self._root, folder, deep=deep)
+
+    def has(self, path: str, job: Job) -> bool:
+        return os.path.isfile(self._root / path)
+
+    def _open(self, path: str) -> ByteFile:
+        return LocalFile(path, self._root / path)
+
+
+def list_folder(root: Path, folder: str, *, deep: bool) -> Listing:
+    sizes: dict[str, int | None] = {}
+    pending = [(folder, 0)]
+    for current, depth in pending:
+        try:
+            children = list(os.scandir(root / current))
+        except OSError:
+            continue
+        for child in children:
+            path = f"{current}/{child.name}" if current else child.name
+            # Hidden files include macOS's `._model.safetensors`, which is no checkpoint.
+            if child.name.startswith("."):
+                continue
+            if os.path.isfile(child):
+                sizes[path] = child.stat().st_size
+            elif deep and depth < _DEEPEST and len(pending) < _MOST_FOLDERS and os.path.isdir(child):
+                pending.append((path, depth + 1))
+    return sizes
+
+
+class FileSet(ListedSource):
+    """Files that belong together but share no folder."""
+
+    def __init__(self, title: str, files: Mapping[str, ByteFile], job: Job) -> None:
+        super().__init__({name: file.size(job) for name, file in files.items()})
+        self.title = title
+        self.target = next(iter(files)) if len(files) == 1 else ""
+        self._members = files
+
+    def address(self, path: str) -> str:
+        return path or self.title
+
+    def _open(self, path: str) -> ByteFile:
+        return self._members[path]
+
+
+class OpenedFile(ByteFile):
+    """A seekable binary file that stays the caller's to close."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        if isinstance(file, io.TextIOBase) or not hasattr(file, "seek") or not hasattr(file, "read"):
+            raise SourceError("A source must be a string, a Path, or a seekable file opened with mode 'rb'.")
+        name = getattr(file, "name", None)
+        self.name = os.path.basename(name) if isinstance(name, str) and name else "file"
+        self._file = file
+        self._lock = threading.Lock()
+
+    def size(self, job: Job) -> int:
+        try:
+            with self._lock:
+                self._file.seek(0, os.SEEK_END)
+                return self._file.tell()
+        except (OSError, ValueError) as error:
+            raise self._unreadable(error) from error
+
+    def read_into(self, offset: int, buffer: memoryview, job: Job) -> int:
+        try:
+            with self._lock:
+                filled = _fill(self._file, offset, buffer)
+        except (OSError, ValueError) as error:
+            raise self._unreadable(error) from error
+        job.count(filled)
+        return filled
+
+    def _unreadable(self, error: Exception) -> SourceError:
+        return SourceError(f"Cannot read {self.name}: {error}. It must be seekable, and stay open while in use.")

@@ -1,0 +1,98 @@
+"""A tensor as a small picture. Each cell keeps the value of largest magnitude, so one bad value survives pooling."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from inspector import dtypes
+from inspector.dtypes import Array
+from inspector.manifest import Shape
+from inspector.windows import Window
+
+MOST_CELLS = 96
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The axes before `split` run down the picture, the others across."""
+
+    shape: Shape
+
+    @property
+    def split(self) -> int:
+        """Chosen to bring the picture closest to a square."""
+        if len(self.shape) <= 2:
+            return max(len(self.shape) - 1, 0)
+        return min(range(1, len(self.shape)), key=lambda at: math.prod(self.shape[:at]) + math.prod(self.shape[at:]))
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        return math.prod(self.shape[: self.split]), math.prod(self.shape[self.split :])
+
+    @property
+    def pool(self) -> tuple[int, int]:
+        """How many rows and columns of values make one cell."""
+        rows, columns = self.extent
+        return max(-(-rows // MOST_CELLS), 1), max(-(-columns // MOST_CELLS), 1)
+
+    @property
+    def cells(self) -> tuple[int, int]:
+        (rows, columns), (down, across) = self.extent, self.pool
+        return -(-rows // down), -(-columns // across)
+
+    def pooled(self, chunk: Array, window: Window) -> Array:
+        """The picture of one chunk, with zero in the cells that it does not touch."""
+        split = self.split
+        rows = _flat_positions(window[:split], self.shape[:split]) // self.pool[0]
+        columns = _flat_positions(window[split:], self.shape[split:]) // self.pool[1]
+        values = dtypes.to_real(chunk).reshape(len(rows), len(columns))
+        row_starts, column_starts = (np.flatnonzero(np.diff(cells, prepend=-1)) for cells in (rows, columns))
+        with np.errstate(invalid="ignore"):
+            high, low = (
+                pick.reduceat(pick.reduceat(values, column_starts, axis=1), row_starts).astype(np.float64)
+                for pick in (np.maximum, np.minimum)
+            )
+        picture = np.zeros(self.cells)
+        picture[np.ix_(rows[row_starts], columns[column_starts])] = stronger(high, low)
+        return picture
+
+    def zoom(self, rows: range, columns: range) -> tuple[slice, ...]:
+        """The smallest slice of the tensor that holds these cells."""
+        split = self.split
+        return (
+            *_bounds(rows, self.pool[0], self.shape[:split]),
+            *_bounds(columns, self.pool[1], self.shape[split:]),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Heatmap:
+    grid: Grid
+    cells: Array
+
+
+def stronger(first: Array, second: Array) -> Array:
+    """NaN beats everything, then the larger magnitude; of two equal magnitudes, the positive."""
+    wins = (np.abs(second) > np.abs(first)) | ((second == -first) & (second > 0)) | np.isnan(second)
+    return np.where(wins, second, first)
+
+
+def _flat_positions(window: Window, shape: Shape) -> Array:
+    positions = np.zeros(1, np.int64)
+    for axis, length in zip(window, shape, strict=True):
+        positions = (positions[:, None] * length + np.arange(axis.start, axis.stop, axis.step)).ravel()
+    return positions
+
+
+def _bounds(cells: range, pool: int, shape: Shape) -> list[slice]:
+    if not shape:
+        return []
+    end = math.prod(shape) - 1
+    first = np.unravel_index(min(max(cells.start * pool, 0), end), shape)
+    last = np.unravel_index(min(max(cells.stop * pool - 1, 0), end), shape)
+    bounds, narrowing = [], True
+    for start, stop in zip(first, last, strict=True):
+        bounds.append(slice(int(start), int(stop) + 1) if narrowing else slice(None))
+        narrowing = narrowing and start == stop
+    return bounds

@@ -1,0 +1,64 @@
+"""Mean and spread in float64 that merge, and neither overflow nor underflow."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from inspector.dtypes import Array
+
+_BLOCK = 1 << 16
+
+
+@dataclass(frozen=True)
+class Moments:
+    """`spread` is the root mean square deviation: unlike a sum of squares, it fits whenever the values do."""
+
+    count: int = 0
+    mean: float = 0.0
+    spread: float = 0.0
+
+    @classmethod
+    def of(cls, values: Array, weights: Array | None = None) -> "Moments":
+        """Of finite values, each taken `weights` times."""
+        total = cls()
+        for start in range(0, len(values), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            total += cls._of_block(values[block].astype(np.float64), None if weights is None else weights[block])
+        return total
+
+    @classmethod
+    def _of_block(cls, values: Array, weights: Array | None) -> "Moments":
+        low, high = float(values.min()), float(values.max())
+        count = len(values) if weights is None else int(weights.sum())
+        if low == high:
+            return cls(count, low, 0.0)
+        # Scaling by a power of two is exact.
+        exponent = math.frexp(max(-low, high))[1] - 1
+        if abs(exponent) < 200:
+            exponent = 0
+        else:
+            values = np.ldexp(values, -exponent)
+        mean = float((values if weights is None else values * weights).sum()) / count
+        values -= mean
+        values *= values
+        variance = float((values if weights is None else values * weights).sum()) / count
+        return cls(count, mean * 2.0**exponent, math.sqrt(variance) * 2.0**exponent)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        if not self.count or not other.count:
+            return self if self.count else other
+        count = self.count + other.count
+        mine, theirs = self.count / count, other.count / count
+        half_step = other.mean / 2 - self.mean / 2
+        between = 2 * math.sqrt(mine * theirs) * half_step
+        spread = math.hypot(math.sqrt(mine) * self.spread, math.sqrt(theirs) * other.spread, between)
+        return Moments(count, self.mean + half_step * theirs + half_step * theirs, spread)
+
+    @property
+    def std(self) -> float | None:
+        return self.spread * math.sqrt(self.count / (self.count - 1)) if self.count > 1 else None
+
+    @property
+    def l2(self) -> float:
+        return math.sqrt(self.count) * math.hypot(self.mean, self.spread)

@@ -1,0 +1,95 @@
+"""The statistics of a tensor."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from inspector import words
+from inspector.dtypes import Array
+from inspector.manifest import Shape
+
+PERCENTILES = (1, 25, 50, 75, 99)
+BINS = 64
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Bin i covers `edges[i]` up to `edges[i + 1]`; only the last bin includes its upper edge."""
+
+    edges: tuple[float, ...]
+    counts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Stats:
+    """All but the counts are over finite values. `approximate` names the fields that are not exact.
+
+    `nan_at` and `inf_at` hold the first few indices, in the coordinates of the full tensor.
+    """
+
+    count: int
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    std: float | None = None
+    nan: int = 0
+    inf: int = 0
+    zeros: int = 0
+    unique: int | None = 0
+    sparsity: float | None = None
+    l2: float | None = None
+    percentiles: Mapping[str, float | None] = field(default_factory=lambda: dict.fromkeys(map(str, PERCENTILES)))
+    histogram: Histogram | None = None
+    approximate: tuple[str, ...] = ()
+    nan_at: tuple[Shape, ...] = ()
+    inf_at: tuple[Shape, ...] = ()
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Stats":
+        histogram = fields["histogram"]
+        restored: dict[str, Any] = {
+            "histogram": histogram and Histogram(tuple(histogram["edges"]), tuple(histogram["counts"])),
+            "approximate": tuple(fields["approximate"]),
+            "nan_at": tuple(map(tuple, fields["nan_at"])),
+            "inf_at": tuple(map(tuple, fields["inf_at"])),
+        }
+        return cls(**{**fields, **restored})
+
+    @property
+    def finite(self) -> int:
+        return self.count - self.nan - self.inf
+
+    @property
+    def largest(self) -> float | None:
+        """The largest finite magnitude."""
+        return None if self.min is None or self.max is None else max(abs(self.min), abs(self.max))
+
+    def __repr__(self) -> str:
+        shown = ("count", "min", "max", "mean", "std", "nan", "inf", "zeros", "unique", "l2")
+        return "Stats(" + ", ".join(f"{name}={words.number(getattr(self, name))}" for name in shown) + ")"
+
+
+def bin_edges(low: float, high: float) -> Array:
+    if float(low) == float(high):
+        return np.array([low, high], np.float64)
+    # In halves, because high - low can overflow.
+    edges = 2 * np.linspace(low / 2, high / 2, BINS + 1)
+    edges[0], edges[-1] = low, high
+    return np.unique(np.clip(edges, float(low), float(high)))
+
+
+def histogram_from(edges: Array, below_inner_edges: Array, count: int) -> Histogram:
+    counts = np.diff(np.concatenate([[0], below_inner_edges, [count]]).astype(np.int64))
+    return Histogram(tuple(edges.tolist()), tuple(counts.tolist()))
+
+
+def percentile_ranks(percent: int, count: int) -> tuple[int, int, float]:
+    """The two ranks that NumPy interpolates between, and the share of the upper one."""
+    rank, remainder = divmod(percent * (count - 1), 100)
+    return rank, min(rank + 1, count - 1), remainder / 100
+
+
+def between(lower: float, upper: float, share: float) -> float:
+    return lower if lower == upper or not share else lower * (1 - share) + upper * share

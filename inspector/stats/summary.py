@@ -1,0 +1,59 @@
+"""From chunks to summaries that merge, whatever the order or size of the chunks."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from inspector import dtypes
+from inspector.dtypes import Array
+from inspector.manifest import Shape
+from inspector.stats.exact import CodeCounts, KeptValues, count_codes
+from inspector.stats.result import Stats
+from inspector.stats.sketch import Sketch, sample_step
+from inspector.windows import Window, unravel
+
+EXACT_VALUES = 1 << 22
+_WORTH_A_TABLE = 1 << 13
+_MOST_LOCATED = 8
+
+
+@dataclass
+class Summary:
+    tally: Any
+    """CodeCounts, KeptValues or Sketch: the same kind for every chunk of one tensor."""
+    nan_at: tuple[Shape, ...] = ()
+    inf_at: tuple[Shape, ...] = ()
+
+    @classmethod
+    def of(cls, chunk: Array, window: Window, total: int) -> "Summary":
+        """Summarise the `window` of a tensor that has `total` values in all."""
+        flat = chunk.ravel(order="K")
+        tally: CodeCounts | KeptValues | Sketch
+        if flat.itemsize <= 2 and total > _WORTH_A_TABLE:
+            tally = CodeCounts(flat.dtype, count_codes(flat, compiled=total > EXACT_VALUES))
+        elif total <= EXACT_VALUES:
+            tally = KeptValues.of(flat)
+        else:
+            tally = Sketch.of(flat, sample_step(total))
+        if not tally.nan and not tally.inf:
+            return cls(tally)
+        real = dtypes.to_real(chunk)
+        return cls(tally, locate(np.isnan(real), window), locate(np.isinf(real), window))
+
+    def merge(self, other: "Summary") -> None:
+        self.tally.merge(other.tally)
+        self.nan_at = tuple(sorted(self.nan_at + other.nan_at)[:_MOST_LOCATED])
+        self.inf_at = tuple(sorted(self.inf_at + other.inf_at)[:_MOST_LOCATED])
+
+    def stats(self) -> Stats:
+        stats: Stats = self.tally.stats()
+        return replace(stats, nan_at=self.nan_at, inf_at=self.inf_at) if self.nan_at or self.inf_at else stats
+
+
+def locate(mask: Array, window: Window) -> tuple[Shape, ...]:
+    """The indices in the tensor of the first cells of `window` where `mask` is set."""
+    return tuple(
+        tuple(axis[step] for axis, step in zip(window, unravel(int(flat), mask.shape), strict=True))
+        for flat in np.flatnonzero(mask)[:_MOST_LOCATED]
+    )

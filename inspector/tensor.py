@@ -1,0 +1,182 @@
+"""A lazy tensor: nothing is read until values are asked for, and then only their bytes."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from inspector import dtypes, windows, words
+from inspector.bytefile import ByteFile
+from inspector.dtypes import Array
+from inspector.errors import LimitError
+from inspector.job import Job
+from inspector.manifest import Shape
+from inspector.slicing import Selection, SlicedValues
+from inspector.sources.cache import Cache, Slot
+from inspector.stats import Survey, survey
+from inspector.stats.heatmap import Grid, Heatmap
+from inspector.stats.result import Stats
+from inspector.windows import Values
+
+if TYPE_CHECKING:
+    import torch
+
+_RESULTS_VERSION = 1
+"""Raise this when a fix changes any value or statistic, so that cached results are dropped."""
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """What the headers say. `nbytes` is the stored size; `problem` says why the values cannot be read."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    nbytes: int
+    file: str
+    problem: str | None = None
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    """Index it as a NumPy array to get a lazy slice."""
+
+    info: TensorInfo
+    full: Values
+    files: tuple[ByteFile, ...]
+    cache: Cache
+    job: Job
+    selection: Selection | None = None
+
+    @property
+    def name(self) -> str:
+        return self.info.name
+
+    @property
+    def dtype(self) -> str:
+        return self.info.dtype
+
+    @property
+    def file(self) -> str:
+        return self.info.file
+
+    @property
+    def shape(self) -> Shape:
+        return self.selection.shape if self.selection else self.info.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The stored bytes, or a slice's share of them."""
+        return -(-self.info.nbytes * self.count // self.info.count) if self.info.count else self.info.nbytes
+
+    @property
+    def values(self) -> Values:
+        return SlicedValues(self.full, self.selection) if self.selection else self.full
+
+    @property
+    def indices(self) -> Selection:
+        return self.selection or Selection.everything(self.info.shape)
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        selection = self.indices.select(key)
+        return replace(self, selection=None if selection == Selection.everything(self.info.shape) else selection)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype)
+
+    def __repr__(self) -> str:
+        part = f"[{self.selection}]" if self.selection else ""
+        text = f"{self.name}{part} {words.shape(self.shape)} {self.dtype}, {words.size(self.nbytes)}"
+        return f"<Tensor {words.printable(text)}>"
+
+    def using(self, job: Job) -> "Tensor":
+        return replace(self, job=job)
+
+    def stats(self) -> Stats:
+        return self.survey(picture=False).stats
+
+    def survey(self, *, picture: bool = True) -> Survey:
+        """The statistics and the heatmap, from one pass or from the cache."""
+        slot = self.cache.slot(self.cache_topic("survey"), self.files, self.job)
+        cached = self._restore(slot)
+        if cached and (cached.heatmap or not picture):
+            self.job.log(f"Took the statistics of {self.name} from the cache")
+            return cached
+        with self.job.phase(f"Reading {words.size(self.nbytes)} of {self.name}", self.nbytes):
+            result = survey(self.values, self.job, picture=picture)
+        located = {
+            field: tuple(map(self.indices.full_index, getattr(result.stats, field))) for field in ("nan_at", "inf_at")
+        }
+        result = replace(result, stats=replace(result.stats, **located))  # type: ignore[arg-type]
+        if slot.key:
+            cells = result.heatmap.cells.tolist() if result.heatmap else None
+            slot.put(json.dumps({"stats": asdict(result.stats), "cells": cells}).encode())
+        return result
+
+    def cache_topic(self, kind: str) -> str:
+        """Everything but the files' bytes that a cached result depends on."""
+        return repr((kind, _RESULTS_VERSION, self.info, self.full, str(self.selection)))
+
+    def _restore(self, slot: Slot) -> Survey | None:
+        if (data := slot.get()) is None:
+            return None
+        stored = json.loads(data)
+        heatmap = stored["cells"] and Heatmap(Grid(self.shape), np.array(stored["cells"]))
+        return Survey(Stats.from_dict(stored["stats"]), heatmap)
+
+    def first(self, count: int = 100) -> Array:
+        """The first values in row-major order."""
+        return self._flat(0, min(count, self.count))
+
+    def last(self, count: int = 10) -> Array:
+        return self._flat(max(self.count - count, 0), self.count)
+
+    def _flat(self, start: int, stop: int) -> Array:
+        values = self.values
+        parts = [values.read(window, self.job).reshape(-1) for window in windows.flat_span(self.shape, start, stop)]
+        return dtypes.widen(np.concatenate(parts) if parts else np.empty(0, values.dtype.numpy))
+
+    def chunks(self) -> Iterator[tuple[windows.Window, Array]]:
+        """Every value once, in storage order, as windows of bounded size."""
+        values = self.values
+        todo = windows.chunks(values) if self.count else [windows.whole(self.shape)]
+        return self.job.map(lambda window: (window, values.read(window, self.job)), todo, values.pace().workers)
+
+    def numpy(self, *, widen: bool = True) -> Array:
+        """BF16, FP8 and FP4 come as float32, which holds them exactly; `widen=False` gives their ml_dtypes type."""
+        numpy = self.full.dtype.numpy
+        try:
+            array = np.empty(self.shape, dtypes.widened(numpy) if widen else numpy)
+        except MemoryError:
+            raise LimitError(f"{self.name} does not fit in memory. Take a slice, or use stats() or chunks().") from None
+        with self.job.phase(f"Reading {words.size(self.nbytes)} of {self.name}", self.nbytes):
+            for window, chunk in self.chunks():
+                with np.errstate(invalid="ignore"):
+                    array[windows.position(window, windows.whole(self.shape))] = chunk
+        return array
+
+    def torch(self) -> "torch.Tensor":
+        """Bit-exact and in the tensor's own dtype, wherever torch has it."""
+        from inspector.torch_types import to_torch
+
+        return to_torch(self.numpy(widen=False))
+
+    def keep_offline(self) -> None:
+        """Download the shards that hold this tensor into the Hub's cache."""
+        for file in self.files:
+            file.keep_offline(self.job)
