@@ -14,7 +14,9 @@ __version__ = "0.1.0"
 __all__ = ["Checkpoint", "Finding", "InspectorError", "Job", "Stats", "Tensor", "open", "save"]
 
 
-def open(source: SourceLike, *, raw: bool = False, token: str | bool | None = None, job: Job | None = None) -> Checkpoint:
+def open(
+    source: SourceLike, *, raw: bool = False, token: str | bool | None = None, job: Job | None = None
+) -> Checkpoint:
     """Open a Hub repo, URL, path or seekable binary file as a read-only mapping of lazy tensors.
 
     `raw` gives quantised weights as stored. `token` defaults to `HF_TOKEN` or the saved login; False is anonymous.

@@ -54,6 +54,14 @@ class Catalog:
         return self._homes.keys()
 
     @property
+    def all_read(self) -> bool:
+        return len(self._shards) + len(self._failures) == len(self.sets)
+
+    @property
+    def is_remote(self) -> bool:
+        return self.source.remote
+
+    @property
     def manifests(self) -> list[Manifest]:
         return [self._shards[file].manifest for file in self.sets if file in self._shards]
 
@@ -133,6 +141,8 @@ class Catalog:
     def _record(self, file: str, outcome: Manifest | InspectorError) -> None:
         if isinstance(outcome, InspectorError):
             self._failures[file] = outcome
+            if self.all_read:
+                self._rehome()
             return
         manifest = _prefixed(outcome, self.sets[file].prefix)
         with self._lock:
@@ -145,7 +155,7 @@ class Catalog:
                 # Replaced, not changed: another thread may be going through the names.
                 self._homes = self._homes | {name: file for name in strays if name not in self._homes}
             limits.enforce(self.source.title, "tensors", len(self._homes), limits.TENSORS)
-            if len(self._shards) + len(self._failures) == len(self.sets):
+            if self.all_read:
                 self._rehome()
 
     def _rehome(self) -> None:
@@ -181,11 +191,15 @@ class Catalog:
             return {}
         limits.enforce(index, "tensors", len(weight_map), limits.TENSORS)
         if not data.lstrip().startswith(b"{") or b"\0" in data[:2]:
-            message = f"{index} starts with a byte-order mark (BOM), which transformers refuses. Save it as plain UTF-8."
+            message = (
+                f"{index} starts with a byte-order mark (BOM), which transformers refuses. Save it as plain UTF-8."
+            )
             self._findings.append(Finding("index-encoding", "warning", None, message))
         paths = {file: sibling(index, file) for file in set(weight_map.values())}
         if outside := [file for file, path in paths.items() if path is None]:
-            raise SourceError(f"{index} points outside its folder, to {outside[0]}. Shards must lie beside their index.")
+            raise SourceError(
+                f"{index} points outside its folder, to {outside[0]}. Shards must lie beside their index."
+            )
         return {weights.prefix + name: str(paths[file]) for name, file in weight_map.items()}
 
     def _substitute(self, weights: WeightSet, named: Collection[str], job: Job) -> tuple[str, ...]:
@@ -204,9 +218,9 @@ class Catalog:
 
     def _complete_set_beside(self, weights: WeightSet, job: Job) -> tuple[str, ...]:
         listing = self.source.listing(weights.folder)
-        plain_name = weight_sets([str(weights.index)])[0].plain_name if weight_sets([str(weights.index)]) else ""
+        indexed = [each.plain_name for each in weight_sets([str(weights.index)])]
         for other in weight_sets(path for path in listing if not path.endswith(".json")):
-            if other.plain_name == plain_name and all(file in listing for file in all_shards(other.path)):
+            if other.plain_name in indexed and all(file in listing for file in all_shards(other.path)):
                 return other.files
         return ()
 
@@ -224,7 +238,6 @@ class Catalog:
             yield Finding(check, "warning" if isinstance(error, OfflineError) else "error", None, f"{error}{count}")
 
     def _index_findings(self) -> Iterable[Finding]:
-        everything_read = len(self._shards) + len(self._failures) == len(self.sets)
         listed = {name for names in self._promised.values() for name in names}
         for file, shard in list(self._shards.items()):
             index = posixpath.basename(self.sets[file].index or "")
@@ -234,7 +247,7 @@ class Catalog:
                 if self.loaded(name):
                     message = f"{index} places {name} in {file}, but it is in {self._homes[name]}. Rebuild the index."
                     yield Finding("index-mismatch", "warning", name, message)
-                elif everything_read:
+                elif self.all_read:
                     message = f"{index} names {name}, but no shard holds it. Download or save the model again."
                     yield Finding("missing-tensor", "error", name, message)
             for name in shard.entries:

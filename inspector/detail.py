@@ -35,6 +35,8 @@ class Corner:
 
     values: Array
     indices: list[list[Shape]]
+    across: int = -1
+    """The axis of the full tensor that runs across."""
 
 
 def corner(tensor: Tensor, most_rows: int, most_columns: int) -> Corner:
@@ -54,4 +56,6 @@ def corner(tensor: Tensor, most_rows: int, most_columns: int) -> Corner:
         [tensor.indices.full_index(windows.unravel(row * width + column, shape)) for column in range(columns)]
         for row in range(rows)
     ]
-    return Corner(dtypes.widen(np.concatenate(parts)), indices)
+    axes = [item for item in tensor.indices.items if item is not None]
+    last_axis = max((axis for axis, item in enumerate(axes) if isinstance(item, range)), default=-1)
+    return Corner(dtypes.widen(np.concatenate(parts)), indices, last_axis)

@@ -31,11 +31,11 @@ def is_glob(pattern: str) -> bool:
     return any(mark in pattern for mark in "*?[")
 
 
-def matching(names: Collection[str], pattern: str | None) -> list[str]:
+def matching(names: Collection[str], pattern: str | None, *, exact_wins: bool = True) -> list[str]:
     """An exact name selects itself; a glob may start after any dot; other text is found anywhere, in any case."""
     if not pattern:
         return list(names)
-    if pattern in names:
+    if exact_wins and pattern in names:
         return [pattern]
     if is_glob(pattern):
         expression = fnmatch.translate(pattern)

@@ -130,7 +130,9 @@ def weight_sets(listing: Iterable[str]) -> list[WeightSet]:
 def _pipeline(found: list[WeightSet], listing: Listing, folder: str) -> tuple[WeightSet, ...]:
     if posixpath.join(folder, "model_index.json") not in listing:
         return ()
-    components = dict.fromkeys(each.folder for each in found if each.folder and posixpath.dirname(each.folder) == folder)
+    components = dict.fromkeys(
+        each.folder for each in found if each.folder and posixpath.dirname(each.folder) == folder
+    )
     chosen = [
         replace(each, prefix=f"{posixpath.basename(component)}.{each.prefix}")
         for component in components

@@ -99,7 +99,9 @@ def report(exports: Exports, cache: Cache) -> StorageReport:
         )
         for repo in found
     )
-    hub = Usage(str(constants.HF_HUB_CACHE), sum(repo.nb_files for repo in found), scanned.size_on_disk if scanned else 0)
+    hub = Usage(
+        str(constants.HF_HUB_CACHE), sum(repo.nb_files for repo in found), scanned.size_on_disk if scanned else 0
+    )
     return StorageReport(exports.usage(), Usage(cache.folder and str(cache.folder), *cache.usage()), hub, repos)
 
 
@@ -120,5 +122,7 @@ def clear_hub_repo(name: str) -> int:
     try:
         plan.execute()
     except OSError as error:
-        raise OutputError(f"Cannot delete {name} from the Hub's cache: {error.strerror}. Check its permissions.") from error
+        raise OutputError(
+            f"Cannot delete {name} from the Hub's cache: {error.strerror}. Check its permissions."
+        ) from error
     return int(plan.expected_freed_size)

@@ -112,10 +112,7 @@ class Tensor:
 
     def survey(self, *, picture: bool = True) -> Survey:
         """The statistics and the heatmap, from one pass or from the cache."""
-        slot = self.cache.slot(self.cache_topic("survey"), self.files, self.job)
-        cached = self._restore(slot)
-        if cached and (cached.heatmap or not picture):
-            self.job.log(f"Took the statistics of {self.name} from the cache")
+        if cached := self.cached_survey(picture=picture):
             return cached
         with self.job.phase(f"Reading {words.size(self.nbytes)} of {self.name}", self.nbytes):
             result = survey(self.values, self.job, picture=picture)
@@ -123,19 +120,21 @@ class Tensor:
             field: tuple(map(self.indices.full_index, getattr(result.stats, field))) for field in ("nan_at", "inf_at")
         }
         result = replace(result, stats=replace(result.stats, **located))  # type: ignore[arg-type]
-        if slot.key:
+        if (slot := self.cache_slot("survey")).key:
             cells = result.heatmap.cells.tolist() if result.heatmap else None
             slot.put(json.dumps({"stats": asdict(result.stats), "cells": cells}).encode())
         return result
 
-    def cache_topic(self, kind: str) -> str:
-        """Everything but the files' bytes that a cached result depends on."""
-        return repr((kind, _RESULTS_VERSION, self.info, self.full, str(self.selection)))
+    def cache_slot(self, kind: str) -> Slot:
+        """Keyed by everything that a result about these values depends on."""
+        topic = repr((kind, _RESULTS_VERSION, self.info, self.full, str(self.selection)))
+        return self.cache.slot(topic, self.files, self.job)
 
-    def _restore(self, slot: Slot) -> Survey | None:
-        if (data := slot.get()) is None:
+    def cached_survey(self, *, picture: bool = True) -> Survey | None:
+        data = self.cache_slot("survey").get()
+        if data is None or (not (stored := json.loads(data))["cells"] and picture):
             return None
-        stored = json.loads(data)
+        self.job.log(f"Took the statistics of {self.name} from the cache")
         heatmap = stored["cells"] and Heatmap(Grid(self.shape), np.array(stored["cells"]))
         return Survey(Stats.from_dict(stored["stats"]), heatmap)
 

@@ -73,7 +73,10 @@ def save(tensors: Tensor | Sequence[Tensor], path: str | os.PathLike[str], *, fo
         raise OutputError("An export needs at least one tensor, and each under its own name.")
     total, suffix = sum(tensor.nbytes for tensor in chosen), path.suffix.lower()
     label = chosen[0].name if len(chosen) == 1 else words.plural(len(chosen), "tensor")
-    with chosen[0].job.phase(f"Exporting {words.size(total)} of {label}", total), atomic_write(path, force=force) as file:
+    with (
+        chosen[0].job.phase(f"Exporting {words.size(total)} of {label}", total),
+        atomic_write(path, force=force) as file,
+    ):
         _WRITERS[suffix](file, chosen, not isinstance(tensors, Tensor))
     notes = dict.fromkeys(note for tensor in chosen if (note := _widening(tensor, suffix)))
     return Exported(path, path.stat().st_size, tuple(tensor.name for tensor in chosen), tuple(notes))

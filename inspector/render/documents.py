@@ -24,7 +24,9 @@ def plain(value: Any) -> Any:
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
-        return value if math.isfinite(value) else "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+        return (
+            value if math.isfinite(value) else "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+        )
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, Mapping):
@@ -47,7 +49,13 @@ def dumps(content: Document) -> str:
 
 
 def tensor_fields(info: TensorInfo) -> Document:
-    fields = {"name": info.name, "shape": list(info.shape), "dtype": info.dtype, "nbytes": info.nbytes, "file": info.file}
+    fields = {
+        "name": info.name,
+        "shape": list(info.shape),
+        "dtype": info.dtype,
+        "nbytes": info.nbytes,
+        "file": info.file,
+    }
     if info.problem:
         fields["problem"] = info.problem
     return fields

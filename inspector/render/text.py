@@ -98,7 +98,9 @@ def day(timestamp: float) -> str:
 
 def storage(report: StorageReport) -> Iterator[str]:
     places = (("Exports", report.exports), ("Inspector cache", report.cache), ("Hub cache", report.hub))
-    rows = [(name, words.size(use.nbytes), words.plural(use.files, "file"), use.folder or "") for name, use in places if use]
+    rows = [
+        (name, words.size(use.nbytes), words.plural(use.files, "file"), use.folder or "") for name, use in places if use
+    ]
     yield from table(rows, right={1, 2})
     if report.repos:
         yield ""

@@ -27,6 +27,7 @@ class Source(ABC):
     title: str
     commit: str | None = None
     synthetic: bool = False
+    remote: bool = False
     complete: bool = True
     """False where the listing may leave out files that exist."""
 

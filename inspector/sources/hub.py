@@ -104,6 +104,8 @@ def whoami(token: str, endpoint: str, job: Job) -> str:
 
 
 class HubSource(ListedSource):
+    remote = True
+
     def __init__(self, address: HubAddress, access: Access, token: str | None, job: Job) -> None:
         self._client = Client(token, access.endpoint)
         repo = _describe(self._client, access.endpoint, address, token is not None, job)

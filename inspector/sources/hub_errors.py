@@ -34,6 +34,8 @@ def refusal(address: HubAddress, signed_in: bool, path: str | None, response: ht
     if status == 401 and signed_in and ("Invalid credentials" in reason or code is None):
         return bad_token()
     if path and code != "RepoNotFound":
-        return NotFoundError(f"The Hub does not serve {path} of {repo} (HTTP {status}). Check the name and your access.")
+        return NotFoundError(
+            f"The Hub does not serve {path} of {repo} (HTTP {status}). Check the name and your access."
+        )
     way_out = "that your token may read it" if signed_in else f"if it is private, {_SIGN_IN}"
     return NotFoundError(f"{repo} was not found on the Hub, or is private. Check the spelling, and {way_out}.")

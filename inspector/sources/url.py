@@ -28,6 +28,7 @@ class UrlFile(RemoteFile):
 
 class UrlSource(Source):
     complete = False
+    remote = True
 
     def __init__(self, url: str) -> None:
         super().__init__()

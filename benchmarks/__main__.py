@@ -1,0 +1,23 @@
+"""Run every benchmark, or those named: `python -m benchmarks [NAME...]`."""
+
+import importlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+SUITES = ("reading", "statistics")
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - set(SUITES):
+        sys.exit(f"Unknown benchmark {', '.join(unknown)}. Choose from {', '.join(SUITES)}.")
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    print("| Work | Measured | Target | Met |\n|---|---|---|---|")
+    for name in names or SUITES:
+        with tempfile.TemporaryDirectory() as folder:
+            for row in importlib.import_module(f"benchmarks.{name}").run(Path(folder)):
+                print(f"| {row.work} | {row.measured} | {row.target} | {'yes' if row.met else 'no'} |", flush=True)
+
+
+main(sys.argv[1:])

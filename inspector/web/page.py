@@ -1,0 +1,178 @@
+"""What the tabs share: panels, the way events reach handlers, the progress dock and browser effects."""
+
+import json
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import gradio as gr
+from anyio import to_thread
+
+from inspector.errors import CancelledError, InspectorError, UsageError
+from inspector.job import Job
+from inspector.render.html import render
+from inspector.web import runner
+from inspector.web.runner import Task, Updates
+from inspector.web.visitor import Visitor, Visitors
+
+BLANK = '<i class="wi-blank"></i>'
+Handler = Callable[..., Task | Updates]
+"""Takes the visitor and the values of its inputs. Slow work is returned as a task."""
+Component = TypeVar("Component")
+
+
+def static(name: str) -> str:
+    return resources.files("inspector.web").joinpath("static", name).read_text(encoding="utf-8")
+
+
+def notice(error: InspectorError) -> str:
+    return render("common", "notice", str(error), "warning" if isinstance(error, CancelledError) else "error")
+
+
+@dataclass(frozen=True)
+class _Binding:
+    triggers: Sequence[Any]
+    handler: Handler
+    inputs: Sequence[Any]
+    mode: Any
+    takes_link: bool = False
+
+
+class Page:
+    def __init__(self, visitors: Visitors) -> None:
+        self.visitors = visitors
+        self.settings = visitors.settings
+        self.actions: dict[str, Handler] = {}
+        """What a `data-action` in any panel does; it is given the visitor and the `data-value`."""
+        self.resets: list[Callable[[], Updates]] = []
+        """Each tab's way back to its empty state, for when another model opens."""
+        self.on_rest: Callable[[Visitor], Updates] = lambda visitor: {}
+        self._outputs: list[Any] = []
+        self._panels: list[gr.HTML] = []
+        self._bindings: list[_Binding] = []
+
+    def output(self, component: Component) -> Component:
+        """Let handlers update `component`."""
+        self._outputs.append(component)
+        return component
+
+    def panel(self, name: str, content: str = BLANK, **options: Any) -> gr.HTML:
+        panel = gr.HTML(
+            content, elem_id=name, elem_classes="wi", js_on_load=static("panel.js"), apply_default_css=False, **options
+        )
+        self._panels.append(panel)
+        return self.output(panel)
+
+    def on(self, triggers: Sequence[Any], handler: Handler, inputs: Sequence[Any] = (), mode: str = "multiple") -> None:
+        self._bindings.append(_Binding(triggers, handler, inputs, mode))
+
+    def on_link(self, triggers: Sequence[Any], handler: Handler) -> None:
+        """As `on`, but the handler is given the query of the page's address."""
+        self._bindings.append(_Binding(triggers, handler, (), "multiple", takes_link=True))
+
+    def cleared(self) -> Updates:
+        return {component: value for reset in self.resets for component, value in reset().items()}
+
+    def say(self, line: str) -> Updates:
+        return {self._status: render("app", "status", None, line)}
+
+    def inline(self, task: Task, job: Job) -> Iterator[Updates]:
+        """Run `task` as a step of another, with its error still shown in its own place."""
+        try:
+            yield from task.work(job)
+        except InspectorError as error:
+            job.check()
+            yield task.failed(error)
+
+    def effect(self, **effect: Any) -> Updates:
+        return {self._effects: json.dumps({"id": secrets.token_hex(4), **effect})}
+
+    def deliver(self, path: Path, where: gr.HTML, notes: Sequence[str] = ()) -> Updates:
+        """Start the download of a prepared file, and leave a link to it."""
+        url = f"gradio_api/file={quote(path.as_posix())}"
+        saved = render("app", "saved", url, path.name, path.stat().st_size, notes)
+        return {where: saved, **self.effect(download=url, name=path.name)}
+
+    def build_dock(self) -> None:
+        with gr.Column(elem_id="dock"):
+            with gr.Row():
+                self._status = self.panel("status", render("app", "status", None, "Ready"), min_width=100)
+                self._stop = self.output(gr.Button("Stop", size="sm", scale=0, min_width=64, interactive=False))
+                toggle = gr.Button("Log", size="sm", scale=0, min_width=64)
+            self._log = self.panel("log", render("app", "log", ["Nothing has been read yet."]))
+        self._effects = self.output(gr.HTML("", html_template="", elem_id="effects", js_on_load=static("effects.js")))
+        toggle.click(None, js="() => { document.body.classList.toggle('wi-show-log') }", api_visibility="private")
+        self.on([self._stop.click], self._stop_jobs)
+
+    def connect(self) -> None:
+        """Wire the events, now that every component exists."""
+        for binding in self._bindings:
+            self._wire(binding.triggers, self._listener(binding), binding.inputs, binding.mode)
+
+        async def act(request: gr.Request, event: gr.EventData) -> AsyncIterator[Updates]:
+            async for updates in self._handle(request, self._act, [event._data]):
+                yield updates
+
+        self._wire([panel.click for panel in self._panels], act, (), "multiple")
+
+    def _wire(self, triggers: Sequence[Any], listener: Callable[..., Any], inputs: Sequence[Any], mode: Any) -> None:
+        gr.on(
+            triggers,
+            listener,
+            list(inputs),
+            self._outputs,
+            api_visibility="private",
+            show_progress="hidden",
+            concurrency_limit=None,
+            trigger_mode=mode,
+        )
+
+    def _listener(self, binding: _Binding) -> Callable[..., AsyncIterator[Updates]]:
+        async def listener(request: gr.Request, *values: Any) -> AsyncIterator[Updates]:
+            given = [dict(request.query_params)] if binding.takes_link else values
+            async for updates in self._handle(request, binding.handler, given):
+                yield updates
+
+        return listener
+
+    async def _handle(self, request: gr.Request, handler: Handler, values: Sequence[Any]) -> AsyncIterator[Updates]:
+        try:
+            visitor = self.visitors.get(request.session_hash)
+            outcome = await to_thread.run_sync(handler, visitor, *values)
+        except Exception as error:
+            yield {self._status: notice(runner.explained(error))}
+            return
+        if not isinstance(outcome, Task):
+            yield outcome or self.effect()
+            return
+        stream = runner.run(outcome, visitor, self._dock)
+        try:
+            async for updates in stream:
+                yield updates
+        finally:
+            await stream.aclose()
+
+    def _act(self, visitor: Visitor, event: Any) -> Task | Updates:
+        try:
+            action, value = self.actions[event["action"]], json.loads(event["value"])
+        except (KeyError, TypeError, ValueError):
+            raise UsageError("The page sent something unexpected. Reload it.") from None
+        return action(visitor, value)
+
+    def _stop_jobs(self, visitor: Visitor) -> Updates:
+        visitor.stop()
+        return {}
+
+    def _dock(self, visitor: Visitor, resting: str) -> Updates:
+        running = list(visitor.jobs.values())
+        progress = running[-1].progress if running else None
+        return {
+            self._status: render("app", "status", progress, "" if running else resting),
+            self._stop: gr.update(interactive=bool(running)),
+            self._log: render("app", "log", list(visitor.log)),
+            **(self.on_rest(visitor) if resting else {}),
+        }

@@ -1,0 +1,91 @@
+"""Runs a handler's work on a thread of its own, and streams its updates, progress and log to the page."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from inspector import words
+from inspector.errors import CancelledError, InspectorError
+from inspector.job import Job
+from inspector.web.visitor import Visitor
+
+Updates = dict[Any, Any]
+"""New values by component."""
+
+_TICK_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Task:
+    """`work` yields updates as they become known; `failed` says where and how its error shows."""
+
+    lane: str
+    work: Callable[[Job], Iterator[Updates]]
+    failed: Callable[[InspectorError], Updates]
+
+
+def explained(error: Exception) -> InspectorError:
+    if isinstance(error, InspectorError):
+        return error
+    # The text of an unforeseen error may hold a path of the server, so only the operator's log gets it.
+    logging.getLogger("inspector").error("Unexpected error", exc_info=error)
+    return InspectorError(f"Something went wrong on our side ({type(error).__name__}). Try again, or report it.")
+
+
+async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updates]) -> AsyncGenerator[Updates, None]:
+    """Waiting here holds no thread of Gradio's, so no visitor's job can hold up another's."""
+    loop = asyncio.get_running_loop()
+    inbox: asyncio.Queue[Updates | InspectorError | None] = asyncio.Queue()
+    job, started = Job(visitor.note), time.monotonic()
+
+    def post(message: Updates | InspectorError | None) -> None:
+        with suppress(RuntimeError):  # The server has shut down.
+            loop.call_soon_threadsafe(inbox.put_nowait, message)
+
+    def work() -> None:
+        try:
+            for updates in task.work(job):
+                job.check()
+                post(updates)
+        except Exception as error:
+            post(CancelledError("Stopped.") if job.cancelled else explained(error))
+        else:
+            post(None)
+
+    if previous := visitor.jobs.pop(task.lane, None):
+        previous.cancel()
+    visitor.jobs[task.lane] = job
+    threading.Thread(target=work, name=f"inspector-{task.lane}", daemon=True).start()
+    try:
+        updates: Updates = {}
+        while True:
+            message: Updates | InspectorError | None = {}
+            with suppress(TimeoutError):
+                message = await asyncio.wait_for(inbox.get(), _TICK_SECONDS)
+            if visitor.jobs.get(task.lane) is not job:
+                return
+            if job.cancelled:
+                message = CancelledError("Stopped before it was finished.")
+            if not isinstance(message, dict):
+                break
+            updates |= message
+            if inbox.empty():
+                yield updates | dock(visitor, "")
+                updates = {}
+        del visitor.jobs[task.lane]
+        outcome = "Stopped" if job.cancelled else "Failed" if message else "Done"
+        resting = f"{outcome}: read {words.size(job.bytes_read)} in {time.monotonic() - started:.1f} s"
+        visitor.note(resting if not message or job.cancelled else f"Failed: {message}")
+        if visitor.opened:
+            visitor.opened.bytes_read += job.bytes_read
+        yield updates | (task.failed(message) if message else {}) | dock(visitor, resting)
+    finally:
+        # Gradio closes this generator when the tab closes, but knows nothing of the thread.
+        job.cancel()
+        if visitor.jobs.get(task.lane) is job:
+            del visitor.jobs[task.lane]

@@ -1,0 +1,39 @@
+"""The Storage tab. On a public server it shows and clears the visitor's own files only."""
+
+from typing import Any
+
+import gradio as gr
+
+from inspector import storage
+from inspector.errors import UsageError
+from inspector.render.html import render
+from inspector.web.page import Page
+from inspector.web.runner import Updates
+from inspector.web.visitor import Visitor
+
+
+class StorageTab:
+    def __init__(self, page: Page, tab: gr.Tab) -> None:
+        self._public = page.settings.public
+        self._panel = page.panel("storage")
+        page.on([tab.select], self.show)
+        page.actions.update(refresh=self.show, ask=self.show, delete=self.delete)
+
+    def show(self, visitor: Visitor, asked: Any = None) -> Updates:
+        if self._public:
+            report = storage.StorageReport(visitor.exports.usage(), None, None, ())
+        else:
+            report = storage.report(visitor.exports, visitor.cache)
+        return {self._panel: render("app", "storage", report, asked, not self._public)}
+
+    def delete(self, visitor: Visitor, target: Any) -> Updates:
+        match target:
+            case ["exports", _]:
+                visitor.exports.clear()
+            case ["cache", _] if not self._public:
+                storage.clear_cache(visitor.cache)
+            case ["repo", str(name)] if not self._public:
+                storage.clear_hub_repo(name)
+            case _:
+                raise UsageError("Only your own files can be cleared here.")
+        return self.show(visitor)

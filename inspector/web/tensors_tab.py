@@ -1,0 +1,217 @@
+"""The Tensors tab: the list, and one tensor's statistics, plots, values and downloads."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import gradio as gr
+
+from inspector import detail, export
+from inspector.errors import CancelledError, InspectorError, SliceError, UsageError
+from inspector.job import Job
+from inspector.render import facts
+from inspector.render.html import render
+from inspector.stats.heatmap import Grid
+from inspector.tensor import Tensor
+from inspector.web.browse import NameIndex
+from inspector.web.page import BLANK, Page, notice
+from inspector.web.runner import Task, Updates
+from inspector.web.source_bar import SourceBar
+from inspector.web.visitor import Opened, Visitor
+
+_ASK_FIRST_BYTES = 300_000_000
+_AROUND_A_CELL = 4
+_COPY_LINK = "() => { navigator.clipboard?.writeText(location.href) ?? prompt('Link to this view', location.href) }"
+
+
+class TensorsTab:
+    def __init__(self, page: Page, bar: SourceBar) -> None:
+        self._page = page
+        self._bar = bar
+        with gr.Row():
+            with gr.Column(scale=3, min_width=300, visible=False) as self._side:
+                self._search = gr.Textbox(
+                    label="Search tensors",
+                    placeholder="Search, or *.mlp.*",
+                    container=False,
+                    max_lines=1,
+                    elem_id="search",
+                )
+                self._list = page.panel("names")
+            with gr.Column(scale=8, min_width=320):
+                self._heading = page.panel("heading", self._welcome())
+                self._build_detail()
+        for component in (self._side, self._search, self._detail, self._slice, self._python, self._shell):
+            page.output(component)
+        page.on([self._search.input], self.search, [self._search], mode="always_last")
+        page.actions.update(
+            {
+                "tensor": self.select,
+                "search": lambda visitor, query: self.search(visitor, query) | {self._search: query},
+                "page": lambda visitor, number: self._listed(visitor.require_opened(), int(number)),
+                "copy-names": self._copy_names,
+                "measure": lambda visitor, _: self._task(visitor, confirmed=True),
+                "whole": lambda visitor, _: self.slice(visitor, ""),
+                "zoom": self._zoom,
+                "cell": self._go_to_cell,
+            }
+        )
+        page.resets.append(self._reset)
+        bar.after_open.append(self._opened)
+
+    def _build_detail(self) -> None:
+        page = self._page
+        with gr.Column(visible=False) as self._detail:
+            with gr.Row(elem_classes="inline"):
+                self._slice = gr.Textbox(
+                    label="Slice", placeholder="Slice, such as 0:8, :", container=False, max_lines=1, elem_id="slice"
+                )
+                for label, suffix in (("Download .pt", ".pt"), (".safetensors", ".safetensors"), (".npy", ".npy")):
+                    variant: Any = "primary" if suffix == ".pt" else "secondary"
+                    button = gr.Button(label, variant=variant, size="md", scale=0, min_width=20 + 9 * len(label))
+                    page.on([button.click], partial(self._download, suffix))
+                gr.Button("Copy link", size="md", scale=0, min_width=100).click(
+                    None, js=_COPY_LINK, api_visibility="private"
+                )
+            self._saved = page.panel("saved")
+            self._stats = page.panel("stats")
+            self._values = page.panel("values")
+            with gr.Accordion("Copy as Python or CLI", open=False):
+                code: dict[str, Any] = {
+                    "interactive": False,
+                    "wrap_lines": True,
+                    "show_line_numbers": False,
+                    "lines": 2,
+                }
+                self._python = gr.Code(label="Python", language="python", buttons=["copy"], **code)
+                self._shell = gr.Code(label="Command line", language="shell", buttons=["copy"], **code)
+            if not page.settings.public:
+                keep = gr.Checkbox(
+                    label="Download the whole shard into the Hub's cache, for use offline", container=False
+                )
+                page.on([keep.input], self._keep_shards, [keep])
+        page.on([self._slice.submit], self.slice, [self._slice])
+
+    def _welcome(self) -> str:
+        hint = "Open a model above. Only its headers are read, and then only the bytes of the tensors you look at."
+        return render("common", "empty", "See inside any checkpoint", hint)
+
+    def _reset(self) -> Updates:
+        hidden = {self._side: gr.update(visible=False), self._detail: gr.update(visible=False)}
+        return hidden | {self._heading: self._welcome(), self._list: BLANK, self._search: "", self._stats: BLANK}
+
+    def _opened(self, visitor: Visitor, job: Job) -> Iterator[Updates]:
+        opened = visitor.require_opened()
+        hint = "Choose one from the list to see its statistics and values, or to download it."
+        prompt = ("Pick a tensor", hint) if len(opened.index) else ("No tensors", "This file holds metadata only.")
+        yield self._listed(opened) | {
+            self._side: gr.update(visible=True),
+            self._heading: render("common", "empty", *prompt),
+        }
+
+    def _listed(self, opened: Opened, number: int = 0) -> Updates:
+        return {
+            self._list: render("app", "names", opened.index.page(opened.query, number), opened.checkpoint.known_info)
+        }
+
+    def relisted(self, opened: Opened) -> Updates:
+        opened.index = NameIndex(opened.checkpoint.names)
+        return self._listed(opened)
+
+    def search(self, visitor: Visitor, query: Any) -> Updates:
+        opened = visitor.require_opened()
+        opened.query = str(query or "")[:300]
+        return self._listed(opened)
+
+    def _copy_names(self, visitor: Visitor, _: None) -> Updates:
+        opened = visitor.require_opened()
+        chosen = opened.index.matching(opened.query)
+        return self._page.effect(copy="\n".join(chosen)) | self._page.say(f"Copied {len(chosen):,} names")
+
+    def select(self, visitor: Visitor, name: Any, part: str = "") -> Task:
+        opened = visitor.require_opened()
+        opened.name, opened.part = str(name), part
+        return self._task(visitor)
+
+    def slice(self, visitor: Visitor, text: Any) -> Task | Updates:
+        opened, part = visitor.require_opened(), str(text or "")[:300]
+        try:
+            _ = self._tensor(opened, Job(), "")[part]
+        except SliceError as error:
+            return {self._saved: notice(error)}
+        opened.part = part
+        return self._task(visitor)
+
+    def _zoom(self, visitor: Visitor, spans: Any) -> Task | Updates:
+        opened = visitor.require_opened()
+        tensor = self._tensor(opened, Job(), opened.part)
+        rows, columns = (range(int(start), int(stop)) for start, stop in spans)
+        return self.slice(visitor, str(tensor[Grid(tensor.shape).zoom(rows, columns)].indices))
+
+    def _go_to_cell(self, visitor: Visitor, index: Any) -> Task | Updates:
+        return self.slice(visitor, around([int(number) for number in index]))
+
+    def _keep_shards(self, visitor: Visitor, wanted: bool) -> Task | Updates:
+        visitor.whole_shards = bool(wanted)
+        return self._task(visitor) if wanted else {}
+
+    def _tensor(self, opened: Opened, job: Job, part: str) -> Tensor:
+        if opened.name is None:
+            raise UsageError("Pick a tensor from the list first.")
+        return opened.checkpoint.using(job)[opened.name][part]
+
+    def _task(self, visitor: Visitor, confirmed: bool = False) -> Task:
+        return Task("view", lambda job: self.show(visitor, job, confirmed), partial(self._failed, visitor))
+
+    def show(self, visitor: Visitor, job: Job, confirmed: bool = False) -> Iterator[Updates]:
+        """Shape and first values at once; the statistics follow."""
+        opened = visitor.require_opened()
+        checkpoint, part = opened.checkpoint.using(job), opened.part
+        opened.results.pop("tensor", None)
+        headers_before = len(checkpoint.catalog.manifests)
+        tensor = opened.results["tensor"] = self._tensor(opened, job, part)
+        costly = tensor.nbytes > _ASK_FIRST_BYTES and checkpoint.catalog.is_remote and not confirmed
+        yield {
+            self._heading: render("tensor", "heading", tensor, checkpoint.title),
+            self._detail: gr.update(visible=True),
+            self._slice: part,
+            self._saved: BLANK,
+            self._values: BLANK,
+            self._stats: render("tensor", "cost" if costly else "waiting", tensor),
+            self._python: facts.python_snippet(checkpoint.source, tensor, checkpoint.raw),
+            self._shell: facts.shell_snippet(checkpoint.source, tensor, checkpoint.raw),
+            **self._page.effect(query=opened.link(), reveal="heading"),
+        }
+        if len(checkpoint.catalog.manifests) > headers_before:
+            yield self._bar.refreshed(opened, job)
+        if visitor.whole_shards:
+            checkpoint.keep_offline(tensor)
+        size = (32, 32) if tensor.selection else (10, 10)
+        yield {self._values: render("tensor", "values", detail.corner(tensor, *size), tensor)}
+        if survey := tensor.cached_survey() if costly else tensor.survey():
+            yield {self._stats: render("tensor", "survey", survey, bool(tensor.selection))}
+
+    def _failed(self, visitor: Visitor, error: InspectorError) -> Updates:
+        tensor = visitor.opened.results.get("tensor") if visitor.opened else None
+        if not tensor:
+            return {self._heading: notice(error), self._detail: gr.update(visible=False)}
+        if isinstance(error, CancelledError):
+            return {self._stats: render("tensor", "cost", tensor, "Stopped before the statistics were ready.")}
+        return {self._stats: notice(error)}
+
+    def _download(self, suffix: str, visitor: Visitor) -> Task:
+        def work(job: Job) -> Iterator[Updates]:
+            opened = visitor.require_opened()
+            tensor = self._tensor(opened, job, opened.part)
+            part = str(tensor.selection or "").replace(":", "-")
+            path = visitor.exports.new_path(export.file_name(opened.checkpoint.title, tensor.name, part, suffix=suffix))
+            yield {self._saved: BLANK}
+            yield self._page.deliver(path, self._saved, export.save(tensor, path).notes)
+
+        return Task("export", work, lambda error: {self._saved: notice(error)})
+
+
+def around(index: list[int]) -> str:
+    """A slice with the cell at its centre."""
+    near = [f"{max(number - _AROUND_A_CELL, 0)}:{number + _AROUND_A_CELL + 1}" for number in index[-2:]]
+    return ", ".join([*map(str, index[:-2]), *near])

@@ -1,0 +1,102 @@
+import json
+import os
+import secrets
+from dataclasses import dataclass
+
+import pytest
+from huggingface_hub import constants
+from hypothesis import HealthCheck, settings
+
+from inspector import cli
+from tests.fakehub import FakeHub
+
+settings.register_profile(
+    "quick", max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("hub") and not os.environ.get("INSPECTOR_TEST_HUB"):
+            item.add_marker(pytest.mark.skip(reason="reads the real Hub; set INSPECTOR_TEST_HUB=1"))
+
+
+@pytest.fixture(scope="session")
+def hub_server():
+    server = FakeHub()
+    yield server
+    server.close()
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path_factory, monkeypatch, hub_server):
+    """No test sees the developer's token or caches, and only those marked `hub` can reach the real Hub."""
+    home = tmp_path_factory.mktemp("home")
+    for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_ASSETS_CACHE", "INSPECTOR_PUBLIC"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in {"HF_HUB_CACHE": "hub", "HF_ASSETS_CACHE": "assets", "HF_TOKEN_PATH": "token"}.items():
+        monkeypatch.setattr(constants, name, str(home / value))
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(home / "assets"))
+    monkeypatch.setattr("huggingface_hub.utils._cache_manager.HF_HUB_CACHE", str(home / "hub"), raising=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("HF_HOME", str(home))
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setenv("GRADIO_TEMP_DIR", str(home / "gradio"))
+    monkeypatch.setenv("INSPECTOR_DEBUG", "1")
+    if not request.node.get_closest_marker("hub"):
+        monkeypatch.setenv("HF_ENDPOINT", hub_server.endpoint)
+    return home
+
+
+@pytest.fixture
+def hub(hub_server):
+    hub_server.reset()
+    yield hub_server
+    hub_server.reset()
+
+
+@pytest.fixture
+def publish(hub):
+    """Put files on the fake Hub under a new name, and return that name."""
+
+    def add(files, **options):
+        name = f"owner/model-{secrets.token_hex(4)}"
+        hub.add(name, files, **options)
+        return name
+
+    return add
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        def refuse(constant):
+            raise AssertionError(f"{constant} is not strict JSON")
+
+        assert self.out, self.err
+        return json.loads(self.out, parse_constant=refuse)
+
+
+@pytest.fixture
+def run(capsys):
+    def command(*arguments):
+        capsys.readouterr()
+        status = cli.run([str(argument) for argument in arguments])
+        return Outcome(status, *capsys.readouterr())
+
+    return command
+
+
+@pytest.fixture(scope="session")
+def real_file():
+    """A whole file from the real Hub, kept between runs and apart from the cache that the product sees."""
+    from huggingface_hub import hf_hub_download
+
+    folder = os.path.join(os.path.expanduser("~"), ".cache", "weight-inspector-tests")
+    return lambda repo, path: hf_hub_download(repo, path, cache_dir=folder)

@@ -1,0 +1,99 @@
+"""Files made with the formats' own libraries, and expected values from NumPy in float64."""
+
+import json
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save
+
+ROOT = Path(__file__).parent.parent
+DATA = Path(__file__).parent / "data"
+FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
+FLOATS += [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu]
+INTEGERS = [torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32, torch.uint64, torch.int64]
+TORCH_DTYPES = [*FLOATS, *INTEGERS, torch.bool, torch.complex64]
+
+
+def randn(*shape, seed=0, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def random_bits(dtype, shape, seed=0):
+    """Any bit pattern of the dtype, NaNs and infinities included."""
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype)
+    data = np.random.default_rng(seed).integers(
+        0, 2 if dtype == torch.bool else 256, (*shape, dtype.itemsize), np.uint8
+    )
+    return torch.from_numpy(data).view(dtype).reshape(shape)
+
+
+def bits(tensor):
+    return tensor.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
+
+
+def assert_same(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    assert bits(actual) == bits(expected)
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else save(content))
+    return path
+
+
+def write_all(folder, files):
+    for name, content in files.items():
+        write(folder / name, content)
+    return folder
+
+
+def as_json(content):
+    return json.dumps(content).encode()
+
+
+def raw_safetensors(header, data=b""):
+    text = header if isinstance(header, bytes) else as_json(header)
+    return struct.pack("<Q", len(text)) + text + data
+
+
+def sharded(tensors, count, stem="model"):
+    files, weight_map = {}, {}
+    for number, group in enumerate(np.array_split(list(tensors), count), 1):
+        path = f"{stem}-{number:05}-of-{count:05}.safetensors"
+        files[path] = save({str(name): tensors[name] for name in group})
+        weight_map.update(dict.fromkeys(map(str, group), path))
+    return {**files, f"{stem}.safetensors.index.json": as_json({"metadata": {}, "weight_map": weight_map})}
+
+
+def as_float64(tensor):
+    if isinstance(tensor, torch.Tensor):
+        tensor = (tensor.to(torch.complex128).abs() if tensor.is_complex() else tensor.to(torch.float64)).numpy()
+    return np.asarray(tensor, np.float64)
+
+
+def assert_stats(stats, tensor, exact=True):
+    values = as_float64(tensor).ravel()
+    finite = values[np.isfinite(values)]
+    assert (stats.count, stats.nan, stats.inf) == (values.size, np.isnan(values).sum(), np.isinf(values).sum())
+    assert stats.zeros == (finite == 0).sum()
+    if not finite.size:
+        assert (stats.min, stats.max, stats.mean, stats.std) == (None, None, None, None)
+        return
+    # Scaled by a power of two, so that the reference itself cannot overflow.
+    unit = 2.0 ** (np.frexp(np.abs(finite).max())[1] - 1)
+    scaled = finite / unit
+    assert (float(stats.min), float(stats.max)) == pytest.approx((finite.min(), finite.max()), rel=1e-15, abs=0)
+    assert stats.mean / unit == pytest.approx(scaled.mean(), rel=1e-10, abs=1e-14)
+    assert stats.l2 == pytest.approx(float(np.linalg.norm(scaled)) * float(unit), rel=1e-10, abs=0)
+    assert stats.std == (pytest.approx(scaled.std(ddof=1) * unit, rel=1e-9, abs=0) if finite.size > 1 else None)
+    assert sum(stats.histogram.counts) == finite.size
+    expected = np.percentile(finite / 2, [1, 25, 50, 75, 99]) * 2
+    assert list(stats.percentiles.values()) == pytest.approx(expected, rel=1e-9 if exact else 0.01, abs=1e-320)
+    assert bool(stats.approximate) != exact
+    if exact and len(stats.histogram.counts) > 1:
+        assert list(stats.histogram.counts) == list(np.histogram(finite, np.array(stats.histogram.edges))[0])
