@@ -20,7 +20,7 @@ def four_figures(values: torch.Tensor) -> object:
 
 def _with_torch(path: Path) -> object:
     with safe_open(path, "pt") as file:
-        # FP8 has no reductions, and BF16's mean and std would come back with three digits.
+        # FP8 has no reductions, and torch is slower on BF16 than on its upcast.
         return four_figures(file.get_tensor("w").float())
 
 

@@ -17,7 +17,7 @@ from inspector.sources.cache import Cache
 from inspector.sources.documents import parse_object, read_document
 from inspector.sources.header import FIRST_READ_BYTES, HeaderReader
 
-_PARALLEL_HEADERS = 32
+_PARALLEL_HEADERS = 48
 _HEADER_BYTES_A_TENSOR = 100
 _LASTING = (FormatError, LimitError, NotFoundError, OfflineError)
 """Failures that belong to one file and will not pass, so they become findings."""
@@ -41,6 +41,7 @@ class Catalog:
         self._homes: dict[str, str] = {}
         self._promised: dict[str, list[str]] = defaultdict(list)
         self._shards: dict[str, _Shard] = {}
+        self._entries: dict[str, Entry] = {}
         self._failures: dict[str, InspectorError] = {}
         self._findings: list[Finding] = []
         self._lock = threading.Lock()
@@ -79,8 +80,7 @@ class Catalog:
         return self._homes[name]
 
     def loaded(self, name: str) -> Entry | None:
-        shard = self._shards.get(self._homes.get(name, ""))
-        return shard.entries.get(name) if shard else None
+        return self._entries.get(name)
 
     def entry(self, name: str, job: Job) -> Entry | None:
         """None if no shard holds that name. Raises if the shard that should hold it cannot be read."""
@@ -97,8 +97,8 @@ class Catalog:
 
     def load_for(self, names: Iterable[str], job: Job) -> None:
         names = list(names)
-        self.load({self._homes[name] for name in names}, job)
-        if not all(map(self.loaded, names)):
+        self.load(sorted(set(map(self._homes.__getitem__, names))), job)
+        if not all(map(self._entries.__contains__, names)):
             self.load(self.sets, job)
 
     def load(self, files: Iterable[str], job: Job, *, survive: tuple[type[InspectorError], ...] = _LASTING) -> None:
@@ -149,20 +149,24 @@ class Catalog:
             if file in self._shards:
                 return
             entries = {entry.name: entry for entry in manifest.entries}
-            strays = [name for name in entries if self._homes.get(name) != file]
+            strays = entries.keys() - self._promised.get(file, ())
             self._shards[file] = _Shard(manifest, entries)
             if strays:
                 # Replaced, not changed: another thread may be going through the names.
-                self._homes = self._homes | {name: file for name in strays if name not in self._homes}
+                self._homes = self._homes | {name: file for name in entries if name not in self._homes}
+            self._entries.update(
+                {name: entries[name] for name in entries if self._homes[name] == file} if strays else entries
+            )
             limits.enforce(self.source.title, "tensors", len(self._homes), limits.TENSORS)
             if self.all_read:
                 self._rehome()
 
     def _rehome(self) -> None:
         """With every header read, point each name at a shard that really holds it."""
-        if lost := {name for name in self._homes if not self.loaded(name)}:
+        if lost := self._homes.keys() - self._entries.keys():
             moved = {name: file for file, shard in self._shards.items() for name in lost & shard.entries.keys()}
             self._homes = self._homes | moved
+            self._entries.update({name: self._shards[file].entries[name] for name, file in moved.items()})
 
     def _add(self, weights: WeightSet, job: Job) -> None:
         if weights.index:
@@ -210,8 +214,8 @@ class Catalog:
         files = self._complete_set_beside(weights, job)
         if files and absent:
             message = (
-                f"{weights.index} names {words.plural(len(absent), 'shard')} that the folder lacks ({words.some(absent, 1)}); "
-                f"{words.some(files, 1)} was read instead. Loaders follow the index and will fail: rebuild or delete it."
+                f"{weights.index} names shards that the folder lacks ({words.some(absent, 1)}); "
+                f"{words.some(files, 1)} was read instead. Loaders that follow the index fail: rebuild it."
             )
             self._findings.append(Finding("index-mismatch", "warning", None, message))
         return files
@@ -238,8 +242,13 @@ class Catalog:
             yield Finding(check, "warning" if isinstance(error, OfflineError) else "error", None, f"{error}{count}")
 
     def _index_findings(self) -> Iterable[Finding]:
-        listed = {name for names in self._promised.values() for name in names}
-        for file, shard in list(self._shards.items()):
+        irregular = {
+            file: shard
+            for file, shard in list(self._shards.items())
+            if shard.entries.keys() != set(self._promised.get(file, ()))
+        }
+        listed = {name for names in self._promised.values() for name in names} if irregular else set()
+        for file, shard in irregular.items():
             index = posixpath.basename(self.sets[file].index or "")
             for name in self._promised.get(file, ()):
                 if name in shard.entries:
@@ -269,6 +278,6 @@ def _prefixed(manifest: Manifest, prefix: str) -> Manifest:
 
     return replace(
         manifest,
-        entries=tuple(replace(entry, name=renamed(entry.name)) for entry in manifest.entries),
+        entries=tuple(entry._replace(name=renamed(entry.name)) for entry in manifest.entries),
         findings=tuple(replace(each, tensor=each.tensor and renamed(each.tensor)) for each in manifest.findings),
     )

@@ -35,7 +35,7 @@ def headline(checkpoint: Checkpoint) -> Headline:
     shares: Counter[str] = Counter()
     if catalog.all_read:
         for info in filter(None, map(checkpoint.known_info, checkpoint.names)):
-            shares[info.dtype] += info.count
+            shares[info.dtype] += info.numel
     sizes = {manifest.file: manifest.size for manifest in catalog.manifests}
     listed = {**source.listing(source.target, deep=True), **sizes} if not catalog.all_read else sizes
     known = [listed.get(file) for file in (sizes if catalog.all_read else catalog.sets)]

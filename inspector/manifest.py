@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from inspector.bytefile import ByteFile
 from inspector.dtypes import DType
@@ -26,9 +26,8 @@ class Container(Protocol):
     def open(self, file: ByteFile) -> ByteFile: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """One stored tensor.
+class Entry(NamedTuple):
+    """One stored tensor. A tuple, because a large model has 100,000 and frozen dataclasses are slow to make.
 
     `offset` counts bytes from the start of `container` if there is one, else of `file`.
     `strides` count elements; None means row-major. With a `problem` it can be listed but not read.
@@ -46,7 +45,7 @@ class Entry:
     problem: str | None = None
 
     @property
-    def count(self) -> int:
+    def numel(self) -> int:
         return math.prod(self.shape)
 
 

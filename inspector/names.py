@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 _DIGITS = re.compile(r"[0-9]+")
 _COUNTER = re.compile(r"(?:^|(?<=[./]))[0-9]{1,9}(?=[./]|$)")
@@ -19,12 +20,8 @@ def natural_key(name: str) -> str:
 
 def natural_sorted(names: Iterable[str]) -> list[str]:
     # Names share nearly all their parts, so each distinct part is keyed once.
-    keys: dict[str, str] = {}
-
-    def key(name: str) -> str:
-        return ".".join([keys.get(part) or keys.setdefault(part, natural_key(part)) for part in name.split(".")])
-
-    return sorted(names, key=key)
+    part_key = cache(natural_key)
+    return sorted(names, key=lambda name: ".".join(map(part_key, name.split("."))))
 
 
 def is_glob(pattern: str) -> bool:

@@ -74,7 +74,7 @@ def choose(source: Source, job: Job) -> Choice:
         lines = "".join(f"\n  {other.source}  ({words.size(other.size)})" for other in others[:50])
         more = f"\n  and {len(others) - 50:,} more" if len(others) > 50 else ""
         raise AmbiguousSourceError(
-            f"{source.title} holds {len(others):,} checkpoints and none is the usual one. Open one of them:{lines}{more}",
+            f"{source.title} holds {len(others):,} checkpoints, with no natural choice. Open one:{lines}{more}",
             tuple((other.source, other.size) for other in others),
         )
     return Choice(chosen, others)

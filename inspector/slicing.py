@@ -167,4 +167,4 @@ class SlicedValues:
         axes = [range(item, item + 1) if isinstance(item, int) else item for item in narrowed.items if item is not None]
         values = self.base.read(tuple(axis if axis.step > 0 else axis[::-1] for axis in axes), job)
         backwards = [number for number, axis in enumerate(axes) if axis.step < 0]
-        return (np.flip(values, backwards) if backwards else values).reshape(shape_of(window))
+        return (np.flip(values, tuple(backwards)) if backwards else values).reshape(shape_of(window))

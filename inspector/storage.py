@@ -102,7 +102,7 @@ def report(exports: Exports, cache: Cache) -> StorageReport:
     hub = Usage(
         str(constants.HF_HUB_CACHE), sum(repo.nb_files for repo in found), scanned.size_on_disk if scanned else 0
     )
-    return StorageReport(exports.usage(), Usage(cache.folder and str(cache.folder), *cache.usage()), hub, repos)
+    return StorageReport(exports.usage(), Usage(str(cache.folder or ""), *cache.usage()), hub, repos)
 
 
 def clear_cache(cache: Cache) -> int:

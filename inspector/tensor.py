@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -28,8 +28,7 @@ _RESULTS_VERSION = 1
 """Raise this when a fix changes any value or statistic, so that cached results are dropped."""
 
 
-@dataclass(frozen=True, slots=True)
-class TensorInfo:
+class TensorInfo(NamedTuple):
     """What the headers say. `nbytes` is the stored size; `problem` says why the values cannot be read."""
 
     name: str
@@ -40,7 +39,7 @@ class TensorInfo:
     problem: str | None = None
 
     @property
-    def count(self) -> int:
+    def numel(self) -> int:
         return math.prod(self.shape)
 
 
@@ -82,7 +81,7 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         """The stored bytes, or a slice's share of them."""
-        return -(-self.info.nbytes * self.count // self.info.count) if self.info.count else self.info.nbytes
+        return -(-self.info.nbytes * self.count // self.info.numel) if self.info.numel else self.info.nbytes
 
     @property
     def values(self) -> Values:

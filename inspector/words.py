@@ -65,4 +65,6 @@ def some(items: Sequence[object], most: int = 3) -> str:
 
 def printable(text: str, keep: str = "") -> str:
     """Spell out control characters, so that text from a file cannot drive a terminal or forge a line."""
+    if text.isprintable():
+        return text
     return _CONTROL.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)

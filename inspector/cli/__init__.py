@@ -1,5 +1,6 @@
 """The command line, `weight-inspector`."""
 
+import gc
 import io
 import os
 import sys
@@ -82,7 +83,10 @@ def run(arguments: Sequence[str] | None = None) -> int:
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    # At the default threshold the collector walks 100,000 descriptors over and over while they are being made.
+    gc.set_threshold(200_000)
     status = run(arguments)
+    gc.freeze()
     if status == INTERRUPTED:
         # A normal exit would wait for threads that are blocked on a silent server.
         sys.stderr.flush()

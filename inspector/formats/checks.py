@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from inspector import limits, words
@@ -54,7 +53,7 @@ def mark_truncated(entries: Sequence[Entry], file: str, size: int) -> tuple[list
         f"{have} of {need}." if have != need else f"{size:,} of {max(ends.values()):,} bytes."
     )
     marked = [
-        replace(entry, problem=f"{cause} Download it again.") if place in ends else entry
+        entry._replace(problem=f"{cause} Download it again.") if place in ends else entry
         for place, entry in enumerate(entries)
     ]
     message = f"{cause} {words.plural(len(ends), 'tensor')} cannot be read. Download it again."

@@ -32,7 +32,7 @@ def parse(reader: HeaderReader) -> Manifest:
     header, findings = _load(reader.name, reader.read(8, length))
     metadata = header.pop(_METADATA, None)
     limits.enforce(reader.name, "tensors", len(header), limits.TENSORS)
-    entries = [_entry(name, fields, reader.name, start) for name, fields in header.items()]
+    entries = _entries(header, reader.name, start)
     findings += checks.unreadable(entries)
     findings += _layout_findings(entries, reader.name, start, reader.size)
     entries, truncation = checks.mark_truncated(entries, reader.name, reader.size)
@@ -53,11 +53,13 @@ def _load(file: str, text: bytes) -> tuple[dict[str, Any], list[Finding]]:
         return fields
 
     try:
-        header = json.loads(text.rstrip(b"\0").decode("utf-8-sig"), object_pairs_hook=build)
+        decoded = text.rstrip(b"\0").decode("utf-8-sig")
+        header = json.loads(decoded)
+        # Every key has a colon, so with no colon to spare no key was repeated, and the slow parse is not needed.
+        if decoded.count(":") != len(header) + sum(len(each) for each in header.values() if type(each) is dict):
+            header = json.loads(decoded, object_pairs_hook=build)
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{file} has a damaged header ({error}). Download it again.") from None
-    if not isinstance(header, dict):
-        raise FormatError(f"{file} has a damaged header: it is not a JSON object. Download it again.")
     findings = [
         Finding(
             "duplicate-key",
@@ -68,6 +70,26 @@ def _load(file: str, text: bytes) -> tuple[dict[str, Any], list[Finding]]:
         for key in repeated[:100]
     ]
     return header, findings
+
+
+def _entries(header: dict[str, Any], file: str, start: int) -> list[Entry]:
+    """Thousands of tensors share a few dtypes and shapes, so each combination is checked only once."""
+    sound: dict[tuple[Any, ...], Entry] = {}
+    entries = []
+    for name, fields in header.items():
+        try:
+            begin, end = fields["data_offsets"]
+            kind = (fields["dtype"], end - begin, *fields["shape"])
+            like = sound.get(kind) if type(begin) is int and 0 <= begin < 2**62 else None
+        except (KeyError, TypeError, ValueError):
+            kind, like = (), None
+        if like:
+            entries.append(Entry(name, like.dtype, like.shape, file, start + begin, like.nbytes))
+            continue
+        entries.append(entry := _entry(name, fields, file, start))
+        if not entry.problem:
+            sound[kind] = entry
+    return entries
 
 
 def _entry(name: str, fields: Any, file: str, start: int) -> Entry:

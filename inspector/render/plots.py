@@ -43,9 +43,7 @@ class Picture:
 
     url: str
     limit: float
-    clipped: int
-    nan: int
-    inf: int
+    special: set[str]
     marks: list[tuple[float, float, str]]
     cells_json: str
 
@@ -79,7 +77,7 @@ def picture(heatmap: Heatmap, limit: float | None = None) -> Picture:
     return Picture(
         "data:image/png;base64," + base64.b64encode(png.getvalue()).decode(),
         limit,
-        *(int(special[kind].sum()) for kind in ("clipped", "nan", "inf")),
+        {kind for kind, mask in special.items() if mask.any()},
         marks,
         json.dumps({"cells": cells.shape, "pool": heatmap.grid.pool, "extent": heatmap.grid.extent, "values": labels}),
     )

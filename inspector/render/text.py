@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache
 
 from inspector import windows, words
 from inspector.checkpoint import TensorList
@@ -20,13 +21,15 @@ _VALUES_A_LINE = 6
 
 
 def joined(lines: Iterable[str]) -> str:
-    return "\n".join(words.printable(line) for line in lines)
+    return "\n".join(map(words.printable, lines))
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: str = "") -> Iterator[str]:
     widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
-    template = "  ".join(f"{{:{'>' if place in right else '<'}{width or 1}}}" for place, width in enumerate(widths))
-    return (indent + template.format(*row).rstrip() for row in rows)
+    template = indent + "  ".join(
+        f"%{'' if place in right else '-'}{width or 1}s" for place, width in enumerate(widths)
+    )
+    return ((template % tuple(row)).rstrip() for row in rows)
 
 
 def findings(found: Iterable[Finding]) -> Iterator[str]:
@@ -42,8 +45,9 @@ def alternatives(others: Sequence[Alternative], files: Sequence[str]) -> Iterato
 
 
 def listing(result: TensorList) -> Iterator[str]:
+    shape, size = cache(words.shape), cache(words.size)
     rows = [
-        (info.name, words.shape(info.shape), info.dtype, "unreadable" if info.problem else words.size(info.nbytes))
+        (info.name, shape(info.shape), info.dtype, "unreadable" if info.problem else size(info.nbytes))
         for info in result.tensors
     ]
     yield from table(rows, right={3})

@@ -79,7 +79,7 @@ def _parse_remote(text: str, endpoint: str) -> HubAddress | UrlAddress | None:
     if text.lower().split("/")[0] in _HUB_HOSTS:
         text = "https://" + text
     if not re.match(r"https?://", text, re.IGNORECASE):
-        # `model.safetensors` and `out/model.pt` are mistyped paths far more often than repos, but `x/y.gguf` repos exist.
+        # A bare `model.pt` is a mistyped path, but repos named like `owner/model.gguf` exist.
         return None if "/" not in text and _LOOKS_LIKE_FILE.search(text) else _parse_repo(text)
     try:
         url = urlsplit(text)

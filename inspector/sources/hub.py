@@ -49,7 +49,7 @@ def open_hub(address: HubAddress, access: Access, job: Job) -> Source:
             job.log("The Hub is out of reach; using the files in its local cache")
             return cached
         raise OfflineError(
-            f"{address.repo} is not in the Hub's local cache, and the Hub is out of reach, so you may be offline. {error}"
+            f"{address.repo} is not cached and the Hub is out of reach, so you may be offline. {error}"
         ) from None
 
 

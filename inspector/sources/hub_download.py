@@ -13,7 +13,7 @@ def _tell(**message: object) -> None:
     print(json.dumps(message), flush=True)
 
 
-class _Relay(tqdm):  # type: ignore[type-arg]
+class _Relay(tqdm):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **{**options, "disable": True})
 

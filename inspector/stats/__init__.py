@@ -2,8 +2,8 @@
 
 import math
 from dataclasses import dataclass
-
-import numpy as np
+from functools import reduce
+from itertools import islice
 
 from inspector import windows
 from inspector.dtypes import Array
@@ -13,6 +13,8 @@ from inspector.stats.result import Stats
 from inspector.stats.summary import Summary
 from inspector.windows import Values, Window
 
+_LONGEST_RUN = 8
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -20,22 +22,29 @@ class Survey:
     heatmap: Heatmap | None = None
 
 
+Partial = tuple[Summary, Array | None]
+
+
 def survey(values: Values, job: Job, *, picture: bool = False) -> Survey:
     """Everything in one pass over the bytes."""
-    total = math.prod(values.shape)
+    total, pace = math.prod(values.shape), values.pace()
     grid = Grid(values.shape)
 
-    def examine(window: Window) -> tuple[Summary, Array | None]:
+    def examine(window: Window) -> Partial:
         chunk = values.read(window, job)
         return Summary.of(chunk, window, total), grid.pooled(chunk, window) if picture else None
 
     if not total:
         values.read(windows.whole(values.shape), job)  # A damaged entry must fail, not pass for an empty one.
         return Survey(Stats(0, l2=0.0))
-    results = job.map(examine, windows.chunks(values), values.pace().workers)
-    summary, cells = next(results)
-    for more, more_cells in results:
-        summary.merge(more)
-        if cells is not None and more_cells is not None:
-            cells = stronger(cells, more_cells)
-    return Survey(summary.stats(), None if cells is None else Heatmap(grid, np.asarray(cells)))
+    # Handing a result to another thread costs a third as much as counting a chunk, so each takes several in a row.
+    run_length = min(max(total // pace.chunk_values // (4 * pace.workers), 1), _LONGEST_RUN)
+    chunks = windows.chunks(values)
+    runs = iter(lambda: list(islice(chunks, run_length)), [])
+    summary, cells = reduce(_merged, job.map(lambda run: reduce(_merged, map(examine, run)), runs, pace.workers))
+    return Survey(summary.stats(), None if cells is None else Heatmap(grid, cells))
+
+
+def _merged(first: Partial, second: Partial) -> Partial:
+    first[0].merge(second[0])
+    return first[0], None if first[1] is None or second[1] is None else stronger(first[1], second[1])

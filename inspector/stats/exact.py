@@ -56,6 +56,7 @@ class CodeCounts:
 
     numpy: np.dtype[Any]
     counts: Array
+    total: int
 
     @property
     def nan(self) -> int:
@@ -66,8 +67,10 @@ class CodeCounts:
         return int(self.counts[code_table(self.numpy).inf].sum())
 
     def merge(self, other: "CodeCounts") -> None:
-        self.counts = self.counts.astype(np.int64, copy=False)
-        self.counts += other.counts
+        self.total += other.total
+        if self.total >= 1 << 32:
+            self.counts = self.counts.astype(np.int64, copy=False)
+        np.add(self.counts, other.counts, out=self.counts, casting="unsafe")
 
     def stats(self) -> Stats:
         table = code_table(self.numpy)

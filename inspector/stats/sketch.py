@@ -17,7 +17,7 @@ from inspector.stats.exact import code_table, finite_part
 from inspector.stats.moments import Moments
 from inspector.stats.result import PERCENTILES, Histogram, Stats, between, bin_edges, histogram_from, percentile_ranks
 
-_SAMPLE_SIZE = 1 << 16
+_SAMPLE_SIZE = 1 << 18
 _FLOAT32_SHIFT, _FLOAT64_SHIFT = 16, 45
 
 

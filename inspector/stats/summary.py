@@ -31,7 +31,7 @@ class Summary:
         flat = chunk.ravel(order="K")
         tally: CodeCounts | KeptValues | Sketch
         if flat.itemsize <= 2 and total > _WORTH_A_TABLE:
-            tally = CodeCounts(flat.dtype, count_codes(flat, compiled=total > EXACT_VALUES))
+            tally = CodeCounts(flat.dtype, count_codes(flat, compiled=total > EXACT_VALUES), flat.size)
         elif total <= EXACT_VALUES:
             tally = KeptValues.of(flat)
         else:

@@ -58,4 +58,4 @@ class Account:
             return f"HF_TOKEN is set but unusable. {error}"
         if lent:
             return "The server's own token (HF_TOKEN or its saved login) is used instead."
-        return "Public repos need no token. For gated or private ones, paste a read token: it is kept until this page closes."
+        return "For gated or private repos, paste a read token. It is kept until this page closes."

@@ -1,10 +1,10 @@
 """The page, put together."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 
 import gradio as gr
 
-from inspector.job import Job
 from inspector.web.account import Account
 from inspector.web.page import Page
 from inspector.web.runner import Task, Updates
@@ -20,7 +20,8 @@ _TITLE = '<h1>Weight Inspector</h1> <span class="wi-muted">What is in this check
 def build(settings: Settings) -> gr.Blocks:
     visitors = Visitors(settings)
     page = Page(visitors)
-    with gr.Blocks(title="Weight Inspector", analytics_enabled=False, fill_width=True) as blocks:
+    blocks = gr.Blocks(title="Weight Inspector", analytics_enabled=False, fill_width=True)
+    with blocks:
         with gr.Row(elem_id="top"):
             page.panel("title", _TITLE, min_width=180)
             sign_in = gr.Button("Sign in", size="sm", scale=0, min_width=90)
@@ -34,11 +35,10 @@ def build(settings: Settings) -> gr.Blocks:
         page.build_dock()
 
         def arrive(visitor: Visitor, link: Mapping[str, str]) -> Task | Updates:
-            def follow(visitor: Visitor, job: Job) -> Iterator[Updates]:
-                if name := link.get("tensor"):
-                    yield from page.inline(tensors.select(visitor, name, link.get("slice", "")), job)
+            def follow() -> Task | Updates:
+                return tensors.select(visitor, link["tensor"], link.get("slice", "")) if link.get("tensor") else {}
 
-            return bar.open(visitor, link["source"], follow) if link.get("source") else {}
+            return replace(bar.open(visitor, link["source"]), then=follow) if link.get("source") else {}
 
         def leave(request: gr.Request) -> None:
             visitors.forget(request.session_hash)
@@ -47,4 +47,5 @@ def build(settings: Settings) -> gr.Blocks:
         page.on_link([blocks.load], arrive)
         page.connect()
         blocks.unload(leave)
-    return blocks.queue(api_open=False)
+    blocks.queue(api_open=False)
+    return blocks

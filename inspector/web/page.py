@@ -2,7 +2,8 @@
 
 import json
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -13,7 +14,6 @@ import gradio as gr
 from anyio import to_thread
 
 from inspector.errors import CancelledError, InspectorError, UsageError
-from inspector.job import Job
 from inspector.render.html import render
 from inspector.web import runner
 from inspector.web.runner import Task, Updates
@@ -80,14 +80,6 @@ class Page:
     def say(self, line: str) -> Updates:
         return {self._status: render("app", "status", None, line)}
 
-    def inline(self, task: Task, job: Job) -> Iterator[Updates]:
-        """Run `task` as a step of another, with its error still shown in its own place."""
-        try:
-            yield from task.work(job)
-        except InspectorError as error:
-            job.check()
-            yield task.failed(error)
-
     def effect(self, **effect: Any) -> Updates:
         return {self._effects: json.dumps({"id": secrets.token_hex(4), **effect})}
 
@@ -139,7 +131,9 @@ class Page:
 
         return listener
 
-    async def _handle(self, request: gr.Request, handler: Handler, values: Sequence[Any]) -> AsyncIterator[Updates]:
+    async def _handle(
+        self, request: gr.Request, handler: Handler, values: Sequence[Any]
+    ) -> AsyncGenerator[Updates, None]:
         try:
             visitor = self.visitors.get(request.session_hash)
             outcome = await to_thread.run_sync(handler, visitor, *values)
@@ -149,12 +143,14 @@ class Page:
         if not isinstance(outcome, Task):
             yield outcome or self.effect()
             return
-        stream = runner.run(outcome, visitor, self._dock)
-        try:
+        async with aclosing(runner.run(outcome, visitor, self._dock)) as stream:
             async for updates in stream:
-                yield updates
-        finally:
-            await stream.aclose()
+                if not callable(updates):
+                    yield updates
+                    continue
+                async with aclosing(self._handle(request, lambda _, then: then(), [updates])) as following:
+                    async for more in following:
+                        yield more
 
     def _act(self, visitor: Visitor, event: Any) -> Task | Updates:
         try:

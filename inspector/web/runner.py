@@ -27,6 +27,8 @@ class Task:
     lane: str
     work: Callable[[Job], Iterator[Updates]]
     failed: Callable[[InspectorError], Updates]
+    then: Callable[[], "Task | Updates"] | None = None
+    """What follows if the work succeeds."""
 
 
 def explained(error: Exception) -> InspectorError:
@@ -37,8 +39,11 @@ def explained(error: Exception) -> InspectorError:
     return InspectorError(f"Something went wrong on our side ({type(error).__name__}). Try again, or report it.")
 
 
-async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updates]) -> AsyncGenerator[Updates, None]:
-    """Waiting here holds no thread of Gradio's, so no visitor's job can hold up another's."""
+async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updates]) -> AsyncGenerator[Any, None]:
+    """Waiting here holds no thread of Gradio's, so no visitor's job can hold up another's.
+
+    Yields updates, and last of all the task's `then` if it is due.
+    """
     loop = asyncio.get_running_loop()
     inbox: asyncio.Queue[Updates | InspectorError | None] = asyncio.Queue()
     job, started = Job(visitor.note), time.monotonic()
@@ -84,6 +89,8 @@ async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updat
         if visitor.opened:
             visitor.opened.bytes_read += job.bytes_read
         yield updates | (task.failed(message) if message else {}) | dock(visitor, resting)
+        if not message and task.then:
+            yield task.then
     finally:
         # Gradio closes this generator when the tab closes, but knows nothing of the thread.
         job.cancel()

@@ -25,13 +25,12 @@ _EXAMPLES = (
     ("Qwen/Qwen3-Coder-Next-FP8", "Qwen3-Coder-Next-FP8"),
     ("demo", "demo"),
 )
-Then = Callable[[Visitor, Job], Iterator[Updates]]
 
 
 class SourceBar:
     def __init__(self, page: Page) -> None:
         self._page = page
-        self.after_open: list[Then] = []
+        self.after_open: list[Callable[[Visitor, Job], Iterator[Updates]]] = []
         hint = "Hub repo or Hub URL" if page.settings.public else "Hub repo, URL or local path"
         with gr.Row(elem_classes="inline"):
             self._box = page.output(
@@ -48,7 +47,7 @@ class SourceBar:
         page.resets.append(lambda: {self._summary: BLANK, self._notes: BLANK})
         page.on_rest = self._summary_line
 
-    def open(self, visitor: Visitor, text: Any, then: Then | None = None, source: SourceLike | None = None) -> Task:
+    def open(self, visitor: Visitor, text: Any, source: SourceLike | None = None) -> Task:
         typed = tidy(str(text or ""))
 
         def work(job: Job) -> Iterator[Updates]:
@@ -61,7 +60,7 @@ class SourceBar:
             job.check()
             visitor.opened = opened
             yield self.refreshed(opened, job) | self._page.effect(query=opened.link())
-            for step in (*self.after_open, *([then] if then else [])):
+            for step in self.after_open:
                 yield from step(visitor, job)
 
         return Task("view", work, self._failed)
