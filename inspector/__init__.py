@@ -5,13 +5,15 @@ from inspector.errors import InspectorError
 from inspector.export import save
 from inspector.job import Job
 from inspector.manifest import Finding
+from inspector.overview import Overview
+from inspector.overview import overview as _overview
 from inspector.sources import SourceLike
 from inspector.sources.access import Access
 from inspector.stats.result import Stats
 from inspector.tensor import Tensor
 
 __version__ = "0.1.0"
-__all__ = ["Checkpoint", "Finding", "InspectorError", "Job", "Stats", "Tensor", "open", "save"]
+__all__ = ["Checkpoint", "Finding", "InspectorError", "Job", "Overview", "Stats", "Tensor", "info", "open", "save"]
 
 
 def open(
@@ -23,3 +25,14 @@ def open(
     """
     access = Access(token if isinstance(token, str) else None, fallback=token is not False)
     return Checkpoint.open(source, access, job or Job(), raw=raw)
+
+
+def _opened(source: Checkpoint | SourceLike, job: Job | None = None) -> Checkpoint:
+    if isinstance(source, Checkpoint):
+        return source.using(job) if job else source
+    return open(source, job=job)
+
+
+def info(source: Checkpoint | SourceLike) -> Overview:
+    """A checkpoint's structure, from its headers alone."""
+    return _overview(_opened(source))

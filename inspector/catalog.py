@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from inspector import formats, limits, words
+from inspector import external, formats, limits, words
 from inspector.errors import FormatError, InspectorError, LimitError, NotFoundError, OfflineError, SourceError
 from inspector.job import Job
 from inspector.manifest import Entry, Finding, Manifest
@@ -76,6 +76,15 @@ class Catalog:
         found = [finding for manifest in self.manifests for finding in manifest.findings]
         return [*self._failure_findings(), *self._findings, *found, *self._index_findings()]
 
+    def shared_storage(self) -> list[tuple[str, ...]]:
+        """Groups of names for the very same bytes, as tied weights are saved."""
+        places = defaultdict(list)
+        for manifest in self.manifests:
+            for entry in manifest.entries if manifest.format != "safetensors" else ():
+                if entry.nbytes and not entry.problem:
+                    places[entry.file, entry.container, entry.offset, entry.nbytes, entry.strides].append(entry.name)
+        return [tuple(group) for group in places.values() if len(group) > 1]
+
     def home(self, name: str) -> str:
         return self._homes[name]
 
@@ -136,7 +145,11 @@ class Catalog:
             raise NotFoundError(f"{file} is missing. Download it, and keep it beside the other files.")
         # Knowing the names tells how long the header is, which saves a second request.
         expected = sum(len(name) + _HEADER_BYTES_A_TENSOR for name in self._promised.get(file, ()))
-        return formats.parse(HeaderReader(self.source.file(file), self.cache, job, max(expected, FIRST_READ_BYTES)))
+        manifest = formats.parse(self.header(file, job, max(expected, FIRST_READ_BYTES)))
+        return external.checked(manifest, self.source, job)
+
+    def header(self, file: str, job: Job, first_read: int = FIRST_READ_BYTES) -> HeaderReader:
+        return HeaderReader(self.source.file(file), self.cache, job, first_read)
 
     def _record(self, file: str, outcome: Manifest | InspectorError) -> None:
         if isinstance(outcome, InspectorError):
@@ -279,5 +292,9 @@ def _prefixed(manifest: Manifest, prefix: str) -> Manifest:
     return replace(
         manifest,
         entries=tuple(entry._replace(name=renamed(entry.name)) for entry in manifest.entries),
+        scaled=tuple(
+            replace(each, name=renamed(each.name)).with_entries(lambda entry: entry._replace(name=renamed(entry.name)))
+            for each in manifest.scaled
+        ),
         findings=tuple(replace(each, tensor=each.tensor and renamed(each.tensor)) for each in manifest.findings),
     )

@@ -108,6 +108,11 @@ class Checkpoint(Mapping[str, Tensor]):
             raise TensorNotFoundError(f"No tensor of {self.title} matches `{pattern}`. List the names with `ls`.")
         return [self[name] for name in chosen]
 
+    def embedding_and_head(self) -> tuple[str | None, str | None]:
+        """The names of the token embedding and of the output head, where they are stored."""
+        embedding, head = (next(filter(kind.search, self.names), None) for kind in (names.EMBEDDING, names.HEAD))
+        return embedding, head
+
     def keep_offline(self, tensor: Tensor) -> None:
         """Download the tensor's shards into the Hub's cache, with the index and config that lead to them."""
         tensor.keep_offline()

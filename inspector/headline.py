@@ -27,6 +27,7 @@ def architecture(checkpoint: Checkpoint) -> str | None:
     listed = config.get("architectures")
     first = listed[0] if isinstance(listed, list) and listed else None
     name = first or config.get("_class_name") or config.get("peft_type") or config.get("model_type")
+    name = name or next((each.metadata.get("general.architecture") for each in checkpoint.catalog.manifests), None)
     return re.sub(r"(?<=.)(For[A-Z]\w+|(LMHead)?Model)$", "", name)[:60] if isinstance(name, str) else None
 
 
@@ -34,11 +35,15 @@ def headline(checkpoint: Checkpoint) -> Headline:
     catalog, source = checkpoint.catalog, checkpoint.catalog.source
     shares: Counter[str] = Counter()
     if catalog.all_read:
+        repeats = {name for group in catalog.shared_storage() for name in group[1:]}
         for info in filter(None, map(checkpoint.known_info, checkpoint.names)):
-            shares[info.dtype] += info.numel
+            shares[info.kind.partition(",")[0]] += 0 if info.name in repeats else info.numel
     sizes = {manifest.file: manifest.size for manifest in catalog.manifests}
-    listed = {**source.listing(source.target, deep=True), **sizes} if not catalog.all_read else sizes
-    known = [listed.get(file) for file in (sizes if catalog.all_read else catalog.sets)]
+    external = {
+        entry.file for each in catalog.manifests if each.format == "onnx" for entry in each.entries
+    } - sizes.keys()
+    known = [source.known_size(file) for file in external]
+    known += [sizes.get(file, source.known_size(file)) for file in (sizes if catalog.all_read else catalog.sets)]
     return Headline(
         title=source.title,
         architecture=architecture(checkpoint),

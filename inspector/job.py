@@ -22,6 +22,7 @@ class Progress:
 
     label: str
     total: int | None
+    whole: bool = False
     done: int = 0
     started: float = field(default_factory=time.monotonic)
 
@@ -79,11 +80,14 @@ class Job:
         self.check()
 
     @contextmanager
-    def phase(self, label: str, total: int | None = None) -> Iterator[Progress]:
-        progress = Progress(label, total)
-        self.log(label)
+    def phase(self, label: str, total: int | None = None, *, whole: bool = False) -> Iterator[Progress]:
+        """A `whole` phase stands for all the phases inside it, which then go unreported."""
+        progress = Progress(label, total, whole)
         with self._lock:
-            self._phases.append(progress)
+            covered = any(each.whole for each in self._phases)
+            self._phases.insert(0 if covered else len(self._phases), progress)
+        if not covered:
+            self.log(label)
         try:
             yield progress
         finally:

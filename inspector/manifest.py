@@ -1,8 +1,8 @@
 """What every format parses into: named byte ranges, and what is wrong with them."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 from inspector.bytefile import ByteFile
@@ -43,10 +43,32 @@ class Entry(NamedTuple):
     big_endian: bool = False
     container: Container | None = None
     problem: str | None = None
+    negated: bool = False
+    conjugated: bool = False
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A weight that the file itself declares to be (codes - zero) × scale, along `axis` and in blocks of `block`.
+
+    Without a `scale` it is known to be quantised, but not how. `packing` is MatMulNBits' K, N and bits.
+    """
+
+    name: str
+    codes: Entry
+    scale: Entry | None
+    zero: Entry | None
+    axis: int = 0
+    block: int = 0
+    packing: tuple[int, int, int] | None = None
+
+    def with_entries(self, change: Callable[[Entry], Entry]) -> "Scaled":
+        scale, zero = (entry and change(entry) for entry in (self.scale, self.zero))
+        return replace(self, codes=change(self.codes), scale=scale, zero=zero)
 
 
 @dataclass(frozen=True)
@@ -59,3 +81,24 @@ class Manifest:
     entries: tuple[Entry, ...]
     metadata: Mapping[str, Any] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
+    scaled: tuple[Scaled, ...] = ()
+
+
+@dataclass(frozen=True)
+class Table:
+    """Part of a format's own account of a file. In JSON, `key` names it and `columns` name each row's fields."""
+
+    key: str
+    title: str
+    columns: tuple[str, ...]
+    rows: Sequence[Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Text:
+    key: str
+    title: str
+    text: str
+
+
+Section = Table | Text

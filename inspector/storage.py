@@ -36,6 +36,7 @@ class StorageReport:
     cache: Usage | None
     hub: Usage | None
     repos: tuple[HubRepo, ...]
+    uploads: Usage | None = None
 
 
 @dataclass(frozen=True)

@@ -109,4 +109,8 @@ class StoredValues:
         if dtype.unpack:
             return dtype.unpack(data)[skipped : skipped + stop - start]
         values = data.view(dtype.numpy)
-        return values.byteswap(inplace=True) if entry.big_endian else values
+        if entry.big_endian:
+            values.view(f"u{values.itemsize // (2 if dtype.kind == 'complex' else 1)}").byteswap(inplace=True)
+        if entry.conjugated and dtype.kind == "complex":
+            np.conjugate(values, out=values)
+        return np.negative(values, out=values) if entry.negated and dtype.kind != "bool" else values

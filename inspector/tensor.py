@@ -37,6 +37,13 @@ class TensorInfo(NamedTuple):
     nbytes: int
     file: str
     problem: str | None = None
+    scheme: str | None = None
+    parts: tuple[str, ...] = ()
+
+    @property
+    def kind(self) -> str:
+        """How it is stored: its quantisation scheme if it has one, else its dtype."""
+        return self.scheme or self.dtype
 
     @property
     def numel(self) -> int:

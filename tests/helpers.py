@@ -1,13 +1,19 @@
 """Files made with the formats' own libraries, and expected values from NumPy in float64."""
 
+import io
 import json
 import struct
 from pathlib import Path
+from unittest import mock
 
+import gguf
 import numpy as np
 import pytest
 import torch
+from onnx import helper
 from safetensors.torch import save
+
+from inspector.bytefile import ByteFile, Link
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(__file__).parent / "data"
@@ -97,3 +103,52 @@ def assert_stats(stats, tensor, exact=True):
     assert bool(stats.approximate) != exact
     if exact and len(stats.histogram.counts) > 1:
         assert list(stats.histogram.counts) == list(np.histogram(finite, np.array(stats.histogram.edges))[0])
+
+
+def public_sample(name):
+    """Other projects' files, which are not ours to keep in the repository."""
+    path = ROOT.parent / "shared/samples/public" / name
+    if not path.exists():
+        pytest.skip("the public sample files are not beside this checkout")
+    return path
+
+
+def torch_bytes(content, **options):
+    buffer = io.BytesIO()
+    torch.save(content, buffer, **options)
+    return buffer.getvalue()
+
+
+def write_gguf(path, tensors, architecture="llama", metadata=(), **options):
+    """A tensor is an array, or its block bytes with their type."""
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    for key, value in dict(metadata).items():
+        add = {list: writer.add_array, str: writer.add_string, int: writer.add_uint32}[type(value)]
+        add(key, value)
+    for name, tensor in tensors.items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def onnx_model(initializers, nodes=(), inputs=(), outputs=()):
+    return helper.make_model(helper.make_graph(list(nodes), "graph", list(inputs), list(outputs), list(initializers)))
+
+
+def assert_windows(tensor, expected, rtol=0.0, count=12):
+    """The contract of every format and layout: any window equals that slice of the whole, whatever the chunk size."""
+    expected, random = as_float64(expected), np.random.default_rng(0)
+    assert tensor.shape == expected.shape
+    keys = [...]
+    for _ in range(count if expected.size else 0):
+        bounds = [sorted(random.integers(0, length + 1, 2)) for length in expected.shape]
+        keys.append(tuple(slice(start, stop + 1, random.choice([1, 1, 3])) for start, stop in bounds))
+    for key in keys:
+        actual = tensor[key].numpy()
+        np.testing.assert_allclose(as_float64(torch.from_numpy(actual.copy())), expected[key], rtol=rtol, atol=0)
+    with mock.patch.object(ByteFile, "link", Link(workers=2, chunk_bytes=max(expected.size // 3, 8) | 1)):
+        np.testing.assert_allclose(as_float64(torch.from_numpy(tensor.numpy())), expected, rtol=rtol, atol=0)

@@ -1,11 +1,14 @@
 """Checks that every format's entries go through."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from inspector import limits, words
 from inspector.manifest import Entry, Finding
+
+_MOST_FINDINGS = 100
 
 
 def is_shape(dims: Any) -> bool:
@@ -58,3 +61,39 @@ def mark_truncated(entries: Sequence[Entry], file: str, size: int) -> tuple[list
     ]
     message = f"{cause} {words.plural(len(ends), 'tensor')} cannot be read. Download it again."
     return marked, [Finding("truncated", "error", None, message)]
+
+
+def repeated(file: str, what: str, keys: Sequence[str]) -> list[Finding]:
+    return [
+        Finding(
+            "duplicate-key", "warning", None, f"{file} repeats the {what} {key}. Loaders may refuse it; save it again."
+        )
+        for key, times in Counter(keys).items()
+        if times > 1
+    ][:_MOST_FINDINGS]
+
+
+def uniquely_named(entries: Iterable[Entry]) -> list[Entry]:
+    """A name that comes again gets `#2`, `#3` and so on, so that no tensor is hidden."""
+    seen: Counter[str] = Counter()
+    named = []
+    for entry in entries:
+        name = entry.name
+        while seen[name]:
+            seen[entry.name] += 1
+            name = f"{entry.name}#{seen[entry.name]}"
+        seen[name] += 1
+        named.append(entry if name == entry.name else entry._replace(name=name))
+    return named
+
+
+def overlaps(entries: Iterable[Entry]) -> list[Finding]:
+    """For formats in which no two tensors may share bytes."""
+    findings, end, previous = [], 0, ""
+    for offset, nbytes, name, file in sorted((e.offset, e.nbytes, e.name, e.file) for e in entries if e.nbytes):
+        if offset < end:
+            message = f"{name} overlaps {previous} in {file}, so one of them holds wrong values. Save the file again."
+            findings.append(Finding("overlap", "error", name, message))
+        if offset + nbytes > end:
+            end, previous = offset + nbytes, name
+    return findings[:_MOST_FINDINGS]

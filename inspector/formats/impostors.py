@@ -22,6 +22,10 @@ def explain(head: bytes) -> str | None:
         return f"is a server's error message, not the weights. Check your access. {_DOWNLOAD}"
     if head.startswith(_ARCHIVES):
         return "is a compressed archive. Unpack it and open the file inside."
+    if head[257:262] == b"ustar":
+        return "is a tar archive, or a PyTorch file from before 2017. Unpack it, or load and save it again with torch."
+    if head[:4] in (b"lmgg", b"fmgg", b"tjgg"):
+        return "is in a GGML format older than GGUF. Convert it with llama.cpp."
     if not head.strip(b"\0"):
         return f"starts with nothing but zero bytes, as an unfinished download does. {_DOWNLOAD}"
     return None

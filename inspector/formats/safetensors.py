@@ -9,6 +9,7 @@ from inspector import dtypes, limits, words
 from inspector.errors import FormatError
 from inspector.formats import checks
 from inspector.manifest import Entry, Finding, Manifest
+from inspector.sources.documents import nesting
 from inspector.sources.header import HeaderReader
 
 _METADATA = "__metadata__"
@@ -39,7 +40,7 @@ def parse(reader: HeaderReader) -> Manifest:
     if metadata is not None and not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
         message = f"{reader.name} has metadata that is not all text. Strict loaders refuse that; save it again."
         findings.append(Finding("bad-metadata", "warning", None, message))
-    metadata = metadata if isinstance(metadata, dict) else {}
+    metadata = metadata if isinstance(metadata, dict) and nesting(metadata) <= limits.NESTING else {}
     return Manifest("safetensors", reader.name, reader.size, tuple(entries), metadata, (*truncation, *findings))
 
 
@@ -118,14 +119,9 @@ def _entry(name: str, fields: Any, file: str, start: int) -> Entry:
 
 def _layout_findings(entries: list[Entry], file: str, start: int, size: int) -> list[Finding]:
     """The format wants tensors to tile the data exactly."""
-    findings, end, gaps, previous = [], start, 0, ""
-    for offset, nbytes, name in sorted((entry.offset, entry.nbytes, entry.name) for entry in entries if entry.nbytes):
-        if offset < end:
-            message = f"{name} overlaps {previous} in {file}, so one of them holds wrong values. Save the file again."
-            findings.append(Finding("overlap", "error", name, message))
-        gaps += max(offset - end, 0)
-        if offset + nbytes > end:
-            end, previous = offset + nbytes, name
+    findings = checks.overlaps(entries)
+    end = max((entry.offset + entry.nbytes for entry in entries), default=start)
+    gaps = 0 if findings else end - start - sum(entry.nbytes for entry in entries)
     strict = "The tensors read correctly, but strict loaders such as safetensors refuse the file. Save it again."
     if gaps:
         findings.append(Finding("gaps", "warning", None, f"{file} has {gaps:,} unused bytes between tensors. {strict}"))

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from inspector import dtypes
 from inspector.checkpoint import TensorList
 from inspector.detail import Detail
 from inspector.dtypes import Array
+from inspector.manifest import Table
+from inspector.overview import Overview
 from inspector.tensor import TensorInfo
 
 SCHEMA = 1
@@ -60,6 +62,8 @@ def tensor_fields(info: TensorInfo) -> Document:
     }
     if info.problem:
         fields["problem"] = info.problem
+    if info.scheme:
+        fields |= {"scheme": info.scheme, "parts": list(info.parts)}
     return fields
 
 
@@ -90,3 +94,37 @@ def detail(result: Detail) -> Document:
     if result.first.dtype.kind == "c":
         fields["first_complex"] = plain([(value.real, value.imag) for value in result.first.tolist()])
     return fields
+
+
+def overview(result: Overview) -> Document:
+    details: Document = {}
+    for section in result.sections:
+        if isinstance(section, Table):
+            rows = [dict(zip(section.columns, row, strict=True)) for row in section.rows]
+        else:
+            rows = [{"name": section.title, "text": section.text}]
+        details.setdefault(section.key, []).extend(rows)
+    line = result.headline
+    fields = {
+        "format": result.files[0].format,
+        "architecture": line.architecture,
+        "parameters": line.parameters,
+        "tensor_count": len(result.tensors),
+        "nbytes": line.nbytes,
+        **{
+            key: getattr(result, key)
+            for key in ("files", "metadata", "config", "dtypes", "modules", "tied", "findings")
+        },
+        "details": details,
+    }
+    return dict(plain(fields))
+
+
+def described(infos: Sequence[TensorInfo], details: Mapping[str, Detail | str] | None) -> list[Document]:
+    def fields(info: TensorInfo) -> Document:
+        found = details[info.name] if details is not None else None
+        if isinstance(found, str):
+            return {**tensor_fields(info), "problem": found, "stats": None, "first": None, "last": None}
+        return detail(found) if found else tensor_fields(info)
+
+    return list(map(fields, infos))

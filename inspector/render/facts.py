@@ -4,10 +4,22 @@ import shlex
 
 from inspector import words
 from inspector.export import file_name
+from inspector.headline import Headline
 from inspector.job import Progress
 from inspector.manifest import Shape
 from inspector.stats.result import Stats
 from inspector.tensor import Tensor
+
+
+def headline_parts(line: Headline) -> list[str]:
+    parts = [
+        line.architecture,
+        None if line.parameters is None else f"{words.magnitude(line.parameters)} parameters",
+        " + ".join(line.dtypes),
+        words.plural(line.tensors, "tensor") + (f" in {line.files:,} files" if line.files > 1 else ""),
+        line.commit and f"@{line.commit[:7]}",
+    ]
+    return [part for part in parts if part]
 
 
 def stat_rows(stats: Stats) -> list[tuple[str, str]]:

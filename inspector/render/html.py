@@ -1,5 +1,7 @@
 """HTML from templates. Everything is escaped, because names and metadata come from strangers' files."""
 
+import base64
+import hashlib
 import json
 from functools import cache
 from importlib import resources
@@ -8,7 +10,7 @@ from typing import Any
 import jinja2
 
 from inspector import words
-from inspector.render import facts, plots, text
+from inspector.render import facts, plots, sections, text, treemap
 
 
 @cache
@@ -21,7 +23,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=_encodable,
     )
-    environment.globals.update(facts=facts, plots=plots, words=words)
+    environment.globals.update(facts=facts, plots=plots, words=words, sections=sections, treemap_tiles=treemap.tiles)
     environment.filters.update(
         size=words.size,
         number=words.number,
@@ -29,6 +31,7 @@ def _environment() -> jinja2.Environment:
         plural=words.plural,
         percent=words.percent,
         day=text.day,
+        numeric=sections.is_numeric,
         comma="{:,}".format,
         # A name in an attribute travels as ASCII JSON, so that it comes back exactly as it was.
         exact=json.dumps,
@@ -42,6 +45,15 @@ def _encodable(value: Any) -> Any:
 
 def render(template: str, macro: str, *arguments: Any, **options: Any) -> str:
     return str(getattr(_environment().get_template(f"{template}.html").module, macro)(*arguments, **options))
+
+
+def page(title: str, source: str, body: str) -> str:
+    """A whole document whose policy lets it load nothing, and run no script but its own."""
+    script = static("report.js")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return render(
+        "report", "page", title, source, body, static("views.css") + static("report.css"), script, digest
+    ).lstrip()
 
 
 def static(name: str) -> str:

@@ -8,8 +8,9 @@ from inspector import windows, words
 from inspector.checkpoint import TensorList
 from inspector.detail import Detail
 from inspector.dtypes import Array
-from inspector.manifest import Finding
-from inspector.render import facts
+from inspector.manifest import Finding, Section, Text
+from inspector.overview import Overview
+from inspector.render import facts, sections
 from inspector.selection import Alternative
 from inspector.stats.result import Histogram
 from inspector.storage import StorageReport
@@ -47,7 +48,7 @@ def alternatives(others: Sequence[Alternative], files: Sequence[str]) -> Iterato
 def listing(result: TensorList) -> Iterator[str]:
     shape, size = cache(words.shape), cache(words.size)
     rows = [
-        (info.name, shape(info.shape), info.dtype, "unreadable" if info.problem else size(info.nbytes))
+        (info.name, shape(info.shape), info.scheme or info.dtype, "unreadable" if info.problem else size(info.nbytes))
         for info in result.tensors
     ]
     yield from table(rows, right={3})
@@ -113,3 +114,27 @@ def storage(report: StorageReport) -> Iterator[str]:
             for repo in report.repos
         ]
         yield from table([("Repo", "Size", "Revisions", "Last used"), *repos], right={1})
+
+
+def overview(result: Overview, found: Sequence[Section], most: int | None) -> Iterator[str]:
+    yield result.source
+    yield " · ".join([*facts.headline_parts(result.headline), words.size(result.headline.nbytes)])
+    yield from findings(result.findings)
+    for each in found:
+        yield ""
+        yield from section(each, most)
+
+
+def section(content: Section, most: int | None = None) -> Iterator[str]:
+    yield content.title
+    if isinstance(content, Text):
+        lines = content.text.expandtabs().splitlines()
+        total = len(lines)
+        yield from (f"  {line}" for line in lines[:most])
+    else:
+        total, rows = len(content.rows), sections.cells(content, most)
+        rows = [[text.replace("\N{NO-BREAK SPACE}", " ")[: most and 300] for text in row] for row in rows]
+        right = {place for place, column in enumerate(content.columns) if sections.is_numeric(column)}
+        yield from table([list(map(sections.heading, content.columns)), *rows], right, "  ")
+    if most and total > most:
+        yield f"  … and {total - most:,} more; --all shows them"

@@ -8,8 +8,8 @@ from inspector.errors import NotFoundError, SourceError
 from inspector.job import Job
 from inspector.sources import address
 from inspector.sources.access import Access
-from inspector.sources.base import Source
-from inspector.sources.local import FileSet, LocalSource, OpenedFile
+from inspector.sources.base import Source, sibling
+from inspector.sources.local import FileSet, LocalSource, OpenedFile, UploadSource
 
 SourceLike = str | os.PathLike[str] | BinaryIO | Source
 
@@ -34,6 +34,11 @@ def _open_address(where: address.Address, access: Access, job: Job) -> Source:
     # Imported on demand: the HTTP stack would double the start-up time for a local file.
     if isinstance(where, Path):
         return LocalSource(where)
+    if isinstance(where, address.UploadAddress):
+        path = sibling("", where.path)
+        if not (access.uploads and path and os.path.exists(access.uploads / path)):
+            raise NotFoundError("That upload is gone: uploads last only while their page is open. Upload it again.")
+        return UploadSource(access.uploads, path)
     if isinstance(where, address.DemoAddress):
         from inspector.sources.demo import DemoSource
 

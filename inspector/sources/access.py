@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from huggingface_hub import constants
 
@@ -37,6 +38,7 @@ class Access:
     share_token: bool = False
     endpoint: str = field(default_factory=_endpoint)
     cache: Cache = field(default_factory=Cache)
+    uploads: Path | None = None
 
     def own_token(self) -> str | None:
         return checked_token(self.token) if self.token else None

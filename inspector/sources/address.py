@@ -36,7 +36,12 @@ class DemoAddress:
     name: str
 
 
-Address = HubAddress | UrlAddress | DemoAddress | Path
+@dataclass(frozen=True)
+class UploadAddress:
+    path: str
+
+
+Address = HubAddress | UrlAddress | DemoAddress | UploadAddress | Path
 
 
 def tidy(text: str) -> str:
@@ -50,6 +55,8 @@ def parse(text: str, *, endpoint: str, public: bool) -> Address:
         raise SourceError(f"No source was given. {_FORMS}")
     if text in DEMOS:
         return DemoAddress(text)
+    if text.startswith("upload:"):
+        return UploadAddress(text.removeprefix("upload:"))
     if not public:
         for candidate in (given, text):
             if os.path.exists(local := os.path.expanduser(candidate)):

@@ -49,6 +49,14 @@ class Source(ABC):
     @abstractmethod
     def _open(self, path: str) -> ByteFile: ...
 
+    def known_size(self, path: str) -> int | None:
+        """The size, if it takes no request to tell."""
+        return None
+
+    def confined(self, path: str, beside: str) -> bool:
+        """Whether `path` really lies in the folder of the file `beside`, once links are followed."""
+        return True
+
     def file(self, path: str) -> ByteFile:
         """Always the same object for a path, so that each file is resolved once."""
         with self._lock:
@@ -79,3 +87,6 @@ class ListedSource(Source):
 
     def has(self, path: str, job: Job) -> bool:
         return path in self._sizes
+
+    def known_size(self, path: str) -> int | None:
+        return self._sizes.get(path)

@@ -21,6 +21,14 @@ def read_document(file: ByteFile, cache: Cache, job: Job) -> bytes:
     return data
 
 
+def nesting(document: Any) -> int:
+    """How deep lists and objects go, counted no further than just past the limit."""
+    depth, level = 0, [document]
+    while (level := [item for item in level if type(item) in (list, dict)]) and depth <= limits.NESTING:
+        depth, level = depth + 1, [item for each in level for item in (each.values() if type(each) is dict else each)]
+    return depth
+
+
 def parse_object(name: str, data: bytes) -> dict[str, Any]:
     """Takes UTF-8 and UTF-16, with or without a byte-order mark, and Windows-1252."""
     try:
@@ -31,6 +39,7 @@ def parse_object(name: str, data: bytes) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         cause = "it is a Git LFS pointer" if data.startswith(b"version https://git-lfs") else error
         raise FormatError(f"{name} is not valid JSON: {cause}. Repair it or download it again.") from None
+    limits.enforce(name, "or more levels of nesting", nesting(document), limits.NESTING)
     if not isinstance(document, dict):
         raise FormatError(f"{name} does not hold a JSON object. Repair it or download it again.")
     return document

@@ -90,8 +90,32 @@ class LocalSource(Source):
     def has(self, path: str, job: Job) -> bool:
         return os.path.isfile(self._root / path)
 
+    def known_size(self, path: str) -> int | None:
+        return os.path.getsize(self._root / path) if os.path.isfile(self._root / path) else None
+
+    def confined(self, path: str, beside: str) -> bool:
+        model = self._root / beside
+        folders = [model.parent.resolve()]
+        # In the Hub's cache every file of a snapshot is a link into a store of blobs.
+        for folder in folders[0].parents:
+            if folder.name == "snapshots" and "--" in folder.parent.name:
+                folders += [folder.parent / "blobs", folder.parent.parent / "blobs"]
+        return any((self._root / path).resolve().is_relative_to(folder) for folder in folders)
+
     def _open(self, path: str) -> ByteFile:
         return LocalFile(path, self._root / path)
+
+
+class UploadSource(LocalSource):
+    """A visitor's upload, whose place on the server no address shows."""
+
+    def __init__(self, uploads: Path, path: str) -> None:
+        super().__init__(uploads / path)
+        self._prefix = f"upload:{self._root.relative_to(uploads).as_posix()}"
+        self.title = self.target or "upload"
+
+    def address(self, path: str) -> str:
+        return f"{self._prefix}/{path}" if path else self._prefix
 
 
 def list_folder(root: Path, folder: str, *, deep: bool) -> Listing:

@@ -19,6 +19,7 @@ def launch(host: str | None = None, port: int | None = None) -> None:
             theme=gr.themes.Default(primary_hue="indigo", neutral_hue="slate"),
             # Given as `css`, the rules would be rewritten, and those inside media queries lost.
             head=f"<style>{html.static('views.css')}{page.static('app.css')}</style>",
+            max_file_size="2gb" if settings.public else None,
             footer_links=["api"],
             run_history=False,
             ssr_mode=False,

@@ -6,6 +6,7 @@ from dataclasses import replace
 import gradio as gr
 
 from inspector.web.account import Account
+from inspector.web.overview_tab import OverviewTab
 from inspector.web.page import Page
 from inspector.web.runner import Task, Updates
 from inspector.web.settings import Settings
@@ -28,8 +29,11 @@ def build(settings: Settings) -> gr.Blocks:
         account = Account(page, sign_in)
         bar = SourceBar(page)
         with gr.Tabs():
-            with gr.Tab("Tensors", id="tensors"):
+            with gr.Tab("Tensors", id="tensors") as tab:
                 tensors = TensorsTab(page, bar)
+                page.when_shown(tab, None)
+            with gr.Tab("Overview", id="overview") as tab:
+                OverviewTab(page, bar, tab)
             with gr.Tab("Storage", id="storage") as tab:
                 StorageTab(page, tab)
         page.build_dock()

@@ -57,7 +57,8 @@ class Page:
 
     def output(self, component: Component) -> Component:
         """Let handlers update `component`."""
-        self._outputs.append(component)
+        if component not in self._outputs:
+            self._outputs.append(component)
         return component
 
     def panel(self, name: str, content: str = BLANK, **options: Any) -> gr.HTML:
@@ -73,6 +74,17 @@ class Page:
     def on_link(self, triggers: Sequence[Any], handler: Handler) -> None:
         """As `on`, but the handler is given the query of the page's address."""
         self._bindings.append(_Binding(triggers, handler, (), "multiple", takes_link=True))
+
+    def when_shown(self, tab: gr.Tab, fill: Handler | None) -> None:
+        def chosen(visitor: Visitor) -> Task | Updates:
+            visitor.tab = fill
+            return fill(visitor) if fill else {}
+
+        self.on([tab.select], chosen)
+
+    def search_box(self, name: str, hint: str, **options: Any) -> gr.Textbox:
+        box = gr.Textbox(label=hint, placeholder=hint, container=False, max_lines=1, elem_id=name, **options)
+        return self.output(box)
 
     def cleared(self) -> Updates:
         return {component: value for reset in self.resets for component, value in reset().items()}

@@ -11,11 +11,11 @@ from inspector.errors import AmbiguousSourceError, InspectorError
 from inspector.headline import Headline, headline
 from inspector.job import Job
 from inspector.render.html import render
-from inspector.sources import SourceLike
 from inspector.sources.address import tidy
 from inspector.web.browse import NameIndex
 from inspector.web.page import BLANK, Page, notice
 from inspector.web.runner import Task, Updates
+from inspector.web.uploads import receive
 from inspector.web.visitor import Opened, Visitor
 
 START = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,6 +39,10 @@ class SourceBar:
                 )
             )
             button = gr.Button("Open", variant="primary", size="md", scale=0, min_width=90)
+            upload = gr.UploadButton(
+                "Upload", file_count="multiple", size="md", scale=0, min_width=90, elem_id="upload"
+            )
+        page.on([upload.upload], lambda visitor, paths: self.open(visitor, receive(visitor, paths)), [upload])
         page.panel("examples", render("app", "examples", _EXAMPLES))
         self._summary = page.panel("summary")
         self._notes = page.panel("source-notes")
@@ -47,13 +51,13 @@ class SourceBar:
         page.resets.append(lambda: {self._summary: BLANK, self._notes: BLANK})
         page.on_rest = self._summary_line
 
-    def open(self, visitor: Visitor, text: Any, source: SourceLike | None = None) -> Task:
+    def open(self, visitor: Visitor, text: Any) -> Task:
         typed = tidy(str(text or ""))
 
         def work(job: Job) -> Iterator[Updates]:
             visitor.close_model(keep=job)
             yield self._page.cleared() | {self._box: typed}
-            checkpoint = Checkpoint.open(source or typed, visitor.access, job)
+            checkpoint = Checkpoint.open(typed, visitor.access, job)
             if not checkpoint.catalog.is_remote:
                 checkpoint.catalog.load(checkpoint.catalog.sets, job)
             opened = Opened(typed, checkpoint, NameIndex(checkpoint.names))
@@ -63,7 +67,7 @@ class SourceBar:
             for step in self.after_open:
                 yield from step(visitor, job)
 
-        return Task("view", work, self._failed)
+        return Task("view", work, self._failed, then=lambda: visitor.tab(visitor) if visitor.tab else {})
 
     def refreshed(self, opened: Opened, job: Job) -> Updates:
         """The summary and the findings, which grow as more headers are read."""

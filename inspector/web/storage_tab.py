@@ -1,5 +1,6 @@
 """The Storage tab. On a public server it shows and clears the visitor's own files only."""
 
+from dataclasses import replace
 from typing import Any
 
 import gradio as gr
@@ -16,7 +17,7 @@ class StorageTab:
     def __init__(self, page: Page, tab: gr.Tab) -> None:
         self._public = page.settings.public
         self._panel = page.panel("storage")
-        page.on([tab.select], self.show)
+        page.when_shown(tab, self.show)
         page.actions.update(refresh=self.show, ask=self.show, delete=self.delete)
 
     def show(self, visitor: Visitor, asked: Any = None) -> Updates:
@@ -24,12 +25,15 @@ class StorageTab:
             report = storage.StorageReport(visitor.exports.usage(), None, None, ())
         else:
             report = storage.report(visitor.exports, visitor.cache)
+        report = replace(report, uploads=visitor.uploads.usage())
         return {self._panel: render("app", "storage", report, asked, not self._public)}
 
     def delete(self, visitor: Visitor, target: Any) -> Updates:
         match target:
             case ["exports", _]:
                 visitor.exports.clear()
+            case ["uploads", _]:
+                visitor.uploads.clear()
             case ["cache", _] if not self._public:
                 storage.clear_cache(visitor.cache)
             case ["repo", str(name)] if not self._public:

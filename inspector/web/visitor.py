@@ -1,10 +1,13 @@
 """What the server remembers about each open page. It lives in memory and never reaches the browser."""
 
+import itertools
 import secrets
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from inspector.checkpoint import Checkpoint
@@ -50,6 +53,11 @@ class Visitor:
         self.account: str | None = None
         self.opened: Opened | None = None
         self.whole_shards = False
+        self.report_stats = False
+        self.tab: Callable[[Visitor], Any] | None = None
+        """Fills the tab in view, when it is chosen and again when another model opens."""
+        self.uploads = Exports(Exports.default().folder.parent / "weight-inspector-uploads" / secrets.token_hex(16))
+        self._batches = itertools.count(1)
         self.jobs: dict[str, Job] = {}
         """The running job of each lane. A new job takes the lane from the old one."""
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
@@ -57,7 +65,11 @@ class Visitor:
 
     @property
     def access(self) -> Access:
-        return Access(self.token, public=self.settings.public, share_token=self.settings.share_token, cache=self.cache)
+        public, shared = self.settings.public, self.settings.share_token
+        return Access(self.token, public=public, share_token=shared, cache=self.cache, uploads=self.uploads.folder)
+
+    def new_upload(self) -> Path:
+        return self.uploads.folder / str(next(self._batches))
 
     def require_opened(self) -> Opened:
         if not self.opened:
@@ -83,6 +95,7 @@ class Visitor:
     def leave(self) -> None:
         self.close_model()
         self.token = self.account = None
+        self.uploads.clear()
         if self.settings.public:
             self.exports.clear()
 

@@ -1,0 +1,196 @@
+"""Zip archives, as PyTorch and NumPy use them."""
+
+import io
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from inspector import limits, words
+from inspector.bytefile import ByteFile
+from inspector.errors import FormatError
+from inspector.job import Job
+from inspector.manifest import Finding, Table
+from inspector.sources.header import HeaderReader
+from inspector.sources.spool import SpooledFile
+
+MAGIC = b"PK\x03\x04"
+_LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
+_DESCRIPTOR = b"PK\x07\x08"
+_TAIL_BYTES = 16 << 10
+_COMPRESSED_READ = 1 << 20
+_METHODS = {0: "stored", 8: "deflate", 12: "bzip2", 14: "lzma", 93: "zstd"}
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    header_offset: int
+    compressed: int
+    size: int
+    method: int
+
+    @property
+    def problem(self) -> str | None:
+        if self.method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            return "it is encrypted, or compressed with something other than deflate. Save the file again."
+        if self.method and self.size > limits.DECOMPRESSED_BYTES:
+            limit = words.size(limits.DECOMPRESSED_BYTES)
+            return f"it decompresses to {words.size(self.size)}; the limit is {limit}. Save it uncompressed."
+        return None
+
+    def data_offset(self, header: bytes, file: str) -> int:
+        # The central directory omits the padding, so the offset comes from the local header.
+        if len(header) < _LOCAL_HEADER.size or not header.startswith(MAGIC):
+            raise FormatError(f"{file} is damaged: {self.name} is not where the archive says. Download it again.")
+        return self.header_offset + _LOCAL_HEADER.size + int(sum(_LOCAL_HEADER.unpack_from(header)[-2:]))
+
+    def open(self, file: ByteFile) -> ByteFile:
+        stored = _StoredMember(self, file)
+        return SpooledFile(file.name, _Inflater(stored).pull, self.size) if self.method else stored
+
+
+class _StoredMember(ByteFile):
+    def __init__(self, member: Member, file: ByteFile) -> None:
+        self.name, self.link = file.name, file.link
+        self._member = member
+        self._file = file
+        self._start: int | None = None
+
+    def size(self, job: Job) -> int:
+        return self._member.compressed
+
+    def read_into(self, offset: int, buffer: memoryview, job: Job) -> int:
+        if self._start is None:
+            header = self._file.read(self._member.header_offset, _LOCAL_HEADER.size, job)
+            self._start = self._member.data_offset(header, self.name)
+        return self._file.read_into(self._start + offset, buffer[: max(self._member.compressed - offset, 0)], job)
+
+
+class _Inflater:
+    def __init__(self, compressed: ByteFile) -> None:
+        self._compressed = compressed
+        self._stream = zlib.decompressobj(-zlib.MAX_WBITS)
+        self._position = 0
+
+    def pull(self, position: int, wanted: int, job: Job) -> bytes:
+        while not self._stream.eof:
+            if not (data := self._stream.unconsumed_tail):
+                data = self._compressed.read(self._position, min(max(wanted, 1 << 16), _COMPRESSED_READ), job)
+                self._position += len(data)
+            try:
+                inflated = self._stream.decompress(data, _COMPRESSED_READ)
+            except zlib.error:
+                raise FormatError(f"{self._compressed.name} has damaged compressed data. Download it again.") from None
+            if inflated or not data:
+                return inflated
+        return b""
+
+
+class _Stream(io.RawIOBase):
+    """What `zipfile` needs to read the central directory."""
+
+    def __init__(self, reader: HeaderReader) -> None:
+        self._reader = reader
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._reader.size)[whence]
+        if position < 0:
+            raise OSError("before the start of the file")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        size = self._reader.size - self._position if size < 0 else size
+        limits.enforce(self._reader.name, "bytes of archive directory", size, limits.HEADER_BYTES)
+        data = self._reader.read(self._position, size)
+        self._position += len(data)
+        return data
+
+
+class Archive:
+    def __init__(self, reader: HeaderReader) -> None:
+        self.reader = reader
+        self.members: dict[str, Member] = {}
+        self.truncated = False
+        self._budget = limits.PICKLE_BYTES
+        reader.read(max(reader.size - _TAIL_BYTES, 0), _TAIL_BYTES)
+        try:
+            listed = zipfile.ZipFile(_Stream(reader)).infolist()
+        except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError, struct.error, OverflowError):
+            self.truncated = True
+            self.salvage(lambda name: None)
+            return
+        limits.enforce(reader.name, "archive entries", len(listed), limits.TENSORS)
+        for info in listed:
+            if not info.is_dir() and 0 <= info.header_offset < reader.size:
+                method = -1 if info.flag_bits & 1 else info.compress_type
+                size = info.file_size if method else min(info.file_size, info.compress_size)
+                self.members[info.filename] = Member(
+                    info.filename, info.header_offset, info.compress_size, size, method
+                )
+
+    def salvage(self, known_size: Callable[[str], int | None]) -> None:
+        """With the directory at the end lost, walk the members from the front for as long as they are whole."""
+        position = 0
+        while (header := self.reader.read(position, _LOCAL_HEADER.size, 512)).startswith(MAGIC):
+            if len(header) < _LOCAL_HEADER.size:
+                return
+            _, _, flags, method, _, _, _, compressed, size, name_length, extra_length = _LOCAL_HEADER.unpack(header)
+            rest = self.reader.read(position + len(header), name_length + extra_length)
+            name, start = rest[:name_length].decode(errors="replace"), position + len(header) + len(rest)
+            if flags & 8:
+                found = None if method else known_size(name)
+                compressed = size = self._size_by_descriptor(start) if found is None else found
+                size = limits.PICKLE_BYTES if method else size
+            elif size == 0xFFFFFFFF and rest[name_length:].startswith(b"\x01\x00") and extra_length >= 20:
+                size, compressed = struct.unpack_from("<QQ", rest, name_length + 4)
+            if compressed < 0 or start + compressed > self.reader.size or len(self.members) > limits.TENSORS:
+                return
+            self.members[name] = Member(name, position, compressed, size, method)
+            position = start + compressed
+            position += max(self.reader.read(position, 28, 512).find(MAGIC), 0)
+
+    def _size_by_descriptor(self, start: int) -> int:
+        """A streamed member's size stands after it. -1 if that is not found nearby."""
+        for length in (1 << 10, 1 << 16, 1 << 20, 1 << 23):
+            data, place = self.reader.read(start, length), -1
+            while (place := data.find(_DESCRIPTOR, place + 1)) >= 0:
+                if data[place + 8 : place + 12] == place.to_bytes(4, "little"):
+                    return place
+        return -1
+
+    def read(self, name: str, most: int | None = None) -> bytes:
+        """A member that is part of the header: whole, or with `most` its beginning."""
+        member, file = self.members[name], self.reader.name
+        if most is None and not self.truncated:
+            limits.enforce(file, f"bytes for {name}", member.size, self._budget)
+        if member.method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise FormatError(f"{name} in {file} cannot be read: {member.problem}")
+        wanted = min(member.size, self._budget if most is None else most)
+        length = min(member.compressed, 2 * wanted + 1024 if member.method else wanted)
+        header = self.reader.read(member.header_offset, _LOCAL_HEADER.size, min(length, 1 << 16) + 256)
+        data = self.reader.read(member.data_offset(header, file), length)
+        try:
+            data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, wanted) if member.method and wanted else data
+        except zlib.error:
+            raise FormatError(f"{file} has damaged compressed data in {name}. Download it again.") from None
+        self._budget -= len(data)
+        return data
+
+    def cut_short(self) -> str:
+        return f"{self.reader.name} is truncated: it ends after {words.size(self.reader.size)}, without its directory."
+
+    def findings(self, lost: int | None) -> list[Finding]:
+        count = "Some tensors may be lost." if lost is None else f"{words.plural(lost, 'tensor')} cannot be read."
+        return [Finding("truncated", "error", None, f"{self.cut_short()} {count} Download it again.")] * self.truncated
+
+    def table(self) -> Table:
+        rows: list[tuple[Any, ...]] = [
+            (each.name, each.size, each.compressed, _METHODS.get(each.method, "other"))
+            for each in self.members.values()
+        ]
+        return Table("archive", "Archive entries", ("name", "nbytes", "compressed_nbytes", "compression"), rows)

@@ -1,0 +1,93 @@
+"""GGUF, versions 1 to 3, in either byte order."""
+
+import math
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from inspector import limits, words
+from inspector.errors import FormatError
+from inspector.formats import checks
+from inspector.formats.cursor import EndOfFileError
+from inspector.formats.gguf.blocks import dtype_of
+from inspector.formats.gguf.fields import Fields
+from inspector.manifest import Entry, Finding, Manifest, Section, Text
+from inspector.sources.header import HeaderReader
+
+MAGIC = b"GGUF"
+_TEMPLATE = "tokenizer.chat_template"
+
+
+def parse(reader: HeaderReader) -> Manifest:
+    file = reader.name
+    try:
+        fields = Fields(reader)
+        tensors = fields.length()
+        limits.enforce(file, "tensors", tensors, limits.TENSORS)
+        pairs = list(_pairs(fields, ()))
+        infos = [_tensor_info(fields) for _ in range(tensors)]
+    except EndOfFileError:
+        raise FormatError(
+            f"{file} is truncated or damaged: its header goes on past its {words.size(reader.size)}. Download it again."
+        ) from None
+    metadata = dict(pairs)
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
+        raise FormatError(f"{file} gives an alignment that is not a power of two. Convert the model again.")
+    start = -(-fields.cursor.position // alignment) * alignment
+    entries = [_entry(file, start, fields.big_endian, *info) for info in infos]
+    findings = [
+        *checks.repeated(file, "metadata key", [key for key, _ in pairs]),
+        *checks.repeated(file, "tensor name", [entry.name for entry in entries]),
+        *checks.unreadable(entries),
+        *checks.overlaps(entries),
+    ]
+    end = max((entry.offset + entry.nbytes for entry in entries), default=start)
+    if reader.size - end >= alignment and not any(entry.problem for entry in entries):
+        message = (
+            f"{file} has {reader.size - end:,} trailing bytes after its last tensor. Strict loaders may refuse it."
+        )
+        findings.append(Finding("trailing-bytes", "warning", None, message))
+    entries, truncation = checks.mark_truncated(checks.uniquely_named(entries), file, reader.size)
+    metadata = {"GGUF.version": fields.version, "GGUF.byte_order": "big" if fields.big_endian else "little", **metadata}
+    return Manifest("gguf", file, reader.size, tuple(entries), metadata, (*truncation, *findings))
+
+
+def _pairs(fields: Fields, unfolded: Collection[str]) -> Iterator[tuple[str, Any]]:
+    count = fields.length()
+    limits.enforce(fields.cursor.reader.name, "metadata keys", count, limits.METADATA_KEYS)
+    for _ in range(count):
+        key = fields.string()
+        yield key, fields.value(fields.number("I"), fold=key not in unfolded)
+
+
+def _tensor_info(fields: Fields) -> tuple[str, tuple[int, ...], int, int]:
+    name, rank = fields.string(), fields.number("I")
+    limits.enforce(fields.cursor.reader.name, "axes for one tensor", rank, limits.RANK)
+    return name, tuple(fields.length() for _ in range(rank))[::-1], fields.number("I"), fields.number("Q")
+
+
+def _entry(file: str, start: int, big: bool, name: str, shape: tuple[int, ...], type_id: int, offset: int) -> Entry:
+    dtype = dtype_of(type_id, big)
+    if not checks.is_shape(shape):
+        return Entry(name, dtype, (), file, start, 0, problem="its shape is past the limit. Download the file again.")
+    if dtype.kind == "unknown":
+        problem = f"its block type ({dtype}) is unknown. Updating the gguf package may help."
+        return Entry(name, dtype, shape, file, start + offset, 0, problem=problem)
+    ragged = (shape[-1] if shape else 1) % dtype.block_values
+    why = f"its rows are not whole {dtype} blocks. Convert the model again." if ragged else None
+    return Entry(name, dtype, shape, file, start + offset, dtype.nbytes(math.prod(shape)), big_endian=big, problem=why)
+
+
+def arrays(reader: HeaderReader, keys: Collection[str]) -> dict[str, Any]:
+    """Metadata arrays in full, such as the vocabulary."""
+    fields = Fields(reader)
+    fields.length()
+    return {key: value for key, value in _pairs(fields, keys) if key in keys}
+
+
+def explain(reader: HeaderReader, manifest: Manifest) -> list[Section]:
+    return [
+        Text(key.removeprefix("tokenizer."), f"Chat template {key.removeprefix(_TEMPLATE).lstrip('.')}".strip(), value)
+        for key, value in manifest.metadata.items()
+        if key.startswith(_TEMPLATE) and isinstance(value, str)
+    ]

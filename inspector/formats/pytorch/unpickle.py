@@ -1,0 +1,166 @@
+"""Pickles as inert data. The standard library splits them into opcodes; nothing is ever imported or called.
+
+`pickle.Unpickler` with a harmless `find_class` would still let a file hash, allocate and set attributes at will.
+"""
+
+import pickletools
+from dataclasses import dataclass, field
+from typing import Any
+
+from inspector import limits
+from inspector.errors import FormatError
+from inspector.formats.cursor import EndOfFileError
+from inspector.job import Job
+
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_SIZED_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+_IGNORED = ("PROTO", "FRAME", "READONLY_BUFFER")
+
+
+@dataclass(frozen=True)
+class Global:
+    """A class or function that a real load would import."""
+
+    path: str
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Call:
+    """An object that a real load would build."""
+
+    function: Any
+    arguments: Any
+    state: Any = None
+    items: dict[Any, Any] = field(default_factory=dict)
+    appended: list[Any] = field(default_factory=list)
+
+    @property
+    def path(self) -> str:
+        return self.function.path if isinstance(self.function, Global) else "object"
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Persistent:
+    """A reference to a storage outside the pickle."""
+
+    id: Any
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Key:
+    """A compound dict key, hashed by identity: hashing a nest of tuples can take forever."""
+
+    value: Any
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pickle:
+    root: Any
+    imports: frozenset[str]
+    storages: tuple[Persistent, ...]
+
+
+def load(stream: Any, file: str, job: Job) -> Pickle:
+    """Read one pickle from anything with `read` and `readline`."""
+    machine = _Machine()
+    try:
+        for steps, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
+            if not steps % 65536:
+                job.check()
+                limits.enforce(file, "or more pickle instructions", steps, limits.PICKLE_STEPS)
+            machine.step(opcode.name, argument)
+        return Pickle(machine.stack.pop(), frozenset(machine.imports), tuple(machine.storages))
+    except EndOfFileError:
+        raise FormatError(f"{file} is truncated inside its pickle. Download it again.") from None
+    except (ValueError, IndexError, KeyError, TypeError, AttributeError, OverflowError):
+        raise FormatError(f"{file} holds a damaged or truncated pickle. Download it again.") from None
+
+
+class _Machine:
+    def __init__(self) -> None:
+        self.stack: list[Any] = []
+        self.imports: set[str] = set()
+        self.storages: list[Persistent] = []
+        self._marked: list[list[Any]] = []
+        self._memo: dict[int, Any] = {}
+
+    def step(self, name: str, argument: Any) -> None:
+        stack = self.stack
+        if name.endswith("PUT") or name == "MEMOIZE":
+            self._memo[len(self._memo) if argument is None else argument] = stack[-1]
+        elif name.endswith("GET"):
+            stack.append(self._memo[argument])
+        elif name == "MARK":
+            self._marked.append(stack)
+            self.stack = []
+        elif name in ("APPEND", "APPENDS", "ADDITEMS"):
+            items = [stack.pop()] if name == "APPEND" else self._since_mark()
+            target = self.stack[-1]
+            (target.appended if isinstance(target, Call) else target).extend(items)
+        elif name in ("SETITEM", "SETITEMS"):
+            items = self._pop(2) if name == "SETITEM" else self._since_mark()
+            target = self.stack[-1]
+            (target.items if isinstance(target, Call) else target).update(_pairs(items))
+        elif name == "BUILD":
+            state = stack.pop()
+            stack[-1].state = state
+        elif name == "POP_MARK" or (name == "POP" and not stack):
+            self._since_mark()
+        elif name == "POP":
+            stack.pop()
+        elif name not in _IGNORED and name != "STOP":
+            value = self._make(name, argument)
+            self.stack.append(value)
+
+    def _make(self, name: str, argument: Any) -> Any:
+        if name in _CONSTANTS:
+            return _CONSTANTS[name]
+        if name in _SIZED_TUPLES:
+            return tuple(self._pop(_SIZED_TUPLES[name]))
+        match name:
+            case "TUPLE":
+                return tuple(self._since_mark())
+            case "LIST" | "FROZENSET":
+                return self._since_mark()
+            case "EMPTY_LIST" | "EMPTY_SET":
+                return []
+            case "DICT" | "EMPTY_DICT":
+                return _pairs(self._since_mark() if name == "DICT" else [])
+            case "DUP":
+                return self.stack[-1]
+            case "GLOBAL":
+                return self._global(argument.replace(" ", ".", 1))
+            case "STACK_GLOBAL":
+                return self._global(".".join(self._pop(2)))
+            case "EXT1" | "EXT2" | "EXT4":
+                return self._global(f"extension {argument}")
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                function, arguments, *_ = self._pop(3 if name == "NEWOBJ_EX" else 2)
+                return Call(function, arguments)
+            case "INST":
+                return Call(self._global(argument.replace(" ", ".", 1)), tuple(self._since_mark()))
+            case "OBJ":
+                function, *arguments = self._since_mark()
+                return Call(function, tuple(arguments))
+            case "BINPERSID" | "PERSID":
+                self.storages.append(Persistent(self.stack.pop() if name == "BINPERSID" else argument))
+                return self.storages[-1]
+        if argument is None:
+            raise ValueError(name)
+        return bytes(argument) if isinstance(argument, bytearray) else argument
+
+    def _global(self, path: str) -> Global:
+        self.imports.add(path[:300])
+        return Global(path[:300])
+
+    def _pop(self, count: int) -> list[Any]:
+        return [self.stack.pop() for _ in range(count)][::-1]
+
+    def _since_mark(self) -> list[Any]:
+        items, self.stack = self.stack, self._marked.pop()
+        return items
+
+
+def _pairs(items: list[Any]) -> dict[Any, Any]:
+    keys = (Key(key) if isinstance(key, tuple | list | dict) else key for key in items[::2])
+    return dict(zip(keys, items[1::2], strict=True))

@@ -1,0 +1,27 @@
+"""A zip file may be PyTorch's or NumPy's; only its members tell."""
+
+from inspector import words
+from inspector.errors import FormatError
+from inspector.formats import numpy, pytorch
+from inspector.formats.archive import Archive
+from inspector.formats.pytorch.contents import ArchiveReader
+from inspector.manifest import Manifest, Section
+from inspector.sources.header import HeaderReader
+
+
+def parse(reader: HeaderReader) -> Manifest:
+    archive = Archive(reader)
+    if (root := ArchiveReader.root_of(archive)) is not None:
+        return pytorch.parse_archive(archive, root)
+    if any(name.endswith(".npy") for name in archive.members):
+        return numpy.parse_npz(archive)
+    if archive.truncated:
+        raise FormatError(f"{archive.cut_short()} No tensor can be read. Download it again.")
+    held = words.some(list(archive.members)) or "nothing"
+    raise FormatError(f"{reader.name} is a zip archive that holds {held}, not a checkpoint. Unpack it first.")
+
+
+def explain(reader: HeaderReader, manifest: Manifest) -> list[Section]:
+    archive = Archive(reader)
+    root = ArchiveReader.root_of(archive)
+    return [archive.table()] if root is None else pytorch.explain_archive(archive, root)

@@ -1,0 +1,54 @@
+"""Results as whole files: TXT, JSON, CSV, or one HTML page that loads nothing."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from inspector import words
+from inspector.atomic import atomic_write, refuse_existing
+from inspector.errors import OutputError
+from inspector.overview import Overview
+from inspector.render import documents, sections, text
+
+OVERVIEW_SUFFIXES = (".html", ".json", ".txt")
+
+
+@dataclass(frozen=True)
+class Report:
+    """One result, and for each suffix the way to write it."""
+
+    writers: Mapping[str, Callable[[], str]]
+
+    def content(self, suffix: str) -> bytes:
+        return (self.writers[suffix.lower()]().rstrip("\r\n") + "\n").encode(errors="backslashreplace")
+
+    def write(self, path: Path, *, force: bool = False) -> Path:
+        with atomic_write(path, force=force) as file:
+            file.write(self.content(path.suffix))
+        return path
+
+
+def check_destination(path: Path, suffixes: tuple[str, ...], force: bool) -> None:
+    """Fail before anything is read."""
+    if path.suffix.lower() not in suffixes:
+        raise OutputError(f"Cannot tell the format from the name {path.name}. End it in {' or '.join(suffixes)}.")
+    refuse_existing(path, force)
+
+
+def _page(title: str, source: str, template: str, *arguments: object) -> str:
+    from inspector.render import html
+
+    return html.page(title, source, html.render(template, "report", *arguments))
+
+
+def of_overview(result: Overview, details: sections.Details | None, title: str | None, bytes_read: int) -> Report:
+    title = title or result.headline.title
+    found = [*sections.of_overview(result), sections.tensor_table(result, details)]
+    fields = {"title": title, **documents.overview(result), "tensors": documents.described(result.tensors, details)}
+    return Report(
+        {
+            ".html": lambda: _page(title, result.source, "overview", result, found),
+            ".json": lambda: documents.dumps(documents.document(result.source, bytes_read, fields)),
+            ".txt": lambda: text.joined([words.printable(title), *text.overview(result, found, None)]),
+        }
+    )

@@ -1,0 +1,96 @@
+"""The Overview tab: structure, and the reports."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import gradio as gr
+
+from inspector import overview, publish, reports
+from inspector.errors import UsageError
+from inspector.export import file_name
+from inspector.job import Job
+from inspector.render import sections
+from inspector.render.html import render
+from inspector.web.model_tab import download_buttons
+from inspector.web.page import BLANK, Page, notice
+from inspector.web.runner import Task, Updates
+from inspector.web.source_bar import SourceBar
+from inspector.web.visitor import Visitor
+
+_ROWS = 200
+
+
+class OverviewTab:
+    def __init__(self, page: Page, bar: SourceBar, tab: gr.Tab) -> None:
+        self._bar = bar
+        self._top = page.panel("overview-top", self._placeholder())
+        with gr.Column(visible=False) as self._body:
+            with gr.Row(elem_classes="inline"):
+                self._search = page.search_box("overview-search", "Search modules, metadata, nodes, code")
+                download_buttons(page, reports.OVERVIEW_SUFFIXES, self._report, lambda: self._saved)
+            with gr.Accordion("Report options, and pushing to the Hub", open=False):
+                stats = gr.Checkbox(
+                    label="Add each tensor's statistics and values (reads the whole model)", container=False
+                )
+                with gr.Row(elem_classes="inline"):
+                    dataset = page.search_box("dataset", "Your dataset repo, as owner/name")
+                    push = gr.Button("Push report", size="md", scale=0, min_width=120)
+            self._saved = page.panel("overview-saved")
+            self._parts = page.panel("overview")
+        page.output(self._body)
+        page.on([self._search.input], self._found, [self._search], mode="always_last")
+        page.on([stats.input], self._set_stats, [stats])
+        page.on([push.click, dataset.submit], self._push, [dataset])
+        page.when_shown(tab, self.show)
+        page.resets.append(self._reset)
+
+    def _placeholder(self) -> str:
+        return render("common", "empty", "No model is open", "Open one above to see its files, modules and metadata.")
+
+    def _reset(self) -> Updates:
+        emptied = {self._parts: BLANK, self._saved: BLANK, self._search: ""}
+        return {self._top: self._placeholder(), self._body: gr.update(visible=False), **emptied}
+
+    def show(self, visitor: Visitor) -> Task | Updates:
+        opened = visitor.opened
+        if not opened or "overview" in opened.results:
+            return {}
+
+        def work(job: Job) -> Iterator[Updates]:
+            yield {self._top: render("common", "empty", "Reading the headers…", "No tensor data is read for this.")}
+            result = opened.results["overview"] = overview.overview(opened.checkpoint.using(job))
+            shown = {self._top: render("overview", "top", result), self._body: gr.update(visible=True)}
+            yield shown | self._found(visitor, "") | self._bar.refreshed(opened, job)
+
+        return Task("overview", work, lambda error: {self._top: notice(error)})
+
+    def _result(self, visitor: Visitor) -> overview.Overview:
+        result = visitor.require_opened().results.get("overview")
+        if not isinstance(result, overview.Overview):
+            raise UsageError("The overview is not ready yet. Open the Overview tab again.")
+        return result
+
+    def _found(self, visitor: Visitor, query: Any) -> Updates:
+        found = sections.searched(sections.of_overview(self._result(visitor)), str(query or ""))
+        return {self._parts: render("overview", "parts", found[:_ROWS], _ROWS, bool(query))}
+
+    def _set_stats(self, visitor: Visitor, wanted: bool) -> Updates:
+        visitor.report_stats = bool(wanted)
+        return {}
+
+    def _report(self, visitor: Visitor, job: Job) -> tuple[str, reports.Report]:
+        opened, result = visitor.require_opened(), self._result(visitor)
+        details = overview.details(opened.checkpoint.using(job), result.tensors) if visitor.report_stats else None
+        made = reports.of_overview(result, details, None, opened.bytes_read + job.bytes_read)
+        return f"{opened.checkpoint.title}__report", made
+
+    def _push(self, visitor: Visitor, dataset: Any) -> Task:
+        def work(job: Job) -> Iterator[Updates]:
+            # Only ever the visitor's own token: the server's would write as its operator.
+            publish.check(target := str(dataset or "").strip(), visitor.token)
+            stem, made = self._report(visitor, job)
+            name = file_name(stem, suffix=".html")
+            url = publish.push(made.content(".html"), name, target, visitor.token, visitor.access.endpoint, job)
+            yield {self._saved: render("common", "notice", f"Pushed {name}: {url}", "good")}
+
+        return Task("export", work, lambda error: {self._saved: notice(error)})
