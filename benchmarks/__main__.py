@@ -6,13 +6,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-SUITES = ("reading", "statistics")
+SUITES = ("reading", "statistics", "formats", "quantised")
 
 
 def main(names: list[str]) -> None:
     if unknown := set(names) - set(SUITES):
         sys.exit(f"Unknown benchmark {', '.join(unknown)}. Choose from {', '.join(SUITES)}.")
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
     print("| Work | Measured | Target | Met |\n|---|---|---|---|")
     for name in names or SUITES:
         with tempfile.TemporaryDirectory() as folder:

@@ -16,6 +16,7 @@ from inspector.sources.base import Source, sibling
 from inspector.sources.cache import Cache
 from inspector.sources.documents import parse_object, read_document
 from inspector.sources.header import FIRST_READ_BYTES, HeaderReader
+from inspector.stored import StoredValues
 
 _PARALLEL_HEADERS = 48
 _HEADER_BYTES_A_TENSOR = 100
@@ -56,7 +57,11 @@ class Catalog:
 
     @property
     def all_read(self) -> bool:
-        return len(self._shards) + len(self._failures) == len(self.sets)
+        return self.headers_read == len(self.sets)
+
+    @property
+    def headers_read(self) -> int:
+        return len(self._shards) + len(self._failures)
 
     @property
     def is_remote(self) -> bool:
@@ -84,6 +89,13 @@ class Catalog:
                 if entry.nbytes and not entry.problem:
                     places[entry.file, entry.container, entry.offset, entry.nbytes, entry.strides].append(entry.name)
         return [tuple(group) for group in places.values() if len(group) > 1]
+
+    def metadata_of(self, file: str) -> Mapping[str, Any]:
+        return self._shards[file].manifest.metadata
+
+    def values(self, entry: Entry) -> StoredValues:
+        file = self.source.file(entry.file)
+        return StoredValues(entry, entry.container.open(file) if entry.container else file)
 
     def home(self, name: str) -> str:
         return self._homes[name]

@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from inspector import names, words
+from inspector.binding import Binder, Bound
 from inspector.catalog import Catalog
 from inspector.errors import TensorNotFoundError
 from inspector.job import Job
 from inspector.manifest import Entry, Finding
+from inspector.quant.weight import Weight
 from inspector.selection import Alternative, choose
 from inspector.sources import SourceLike, open_source
 from inspector.sources.access import Access
-from inspector.stored import StoredValues
 from inspector.tensor import Tensor, TensorInfo
 
 _CONFIGS = ("config.json", "adapter_config.json", "params.json")
@@ -32,6 +33,7 @@ class Checkpoint(Mapping[str, Tensor]):
     """With `raw`, tensors are as stored; without, a quantised weight has its real values."""
 
     catalog: Catalog
+    binder: Binder
     alternatives: tuple[Alternative, ...]
     job: Job
     raw: bool = False
@@ -43,7 +45,8 @@ class Checkpoint(Mapping[str, Tensor]):
         if choice.others:
             taken = words.some([weights.path for weights in choice.sets])
             job.log(f"Chose {taken}; the source also holds {words.some([other.path for other in choice.others])}")
-        return cls(Catalog(source, choice.sets, access.cache, job), choice.others, job, raw)
+        catalog = Catalog(source, choice.sets, access.cache, job)
+        return cls(catalog, Binder(catalog), choice.others, job, raw)
 
     @property
     def source(self) -> str:
@@ -78,7 +81,7 @@ class Checkpoint(Mapping[str, Tensor]):
     @property
     def names(self) -> Collection[str]:
         """In the order of the index or header; iterating over the checkpoint sorts them."""
-        return self.catalog.names
+        return self.catalog.names if self.raw else self.binder.names(self.job)
 
     def using(self, job: Job) -> "Checkpoint":
         """The same checkpoint, reporting to another job."""
@@ -87,23 +90,46 @@ class Checkpoint(Mapping[str, Tensor]):
     def as_stored(self, raw: bool = True) -> "Checkpoint":
         return replace(self, raw=raw)
 
+    def counterpart(self, name: str) -> str:
+        """What a name from the other view, real or stored, is called in this one."""
+        group = self.binder.group(name) if self.raw else self.binder.owner(name)
+        if name in self.names or not group:
+            return name
+        return group.roles["codes"] if self.raw else group.name
+
     def listing(self, pattern: str | None = None) -> TensorList:
         """Reads the headers of the shards that hold a match."""
-        self.catalog.load_for(names.matching(self.names, pattern), self.job)
+        self._load_matches(pattern)
         chosen = names.natural_sorted(names.matching(self.names, pattern))
         infos = tuple(info for name in chosen if (info := self.known_info(name)))
-        return TensorList(self.source, infos, tuple(self.catalog.findings), self.alternatives)
+        return TensorList(self.source, infos, self.known_findings(), self.alternatives)
 
     def known_info(self, name: str) -> TensorInfo | None:
         """What the headers read so far say about a tensor."""
+        if not self.raw and (bound := self.binder.known(name)) and bound.weight:
+            return _describe_weight(bound, bound.weight)
         entry = self.catalog.loaded(name)
         return _describe(entry) if entry else None
 
+    def known_findings(self) -> tuple[Finding, ...]:
+        """What is wrong with the headers read so far."""
+        return (*self.catalog.findings, *(() if self.raw else self.binder.findings(self.job)))
+
+    def _load_matches(self, pattern: str | None) -> None:
+        if not pattern:
+            self.catalog.load(self.catalog.sets, self.job)
+            return
+        wanted: list[str] = []
+        for name in names.matching(self.names, pattern):
+            group = None if self.raw else self.binder.group(name)
+            wanted += group.roles.values() if group else [name]
+        self.catalog.load_for(wanted, self.job)
+
     def select(self, pattern: str) -> list[Tensor]:
         """One tensor by its name, or all that match a glob."""
-        if pattern in self.catalog.names or pattern in self.names or not names.is_glob(pattern):
+        if not names.is_glob(pattern) or pattern in self.catalog.names or pattern in self.names:
             return [self[pattern]]
-        self.catalog.load_for(names.matching(self.names, pattern), self.job)
+        self._load_matches(pattern)
         if not (chosen := names.natural_sorted(names.matching(self.names, pattern))):
             raise TensorNotFoundError(f"No tensor of {self.title} matches `{pattern}`. List the names with `ls`.")
         return [self[name] for name in chosen]
@@ -122,11 +148,22 @@ class Checkpoint(Mapping[str, Tensor]):
             self.catalog.source.file(path).keep_offline(self.job)
 
     def __getitem__(self, name: str) -> Tensor:
-        if not (entry := self.catalog.entry(name, self.job)):
+        catalog, caveat = self.catalog, None
+        if not self.raw and isinstance(name, str) and (group := self.binder.group(name)):
+            bound = self.binder.bind(group, self.job)
+            if weight := bound.weight:
+                files = tuple(
+                    catalog.source.file(file) for file in dict.fromkeys(entry.file for entry in bound.entries)
+                )
+                info, parts = _describe_weight(bound, weight), tuple(map(_describe, bound.entries))
+                return Tensor(info, weight.values(), files, catalog.cache, self.job, weight=weight, parts=parts)
+            name, caveat = group.roles["codes"] if bound.finding else name, bound.finding
+        if not (entry := catalog.entry(name, self.job)):
             raise self._not_found(name)
-        file = self.catalog.source.file(entry.file)
-        values = StoredValues(entry, entry.container.open(file) if entry.container else file)
-        return Tensor(_describe(entry), values, (file,), self.catalog.cache, self.job)
+        if not self.raw and not caveat:
+            caveat = self.binder.caveat(entry, self.job)
+        file = catalog.source.file(entry.file)
+        return Tensor(_describe(entry), catalog.values(entry), (file,), catalog.cache, self.job, caveat=caveat)
 
     def _not_found(self, name: object) -> TensorNotFoundError:
         if name in self.names:
@@ -159,3 +196,12 @@ class Checkpoint(Mapping[str, Tensor]):
 
 def _describe(entry: Entry) -> TensorInfo:
     return TensorInfo(entry.name, entry.shape, entry.dtype.name, entry.nbytes, entry.file, entry.problem)
+
+
+def _describe_weight(bound: Bound, weight: Weight) -> TensorInfo:
+    entries = bound.entries
+    problem = next((entry.problem for entry in entries if entry.problem), None)
+    nbytes, parts = sum(entry.nbytes for entry in entries), tuple(dict.fromkeys(entry.name for entry in entries))
+    return TensorInfo(
+        bound.group.name, weight.values().shape, "F32", nbytes, entries[0].file, problem, weight.scheme, parts
+    )

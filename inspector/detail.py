@@ -8,6 +8,7 @@ import numpy as np
 from inspector import dtypes, windows
 from inspector.dtypes import Array
 from inspector.manifest import Shape
+from inspector.quant.usage import Usage
 from inspector.stats.result import Stats
 from inspector.tensor import Tensor
 
@@ -18,12 +19,14 @@ class Detail:
     stats: Stats
     first: Array
     last: Array
+    usage: Usage | None
 
 
 def describe(tensor: Tensor) -> Detail:
     first = tensor.first(100)
     last = first[-10:] if tensor.count <= len(first) else tensor.last(10)
-    return Detail(tensor, tensor.stats(), first, last)
+    survey = tensor.survey(picture=False)
+    return Detail(tensor, survey.stats, first, last, survey.usage)
 
 
 @dataclass(frozen=True, eq=False)

@@ -45,6 +45,12 @@ def unpack_bits(data: Array, bits: int) -> Array:
     """Split the last axis of bytes into `bits`-wide codes, least significant bit first."""
     if bits == 8:
         return data
+    if bits == 4:
+        # Spreading each byte over a 16-bit word is several times faster than writing every other byte.
+        wide = data.astype("<u2", order="C")
+        wide |= wide << 4
+        wide &= 0x0F0F
+        return wide.view(np.uint8)
     group_bytes = bits // np.gcd(bits, 8)
     group_values = 8 * group_bytes // bits
     if spare := -data.shape[-1] % group_bytes:

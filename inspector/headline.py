@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from inspector.checkpoint import Checkpoint
+from inspector.names import is_auxiliary
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def headline(checkpoint: Checkpoint) -> Headline:
     if catalog.all_read:
         repeats = {name for group in catalog.shared_storage() for name in group[1:]}
         for info in filter(None, map(checkpoint.known_info, checkpoint.names)):
-            shares[info.kind.partition(",")[0]] += 0 if info.name in repeats else info.numel
+            shares[info.kind.partition(",")[0]] += 0 if info.name in repeats or is_auxiliary(info.name) else info.numel
     sizes = {manifest.file: manifest.size for manifest in catalog.manifests}
     external = {
         entry.file for each in catalog.manifests if each.format == "onnx" for entry in each.entries

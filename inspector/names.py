@@ -14,6 +14,15 @@ _MOST_COMPARED = 300
 
 EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|token_embd|embed_in|shared)\.weight$")
 HEAD = re.compile(r"((^|\.)(lm_head|embed_out|proj_out|output_layer)|^output)\.weight$")
+_AUXILIARY = re.compile(
+    r"(^|[._])((input|output|activation|act|[qkv]|kv|prob|pre_quant|weight)(_global)?_(scale(_inv|_2)?|zero_point)"
+    r"|scale_input|qscale_act|scaled_fp8|qzeros|g_idx|weight_shape|comfy_quant|(output_0|ids)_(scale|zero_point))$"
+)
+
+
+def is_auxiliary(name: str) -> bool:
+    """A scale or marker that quantisation adds. It is no parameter of the model."""
+    return not name.endswith(("weight", "bias")) and bool(_AUXILIARY.search(name))
 
 
 def natural_key(name: str) -> str:

@@ -110,7 +110,12 @@ def details(checkpoint: Checkpoint, infos: Sequence[TensorInfo]) -> dict[str, de
 
 
 def _share(name: str, infos: Sequence[TensorInfo]) -> Share:
-    return Share(name, len(infos), sum(info.numel for info in infos), sum(info.nbytes for info in infos))
+    return Share(
+        name,
+        len(infos),
+        sum(info.numel for info in infos if not names.is_auxiliary(info.name)),
+        sum(info.nbytes for info in infos),
+    )
 
 
 def _files(checkpoint: Checkpoint) -> Iterable[FileInfo]:

@@ -13,10 +13,12 @@ from inspector.bytefile import ByteFile
 from inspector.dtypes import Array
 from inspector.errors import LimitError
 from inspector.job import Job
-from inspector.manifest import Shape
+from inspector.manifest import Finding, Shape
+from inspector.quant.usage import Usage, UsageCounter
+from inspector.quant.weight import Weight
 from inspector.slicing import Selection, SlicedValues
 from inspector.sources.cache import Cache, Slot
-from inspector.stats import Survey, survey
+from inspector.stats import survey
 from inspector.stats.heatmap import Grid, Heatmap
 from inspector.stats.result import Stats
 from inspector.windows import Values
@@ -50,6 +52,13 @@ class TensorInfo(NamedTuple):
         return math.prod(self.shape)
 
 
+@dataclass(frozen=True)
+class Survey:
+    stats: Stats
+    heatmap: Heatmap | None
+    usage: Usage | None
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Tensor:
     """Index it as a NumPy array to get a lazy slice."""
@@ -60,6 +69,10 @@ class Tensor:
     cache: Cache
     job: Job
     selection: Selection | None = None
+    weight: Weight | None = None
+    parts: tuple[TensorInfo, ...] = ()
+    caveat: Finding | None = None
+    """Why a quantised weight has its stored values here instead of its real ones."""
 
     @property
     def name(self) -> str:
@@ -113,6 +126,13 @@ class Tensor:
     def using(self, job: Job) -> "Tensor":
         return replace(self, job=job)
 
+    def observed(self) -> tuple["Tensor", UsageCounter | None]:
+        """The same tensor, with a counter that sees the codes and scales of whatever is read from it."""
+        if not self.weight:
+            return self, None
+        counter = UsageCounter(self.weight)
+        return replace(self, full=self.weight.values(counter)), counter
+
     def stats(self) -> Stats:
         return self.survey(picture=False).stats
 
@@ -120,16 +140,16 @@ class Tensor:
         """The statistics and the heatmap, from one pass or from the cache."""
         if cached := self.cached_survey(picture=picture):
             return cached
+        watched, counter = self.observed()
         with self.job.phase(f"Reading {words.size(self.nbytes)} of {self.name}", self.nbytes):
-            result = survey(self.values, self.job, picture=picture)
-        located = {
-            field: tuple(map(self.indices.full_index, getattr(result.stats, field))) for field in ("nan_at", "inf_at")
-        }
-        result = replace(result, stats=replace(result.stats, **located))  # type: ignore[arg-type]
+            stats, heatmap = survey(watched.values, self.job, picture=picture)
+        nan_at, inf_at = (tuple(map(self.indices.full_index, found)) for found in (stats.nan_at, stats.inf_at))
+        stats = replace(stats, nan_at=nan_at, inf_at=inf_at)
+        usage = counter.usage(stats.sparsity, self.job) if counter else None
         if (slot := self.cache_slot("survey")).key:
-            cells = result.heatmap.cells.tolist() if result.heatmap else None
-            slot.put(json.dumps({"stats": asdict(result.stats), "cells": cells}).encode())
-        return result
+            cells = heatmap.cells.tolist() if heatmap else None
+            slot.put(json.dumps({"stats": asdict(stats), "cells": cells, "usage": usage and asdict(usage)}).encode())
+        return Survey(stats, heatmap, usage)
 
     def cache_slot(self, kind: str) -> Slot:
         """Keyed by everything that a result about these values depends on."""
@@ -142,7 +162,7 @@ class Tensor:
             return None
         self.job.log(f"Took the statistics of {self.name} from the cache")
         heatmap = stored["cells"] and Heatmap(Grid(self.shape), np.array(stored["cells"]))
-        return Survey(Stats.from_dict(stored["stats"]), heatmap)
+        return Survey(Stats.from_dict(stored["stats"]), heatmap, stored["usage"] and Usage.from_dict(stored["usage"]))
 
     def first(self, count: int = 100) -> Array:
         """The first values in row-major order."""

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from inspector.dtypes import Array, DType
 from inspector.job import Job
 from inspector.manifest import Shape
@@ -110,3 +112,35 @@ def flat_span(shape: Shape, start: int, stop: int) -> Iterator[Window]:
             inner *= length
         yield tuple(window)
         start += count_of(tuple(window))
+
+
+def flat_positions(window: Window, shape: Sequence[int]) -> Array:
+    """The row-major position in the tensor of each value of `window`."""
+    positions = np.zeros(1, np.int64)
+    for axis, length in zip(window, shape, strict=True):
+        positions = (positions[:, None] * length + np.arange(axis.start, axis.stop, axis.step)).ravel()
+    return positions
+
+
+@dataclass(frozen=True)
+class Transposed:
+    """The last two axes swapped."""
+
+    base: Values
+
+    @property
+    def shape(self) -> Shape:
+        *leading, rows, columns = self.base.shape
+        return (*leading, columns, rows)
+
+    @property
+    def dtype(self) -> DType:
+        return self.base.dtype
+
+    def pace(self) -> Pace:
+        pace, last = self.base.pace(), len(self.shape) - 1
+        swapped = {last: last - 1, last - 1: last}
+        return Pace(pace.workers, pace.chunk_values, tuple(swapped.get(axis, axis) for axis in pace.order))
+
+    def read(self, window: Window, job: Job) -> Array:
+        return self.base.read((*window[:-2], window[-1], window[-2]), job).swapaxes(-1, -2)

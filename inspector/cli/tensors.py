@@ -8,6 +8,7 @@ import typer
 from inspector import detail, words
 from inspector import export as exporting
 from inspector.cli.console import Force, Json, Pattern, Raw, Source, open_checkpoint, running, say, say_json, warn
+from inspector.names import is_glob
 from inspector.render import documents, text
 
 Slice = Annotated[str, typer.Option("--slice", help='A part of the tensor in NumPy syntax, such as "0:4, 8:".')]
@@ -67,8 +68,10 @@ def export(
         if whole_shard:
             for each in chosen:
                 checkpoint.keep_offline(each)
-        result = exporting.save(chosen[0] if chosen[0].name == tensor else chosen, output, force=force)
-    warn(result.notes)
+        result = exporting.save(
+            chosen[0] if chosen[0].name == tensor or not is_glob(tensor) else chosen, output, force=force
+        )
+    warn([*text.findings(each.caveat for each in chosen if each.caveat), *result.notes])
     if as_json:
         say_json(checkpoint.source, job, documents.plain(result))
     else:

@@ -126,7 +126,7 @@ class Archive:
             return
         limits.enforce(reader.name, "archive entries", len(listed), limits.TENSORS)
         for info in listed:
-            if not info.is_dir() and 0 <= info.header_offset < reader.size:
+            if not info.filename.endswith("/") and 0 <= info.header_offset < reader.size:
                 method = -1 if info.flag_bits & 1 else info.compress_type
                 size = info.file_size if method else min(info.file_size, info.compress_size)
                 self.members[info.filename] = Member(
@@ -146,7 +146,7 @@ class Archive:
                 found = None if method else known_size(name)
                 compressed = size = self._size_by_descriptor(start) if found is None else found
                 size = limits.PICKLE_BYTES if method else size
-            elif size == 0xFFFFFFFF and rest[name_length:].startswith(b"\x01\x00") and extra_length >= 20:
+            elif size == 0xFFFFFFFF and rest[name_length:].startswith(b"\x01\x00") and len(rest) >= name_length + 20:
                 size, compressed = struct.unpack_from("<QQ", rest, name_length + 4)
             if compressed < 0 or start + compressed > self.reader.size or len(self.members) > limits.TENSORS:
                 return

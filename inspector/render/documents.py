@@ -90,7 +90,16 @@ def detail(result: Detail) -> Document:
         "stats": plain(result.stats),
         "first": numbers(result.first),
         "last": numbers(result.last),
+        "findings": plain([tensor.caveat] if tensor.caveat else []),
     }
+    if result.usage:
+        bits = 8 * tensor.info.nbytes / tensor.info.numel if tensor.info.numel else None
+        fields["quantisation"] = {
+            "scheme": tensor.info.scheme,
+            "bits": bits,
+            "parts": plain(tensor.parts),
+            **plain(result.usage),
+        }
     if result.first.dtype.kind == "c":
         fields["first_complex"] = plain([(value.real, value.imag) for value in result.first.tolist()])
     return fields

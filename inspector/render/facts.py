@@ -7,8 +7,9 @@ from inspector.export import file_name
 from inspector.headline import Headline
 from inspector.job import Progress
 from inspector.manifest import Shape
+from inspector.quant.usage import Usage
 from inspector.stats.result import Stats
-from inspector.tensor import Tensor
+from inspector.tensor import Tensor, TensorInfo
 
 
 def headline_parts(line: Headline) -> list[str]:
@@ -50,8 +51,25 @@ def located(stats: Stats) -> list[tuple[str, int, tuple[Shape, ...]]]:
     return [kind for kind in kinds if kind[1]]
 
 
+def bits(info: TensorInfo) -> str:
+    return f"{8 * info.nbytes / max(info.numel, 1):.3g} bits a weight"
+
+
+def usage_rows(usage: Usage) -> list[tuple[str, str]]:
+    low, high = words.number(usage.scale_min, 4), words.number(usage.scale_max, 4)
+    rows = [("scales", low if low == high else f"{low} to {high}")]
+    if usage.codes:
+        used = sum(count > 0 for _, count in usage.codes)
+        rows += [("codes used", f"{used} of {len(usage.codes)}"), ("saturated", words.percent(usage.saturated))]
+    return [*rows, ("flushed to zero", words.percent(usage.flushed))]
+
+
 def tensor_line(tensor: Tensor) -> str:
     parts = [words.shape(tensor.shape), tensor.dtype, words.plural(tensor.count, "value"), words.size(tensor.nbytes)]
+    if tensor.info.scheme:
+        parts[1] = f"real values of {tensor.info.scheme}"
+    elif tensor.dtype != tensor.full.dtype.name:
+        parts[1] += f", {bits(tensor.info)}"
     if tensor.selection:
         parts[0] += f" of {words.shape(tensor.info.shape)}"
     if tensor.full.dtype.kind == "complex":

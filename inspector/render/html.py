@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from inspector import words
-from inspector.render import facts, plots, sections, text, treemap
+from inspector.render import facts, maps, plots, sections, text, treemap
 
 
 @cache
@@ -23,7 +23,9 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=_encodable,
     )
-    environment.globals.update(facts=facts, plots=plots, words=words, sections=sections, treemap_tiles=treemap.tiles)
+    environment.globals.update(
+        facts=facts, maps=maps, plots=plots, words=words, sections=sections, treemap_tiles=treemap.tiles
+    )
     environment.filters.update(
         size=words.size,
         number=words.number,

@@ -56,6 +56,12 @@ def walk(modules: Iterable[Module], depth: int = 0) -> Iterator[tuple[int, Modul
         yield from walk(module.children, depth + 1)
 
 
+def schemes(result: Overview) -> dict[str, str]:
+    """How each matrix is stored, if they are not all stored alike or are quantised."""
+    kinds = {info.name: info.kind for info in result.tensors if len(info.shape) > 1}
+    return kinds if set(kinds.values()) - {"F32", "F16", "BF16"} else {}
+
+
 def of_overview(result: Overview) -> list[Section]:
     texts = {section.text for section in result.sections if isinstance(section, Text)}
     metadata = [

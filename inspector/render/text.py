@@ -12,7 +12,7 @@ from inspector.manifest import Finding, Section, Text
 from inspector.overview import Overview
 from inspector.render import facts, sections
 from inspector.selection import Alternative
-from inspector.stats.result import Histogram
+from inspector.stats.result import BINS
 from inspector.storage import StorageReport
 from inspector.tensor import Tensor
 
@@ -61,6 +61,13 @@ def detail(result: Detail) -> Iterator[str]:
     tensor, stats = result.tensor, result.stats
     yield tensor.name + (f"[{tensor.selection}]" if tensor.selection else "")
     yield facts.tensor_line(tensor)
+    yield from findings([tensor.caveat] if tensor.caveat else [])
+    if result.usage:
+        yield ""
+        yield from table([(part.name, words.shape(part.shape), part.dtype) for part in tensor.parts], indent="  ")
+        yield "  " + " · ".join([facts.bits(tensor.info), *map(" ".join, facts.usage_rows(result.usage))])
+        if 0 < len(result.usage.codes) <= 2 * BINS:
+            yield f"  use of each code: {_sparkline([count for _, count in result.usage.codes])}"
     yield ""
     left, right = facts.stat_rows(stats), facts.percentile_rows(stats)
     right += [("", "")] * (len(left) - len(right))
@@ -70,7 +77,7 @@ def detail(result: Detail) -> Iterator[str]:
         yield f"  {kind} at {', '.join(map(words.shape, indices))}{more}"
     if stats.histogram and len(stats.histogram.counts) > 1:
         yield ""
-        yield f"  {words.number(stats.min, 3)} {_sparkline(stats.histogram)} {words.number(stats.max, 3)}"
+        yield f"  {words.number(stats.min, 3)} {_sparkline(stats.histogram.counts)} {words.number(stats.max, 3)}"
     if tensor.count:
         yield ""
         yield "Values" if tensor.count == len(result.first) else f"First {len(result.first)} values"
@@ -80,9 +87,9 @@ def detail(result: Detail) -> Iterator[str]:
         yield from _values(tensor, result.last, tensor.count - len(result.last))
 
 
-def _sparkline(histogram: Histogram) -> str:
-    tallest = max(histogram.counts)
-    return "".join(_BARS[-(-count * (len(_BARS) - 1) // tallest)] for count in histogram.counts)
+def _sparkline(counts: Sequence[int]) -> str:
+    tallest = max(*counts, 1)
+    return "".join(_BARS[-(-count * (len(_BARS) - 1) // tallest)] for count in counts)
 
 
 def _values(tensor: Tensor, values: Array, start: int) -> Iterator[str]:

@@ -151,6 +151,8 @@ class FileSet(ListedSource):
         return path or self.title
 
     def _open(self, path: str) -> ByteFile:
+        if path not in self._members:
+            raise NotFoundError(f"{path} is missing. Open the model by its path, with its other files beside it.")
         return self._members[path]
 
 

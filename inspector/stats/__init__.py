@@ -1,7 +1,6 @@
 """From chunks of values to statistics and pictures."""
 
 import math
-from dataclasses import dataclass
 from functools import reduce
 from itertools import islice
 
@@ -16,16 +15,10 @@ from inspector.windows import Values, Window
 _LONGEST_RUN = 8
 
 
-@dataclass(frozen=True)
-class Survey:
-    stats: Stats
-    heatmap: Heatmap | None = None
-
-
 Partial = tuple[Summary, Array | None]
 
 
-def survey(values: Values, job: Job, *, picture: bool = False) -> Survey:
+def survey(values: Values, job: Job, *, picture: bool = False) -> tuple[Stats, Heatmap | None]:
     """Everything in one pass over the bytes."""
     total, pace = math.prod(values.shape), values.pace()
     grid = Grid(values.shape)
@@ -36,13 +29,13 @@ def survey(values: Values, job: Job, *, picture: bool = False) -> Survey:
 
     if not total:
         values.read(windows.whole(values.shape), job)  # A damaged entry must fail, not pass for an empty one.
-        return Survey(Stats(0, l2=0.0))
+        return Stats(0, l2=0.0), None
     # Handing a result to another thread costs a third as much as counting a chunk, so each takes several in a row.
     run_length = min(max(total // pace.chunk_values // (4 * pace.workers), 1), _LONGEST_RUN)
     chunks = windows.chunks(values)
     runs = iter(lambda: list(islice(chunks, run_length)), [])
     summary, cells = reduce(_merged, job.map(lambda run: reduce(_merged, map(examine, run)), runs, pace.workers))
-    return Survey(summary.stats(), None if cells is None else Heatmap(grid, cells))
+    return summary.stats(), None if cells is None else Heatmap(grid, cells)
 
 
 def _merged(first: Partial, second: Partial) -> Partial:

@@ -8,7 +8,7 @@ import numpy as np
 from inspector import dtypes
 from inspector.dtypes import Array
 from inspector.manifest import Shape
-from inspector.windows import Window
+from inspector.windows import Window, flat_positions
 
 MOST_CELLS = 96
 
@@ -44,8 +44,8 @@ class Grid:
     def pooled(self, chunk: Array, window: Window) -> Array:
         """The picture of one chunk, with zero in the cells that it does not touch."""
         split = self.split
-        rows = _flat_positions(window[:split], self.shape[:split]) // self.pool[0]
-        columns = _flat_positions(window[split:], self.shape[split:]) // self.pool[1]
+        rows = flat_positions(window[:split], self.shape[:split]) // self.pool[0]
+        columns = flat_positions(window[split:], self.shape[split:]) // self.pool[1]
         values = dtypes.to_real(chunk).reshape(len(rows), len(columns))
         row_starts, column_starts = (np.flatnonzero(np.diff(cells, prepend=-1)) for cells in (rows, columns))
         with np.errstate(invalid="ignore"):
@@ -76,13 +76,6 @@ def stronger(first: Array, second: Array) -> Array:
     """NaN beats everything, then the larger magnitude; of two equal magnitudes, the positive."""
     wins = (np.abs(second) > np.abs(first)) | ((second == -first) & (second > 0)) | np.isnan(second)
     return np.where(wins, second, first)
-
-
-def _flat_positions(window: Window, shape: Shape) -> Array:
-    positions = np.zeros(1, np.int64)
-    for axis, length in zip(window, shape, strict=True):
-        positions = (positions[:, None] * length + np.arange(axis.start, axis.stop, axis.step)).ravel()
-    return positions
 
 
 def _bounds(cells: range, pool: int, shape: Shape) -> list[slice]:

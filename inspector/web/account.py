@@ -23,7 +23,7 @@ class Account:
                     gr.Textbox(type="password", label="Hub token", placeholder="hf_…", container=False, scale=3)
                 )
                 submit = gr.Button("Use token", size="md", scale=0, min_width=100)
-                self._sign_out = page.output(gr.Button("Sign out", size="md", scale=0, min_width=100, visible=False))
+                self._sign_out = gr.Button("Sign out", size="md", scale=0, min_width=100, elem_id="sign-out")
         toggle.click(None, js="() => { document.body.classList.toggle('wi-show-account') }", api_visibility="private")
         page.on([submit.click, self._token.submit], self.sign_in, [self._token])
         page.on([self._sign_out.click], self.sign_out)
@@ -34,7 +34,6 @@ class Account:
             self._status: render("app", "account", visitor.account, self._fallback(visitor)),
             self._toggle: visitor.account or "Sign in",
             self._token: "",
-            self._sign_out: gr.update(visible=bool(visitor.account)),
         }
 
     def sign_in(self, visitor: Visitor, text: str) -> Updates:

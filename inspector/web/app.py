@@ -42,7 +42,11 @@ def build(settings: Settings) -> gr.Blocks:
             def follow() -> Task | Updates:
                 return tensors.select(visitor, link["tensor"], link.get("slice", "")) if link.get("tensor") else {}
 
-            return replace(bar.open(visitor, link["source"]), then=follow) if link.get("source") else {}
+            return (
+                replace(bar.open(visitor, link["source"], link.get("raw") == "1"), then=follow)
+                if link.get("source")
+                else {}
+            )
 
         def leave(request: gr.Request) -> None:
             visitors.forget(request.session_hash)

@@ -24,7 +24,7 @@ class OverviewTab:
     def __init__(self, page: Page, bar: SourceBar, tab: gr.Tab) -> None:
         self._bar = bar
         self._top = page.panel("overview-top", self._placeholder())
-        with gr.Column(visible=False) as self._body:
+        with gr.Column(elem_classes="wi-when"):
             with gr.Row(elem_classes="inline"):
                 self._search = page.search_box("overview-search", "Search modules, metadata, nodes, code")
                 download_buttons(page, reports.OVERVIEW_SUFFIXES, self._report, lambda: self._saved)
@@ -36,8 +36,7 @@ class OverviewTab:
                     dataset = page.search_box("dataset", "Your dataset repo, as owner/name")
                     push = gr.Button("Push report", size="md", scale=0, min_width=120)
             self._saved = page.panel("overview-saved")
-            self._parts = page.panel("overview")
-        page.output(self._body)
+            self._parts = page.panel("overview", key=True)
         page.on([self._search.input], self._found, [self._search], mode="always_last")
         page.on([stats.input], self._set_stats, [stats])
         page.on([push.click, dataset.submit], self._push, [dataset])
@@ -49,7 +48,7 @@ class OverviewTab:
 
     def _reset(self) -> Updates:
         emptied = {self._parts: BLANK, self._saved: BLANK, self._search: ""}
-        return {self._top: self._placeholder(), self._body: gr.update(visible=False), **emptied}
+        return {self._top: self._placeholder(), **emptied}
 
     def show(self, visitor: Visitor) -> Task | Updates:
         opened = visitor.opened
@@ -59,7 +58,7 @@ class OverviewTab:
         def work(job: Job) -> Iterator[Updates]:
             yield {self._top: render("common", "empty", "Reading the headers…", "No tensor data is read for this.")}
             result = opened.results["overview"] = overview.overview(opened.checkpoint.using(job))
-            shown = {self._top: render("overview", "top", result), self._body: gr.update(visible=True)}
+            shown = {self._top: render("overview", "top", result)}
             yield shown | self._found(visitor, "") | self._bar.refreshed(opened, job)
 
         return Task("overview", work, lambda error: {self._top: notice(error)})

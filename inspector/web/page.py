@@ -61,9 +61,18 @@ class Page:
             self._outputs.append(component)
         return component
 
-    def panel(self, name: str, content: str = BLANK, **options: Any) -> gr.HTML:
+    def panel(self, name: str, content: str = BLANK, key: bool = False, **options: Any) -> gr.HTML:
+        """While a `key` panel is blank, the `wi-when` column around it is hidden.
+
+        CSS does that, because Gradio can lose a change of `visible` that closely follows another.
+        """
         panel = gr.HTML(
-            content, elem_id=name, elem_classes="wi", js_on_load=static("panel.js"), apply_default_css=False, **options
+            content,
+            elem_id=name,
+            elem_classes=["wi", "wi-key"] if key else "wi",
+            js_on_load=static("panel.js"),
+            apply_default_css=False,
+            **options,
         )
         self._panels.append(panel)
         return self.output(panel)
@@ -105,7 +114,7 @@ class Page:
         with gr.Column(elem_id="dock"):
             with gr.Row():
                 self._status = self.panel("status", render("app", "status", None, "Ready"), min_width=100)
-                self._stop = self.output(gr.Button("Stop", size="sm", scale=0, min_width=64, interactive=False))
+                self._stop = gr.Button("Stop", size="sm", scale=0, min_width=64, elem_id="stop")
                 toggle = gr.Button("Log", size="sm", scale=0, min_width=64)
             self._log = self.panel("log", render("app", "log", ["Nothing has been read yet."]))
         self._effects = self.output(gr.HTML("", html_template="", elem_id="effects", js_on_load=static("effects.js")))
@@ -180,7 +189,6 @@ class Page:
         progress = running[-1].progress if running else None
         return {
             self._status: render("app", "status", progress, "" if running else resting),
-            self._stop: gr.update(interactive=bool(running)),
             self._log: render("app", "log", list(visitor.log)),
             **(self.on_rest(visitor) if resting else {}),
         }

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from inspector import words
@@ -29,6 +29,8 @@ class Task:
     failed: Callable[[InspectorError], Updates]
     then: Callable[[], "Task | Updates"] | None = None
     """What follows if the work succeeds."""
+    first: Updates = field(default_factory=dict)
+    """Shown before the work begins."""
 
 
 def explained(error: Exception) -> InspectorError:
@@ -67,6 +69,7 @@ async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updat
     visitor.jobs[task.lane] = job
     threading.Thread(target=work, name=f"inspector-{task.lane}", daemon=True).start()
     try:
+        yield task.first | dock(visitor, "")
         updates: Updates = {}
         while True:
             message: Updates | InspectorError | None = {}

@@ -51,13 +51,13 @@ class SourceBar:
         page.resets.append(lambda: {self._summary: BLANK, self._notes: BLANK})
         page.on_rest = self._summary_line
 
-    def open(self, visitor: Visitor, text: Any) -> Task:
+    def open(self, visitor: Visitor, text: Any, raw: bool = False) -> Task:
         typed = tidy(str(text or ""))
 
         def work(job: Job) -> Iterator[Updates]:
             visitor.close_model(keep=job)
             yield self._page.cleared() | {self._box: typed}
-            checkpoint = Checkpoint.open(typed, visitor.access, job)
+            checkpoint = Checkpoint.open(typed, visitor.access, job, raw=raw)
             if not checkpoint.catalog.is_remote:
                 checkpoint.catalog.load(checkpoint.catalog.sets, job)
             opened = Opened(typed, checkpoint, NameIndex(checkpoint.names))
@@ -73,7 +73,7 @@ class SourceBar:
         """The summary and the findings, which grow as more headers are read."""
         checkpoint = opened.checkpoint.using(job)
         line = opened.results["headline"] = headline(checkpoint)
-        notes = render("common", "findings", checkpoint.catalog.findings, 4)
+        notes = render("common", "findings", checkpoint.known_findings(), 4)
         if others := checkpoint.alternatives:
             taken = words.some(list(dict.fromkeys(weights.path for weights in checkpoint.catalog.sets.values())), 1)
             lead = f"Opened {taken}. The source also holds {words.plural(len(others), 'other checkpoint')}."

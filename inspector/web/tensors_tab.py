@@ -1,6 +1,7 @@
 """The Tensors tab: the list, and one tensor's statistics, plots, values and downloads."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from inspector.web.visitor import Opened, Visitor
 
 _ASK_FIRST_BYTES = 300_000_000
 _AROUND_A_CELL = 4
+_REAL, _STORED = "Real values", "As stored"
 _COPY_LINK = "() => { navigator.clipboard?.writeText(location.href) ?? prompt('Link to this view', location.href) }"
 
 
@@ -29,7 +31,7 @@ class TensorsTab:
         self._page = page
         self._bar = bar
         with gr.Row():
-            with gr.Column(scale=3, min_width=300, visible=False) as self._side:
+            with gr.Column(scale=3, min_width=300, elem_classes="wi-when"):
                 self._search = gr.Textbox(
                     label="Search tensors",
                     placeholder="Search, or *.mlp.*",
@@ -37,13 +39,17 @@ class TensorsTab:
                     max_lines=1,
                     elem_id="search",
                 )
-                self._list = page.panel("names")
+                self._mode = gr.Radio(
+                    [_REAL, _STORED], value=_REAL, label="Quantised weights", container=False, elem_id="mode"
+                )
+                self._list = page.panel("names", key=True)
             with gr.Column(scale=8, min_width=320):
                 self._heading = page.panel("heading", self._welcome())
                 self._build_detail()
-        for component in (self._side, self._search, self._detail, self._slice, self._python, self._shell):
+        for component in (self._search, self._mode, self._slice, self._python, self._shell):
             page.output(component)
         page.on([self._search.input], self.search, [self._search], mode="always_last")
+        page.on([self._mode.input], self.switch, [self._mode])
         page.actions.update(
             {
                 "tensor": self.select,
@@ -52,6 +58,8 @@ class TensorsTab:
                 "copy-names": self._copy_names,
                 "measure": lambda visitor, _: self._task(visitor, confirmed=True),
                 "whole": lambda visitor, _: self.slice(visitor, ""),
+                "stored-part": lambda visitor, name: self.switch(visitor, _STORED, name),
+                "tensor-link": lambda visitor, link: self.select(visitor, link[0], str(link[1]), reveal_tab=True),
                 "zoom": self._zoom,
                 "cell": self._go_to_cell,
             }
@@ -61,7 +69,7 @@ class TensorsTab:
 
     def _build_detail(self) -> None:
         page = self._page
-        with gr.Column(visible=False) as self._detail:
+        with gr.Column(elem_classes="wi-when"):
             with gr.Row(elem_classes="inline"):
                 self._slice = gr.Textbox(
                     label="Slice", placeholder="Slice, such as 0:8, :", container=False, max_lines=1, elem_id="slice"
@@ -74,7 +82,7 @@ class TensorsTab:
                     None, js=_COPY_LINK, api_visibility="private"
                 )
             self._saved = page.panel("saved")
-            self._stats = page.panel("stats")
+            self._stats = page.panel("stats", key=True)
             self._values = page.panel("values")
             with gr.Accordion("Copy as Python or CLI", open=False):
                 code: dict[str, Any] = {
@@ -97,26 +105,47 @@ class TensorsTab:
         return render("common", "empty", "See inside any checkpoint", hint)
 
     def _reset(self) -> Updates:
-        hidden = {self._side: gr.update(visible=False), self._detail: gr.update(visible=False)}
-        return hidden | {self._heading: self._welcome(), self._list: BLANK, self._search: "", self._stats: BLANK}
+        return {
+            self._heading: self._welcome(),
+            self._list: BLANK,
+            self._search: "",
+            self._stats: BLANK,
+            self._mode: _REAL,
+        }
 
     def _opened(self, visitor: Visitor, job: Job) -> Iterator[Updates]:
         opened = visitor.require_opened()
         hint = "Choose one from the list to see its statistics and values, or to download it."
         prompt = ("Pick a tensor", hint) if len(opened.index) else ("No tensors", "This file holds metadata only.")
         yield self._listed(opened) | {
-            self._side: gr.update(visible=True),
+            self._mode: _STORED if opened.checkpoint.raw else _REAL,
             self._heading: render("common", "empty", *prompt),
         }
 
     def _listed(self, opened: Opened, number: int = 0) -> Updates:
         return {
-            self._list: render("app", "names", opened.index.page(opened.query, number), opened.checkpoint.known_info)
+            self._list: render(
+                "app",
+                "names",
+                opened.index.page(opened.query, number),
+                opened.checkpoint.known_info,
+                opened.checkpoint.binder.has_groups,
+            )
         }
 
-    def relisted(self, opened: Opened) -> Updates:
-        opened.index = NameIndex(opened.checkpoint.names)
-        return self._listed(opened)
+    def switch(self, visitor: Visitor, mode: str, name: Any = None) -> Task:
+        """Between real and stored values, staying on the same weight."""
+        opened, raw = visitor.require_opened(), mode != _REAL
+
+        def work(job: Job) -> Iterator[Updates]:
+            checkpoint = opened.checkpoint.using(job).as_stored(raw)
+            opened.name = str(name) if name else opened.name and checkpoint.counterpart(opened.name)
+            opened.checkpoint, opened.part = opened.checkpoint.as_stored(raw), ""
+            opened.index = NameIndex(checkpoint.names)
+            yield self._listed(opened) | {self._mode: mode} | self._bar.refreshed(opened, job)
+            yield from self.show(visitor, job) if opened.name else [self._page.effect(query=opened.link())]
+
+        return Task("view", work, partial(self._failed, visitor))
 
     def search(self, visitor: Visitor, query: Any) -> Updates:
         opened = visitor.require_opened()
@@ -128,10 +157,10 @@ class TensorsTab:
         chosen = opened.index.matching(opened.query)
         return self._page.effect(copy="\n".join(chosen)) | self._page.say(f"Copied {len(chosen):,} names")
 
-    def select(self, visitor: Visitor, name: Any, part: str = "") -> Task:
+    def select(self, visitor: Visitor, name: Any, part: str = "", reveal_tab: bool = False) -> Task:
         opened = visitor.require_opened()
         opened.name, opened.part = str(name), part
-        return self._task(visitor)
+        return replace(self._task(visitor), first=self._page.effect(tab="Tensors") if reveal_tab else {})
 
     def slice(self, visitor: Visitor, text: Any) -> Task | Updates:
         opened, part = visitor.require_opened(), str(text or "")[:300]
@@ -173,7 +202,6 @@ class TensorsTab:
         costly = tensor.nbytes > _ASK_FIRST_BYTES and checkpoint.catalog.is_remote and not confirmed
         yield {
             self._heading: render("tensor", "heading", tensor, checkpoint.title),
-            self._detail: gr.update(visible=True),
             self._slice: part,
             self._saved: BLANK,
             self._values: BLANK,
@@ -189,12 +217,12 @@ class TensorsTab:
         size = (32, 32) if tensor.selection else (10, 10)
         yield {self._values: render("tensor", "values", detail.corner(tensor, *size), tensor)}
         if survey := tensor.cached_survey() if costly else tensor.survey():
-            yield {self._stats: render("tensor", "survey", survey, bool(tensor.selection))}
+            yield {self._stats: render("tensor", "survey", survey, tensor)}
 
     def _failed(self, visitor: Visitor, error: InspectorError) -> Updates:
         tensor = visitor.opened.results.get("tensor") if visitor.opened else None
         if not tensor:
-            return {self._heading: notice(error), self._detail: gr.update(visible=False)}
+            return {self._heading: notice(error), self._stats: BLANK}
         if isinstance(error, CancelledError):
             return {self._stats: render("tensor", "cost", tensor, "Stopped before the statistics were ready.")}
         return {self._stats: notice(error)}

@@ -129,3 +129,13 @@ def test_real_models_in_the_browser(chromium, visit, tmp_path, real_file):
             page.locator("#names .wi-row").click()
             expect(figure(page, "std")).to_have_text(f"{expected.double().std():.6g}")
             assert_same(torch.load(download(page, "Download .pt").path(), weights_only=True), expected)
+
+
+def test_the_switch_between_real_and_stored_values(visit):
+    page = visit(source="demo", tensor="model.layers.1.mlp.up_proj.weight")
+    expect(page.locator("#stats")).to_contain_text("FP8 E4M3, 64 × 64 blocks")
+    expect(figure(page, "max")).to_have_text(re.compile(r"^0\."))
+    page.get_by_label("As stored").check()
+    expect(figure(page, "max")).to_have_text("448")
+    expect(page).to_have_url(re.compile("raw=1"))
+    expect(page.locator("#names")).to_contain_text("weight_scale_inv")

@@ -3,6 +3,7 @@ import io
 import numpy as np
 import onnx
 import pytest
+from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper, numpy_helper
 
 import inspector
@@ -63,8 +64,6 @@ def external(tmp_path):
 def test_external_data_on_disk_on_the_hub_and_in_its_cache(external, publish, hub):
     repo = publish(external.parent)
     assert_windows(inspector.open(repo)["w1"], WEIGHT + 1)
-    from huggingface_hub import hf_hub_download
-
     cached = [hf_hub_download(repo, name, endpoint=hub.endpoint) for name in ("m.onnx", "m.data")]
     for source in (external, cached[0]):
         assert_windows(inspector.open(source)["w1"], WEIGHT + 1)
@@ -81,3 +80,12 @@ def test_external_data_stays_in_the_folder(external, escape):
         external.write_bytes(model.SerializeToString())
     with pytest.raises(FormatError, match="outside the model's folder"):
         inspector.open(external)["w0"].numpy()
+
+
+def test_missing_external_data_is_named(external):
+    (external.parent / "m.data").unlink()
+    for source in (external, io.BytesIO(external.read_bytes())):
+        model = inspector.open(source)
+        assert [finding.check for finding in model.findings] == ["missing-shard"]
+        with pytest.raises(inspector.InspectorError, match=r"m\.data.* is missing"):
+            model["w0"].stats()

@@ -28,6 +28,7 @@ watch("value", () => {
   handled = effect.id;
   if (effect.download) download(effect.download, effect.name);
   if (effect.copy !== undefined) copy(effect.copy);
+  if (effect.tab) [...document.querySelectorAll(".tab-wrapper button")].findLast((tab) => tab.textContent.trim() === effect.tab && !tab.closest(".visually-hidden"))?.click();
   if (effect.query) follow(effect.query);
   if (effect.reveal) document.getElementById(effect.reveal)?.scrollIntoView({ block: "nearest", behavior: "smooth" });
 });

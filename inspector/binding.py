@@ -1,0 +1,264 @@
+"""Which stored tensors make up which quantised weight, decided layer by layer and only when asked."""
+
+import posixpath
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from inspector import names, windows
+from inspector.catalog import Catalog
+from inspector.dtypes import Array
+from inspector.errors import FormatError, NotFoundError
+from inspector.job import Job
+from inspector.manifest import Entry, Finding, Scaled
+from inspector.quant import LAYOUTS
+from inspector.quant.layouts import declared
+from inspector.quant.parts import Layout, MismatchError, Parts
+from inspector.quant.weight import Weight
+
+_SIDE_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+_SCALE_ENDINGS = tuple({ending for layout in LAYOUTS for ending in layout.roles["scale"]})
+_PACKED = re.compile(r"\.(qweight|weight_packed|W_q|trellis|q_weight|codes|_data)$|_blocks$")
+_PEEK_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Group:
+    """The stored names of one weight by role, and the layout or declaration that claims them."""
+
+    name: str
+    roles: Mapping[str, str]
+    how: Layout | Scaled
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A weight with its parts, or in `finding` the reason that its stored values are shown instead."""
+
+    group: Group
+    entries: tuple[Entry, ...]
+    weight: Weight | None
+    finding: Finding | None = None
+
+
+class Binder:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._bound: dict[str, Bound] = {}
+        self._configs: dict[str, Mapping[str, Any]] = {}
+        self._peeked: dict[tuple[str, int], bytes] = {}
+        self._declared: tuple[int, dict[str, Group]] = (-1, {})
+        self._groups: tuple[int, list[Group]] = (-1, [])
+        self._claimed: dict[str, Group] = {}
+        self._names: tuple[int, Collection[str]] = (-1, ())
+
+    def names(self, job: Job) -> Collection[str]:
+        """The checkpoint's names, with each quantised weight as one. Names alone decide until a header is read."""
+        catalog, read = self._catalog, self._catalog.headers_read
+        if self._names[0] != read:
+            self.bind_loaded(job)
+            renamed: dict[str, str | None] = {}
+            for group in self._all_groups():
+                if self._is_one_weight(group, job):
+                    renamed.update(dict.fromkeys(group.roles.values()))
+                    renamed[group.roles["codes"]] = group.name
+            listed = dict.fromkeys(renamed.get(name, name) for name in catalog.names)
+            listed.pop(None, None)
+            self._names = (read, listed.keys())  # type: ignore[assignment]
+        return self._names[1]
+
+    @property
+    def has_groups(self) -> bool:
+        return bool(self._all_groups())
+
+    def owner(self, stored_name: str) -> Group | None:
+        return self._claims().get(stored_name)
+
+    def known(self, name: str) -> Bound | None:
+        return self._bound.get(name)
+
+    def group(self, name: str) -> Group | None:
+        if found := self._declared_groups().get(name):
+            return found
+        for layout in LAYOUTS:
+            if roles := layout.find(name, self._catalog.names):
+                return Group(name, roles, layout)
+        return None
+
+    def bind(self, group: Group, job: Job) -> Bound:
+        if group.name not in self._bound:
+            self._bound[group.name] = self._bind(group, job)
+        return self._bound[group.name]
+
+    def bind_loaded(self, job: Job) -> None:
+        catalog = self._catalog
+        todo = [
+            group
+            for group in self._all_groups()
+            if group.name not in self._bound and (catalog.all_read or all(map(catalog.loaded, group.roles.values())))
+        ]
+        # A few layouts read some bytes to learn their shape, which takes a request each.
+        slow = [
+            group for group in todo if catalog.is_remote and group.roles.keys() & {"state", "description", "format"}
+        ]
+        for _ in job.map(partial(self.bind, job=job), slow, 16):
+            pass
+        for group in todo:
+            self.bind(group, job)
+
+    def findings(self, job: Job) -> Iterator[Finding]:
+        """Of the headers read so far."""
+        listed = self.names(job)
+        yield from (bound.finding for bound in list(self._bound.values()) if bound.finding)
+        claimed = self._claims()
+        for name in listed:
+            if name not in claimed and (entry := self._catalog.loaded(name)) and (finding := self._orphan(entry, job)):
+                yield finding
+        for config in list(self._configs.values()):
+            if config.get("transform_config") or any(name.endswith(".pre_quant_scale") for name in listed):
+                message = (
+                    "This model rescales or rotates its inputs, so its weights differ from the original's by design."
+                )
+                yield Finding("rescaled-model", "note", None, message)
+                return
+
+    def caveat(self, entry: Entry, job: Job) -> Finding | None:
+        """A finding if this stored tensor holds codes whose real values cannot be shown."""
+        if entry.dtype.kind == "float" and entry.dtype.bits > 8:
+            return None
+        group = self._claims().get(entry.name)
+        return self.bind(group, job).finding if group else self._orphan(entry, job)
+
+    def _claims(self) -> Mapping[str, Group]:
+        self._all_groups()
+        return self._claimed
+
+    def _orphan(self, entry: Entry, job: Job) -> Finding | None:
+        dtype, name = entry.dtype, entry.name
+        packed = dtype.kind == "int" and _PACKED.search(name)
+        narrow = dtype.bits <= 8 and dtype.kind in ("int", "float") and not dtype.is_block_quantised
+        if len(entry.shape) < 2 or not (packed or narrow or dtype.name == "U32") or names.is_auxiliary(name):
+            return None
+        if not packed and not (
+            name.endswith(("weight", "_proj")) and (self.config(entry.file, job) or self._all_groups())
+        ):
+            return None
+        method = self.config(entry.file, job).get("quant_method")
+        cause = "its scale is missing" + (
+            f", or the layout of `{method}` is unknown" if method and dtype.kind == "int" else ""
+        )
+        return _stored_instead("missing-scale", name, cause)
+
+    def config(self, file: str, job: Job) -> Mapping[str, Any]:
+        folder = posixpath.dirname(file)
+        if folder not in self._configs:
+            self._configs[folder] = self._read_config(folder, job)
+        return self._configs[folder]
+
+    def _read_config(self, folder: str, job: Job) -> Mapping[str, Any]:
+        def document(name: str) -> Mapping[str, Any]:
+            return self._catalog.document(posixpath.join(folder, name), job)
+
+        if {manifest.format for manifest in self._catalog.manifests} & {"gguf", "onnx"}:
+            return {}
+        main = document("config.json") or document("params.json")
+        for holder in (main, main.get("text_config")):
+            for key in ("quantization_config", "compression_config", "quantization"):
+                if isinstance(holder, dict) and isinstance(found := holder.get(key), dict) and found:
+                    return {"quant_method": "modelopt", **found} if "quant_algo" in found else found
+        for name, method in _SIDE_CONFIGS.items():
+            if side := document(name):
+                inner = side.get("quantization")
+                older = {"group_size": side["q_group_size"]} if "q_group_size" in side else {}
+                return {"quant_method": method, **older, **(inner if isinstance(inner, dict) else side)}
+        return {}
+
+    def _declared_groups(self) -> dict[str, Group]:
+        catalog = self._catalog
+        if self._declared[0] != (read := catalog.headers_read):
+            groups: dict[str, Group] = {}
+            for each in (each for manifest in catalog.manifests for each in manifest.scaled):
+                name = each.codes.name if each.name in catalog.names else each.name
+                stored = {"codes": each.codes, "scale": each.scale, "zero": each.zero}
+                groups.setdefault(
+                    name, Group(name, {role: entry.name for role, entry in stored.items() if entry}, each)
+                )
+            self._declared = (read, groups)
+        return self._declared[1]
+
+    def _all_groups(self) -> list[Group]:
+        stored = self._catalog.names
+        if self._groups[0] != len(stored):
+            candidates = dict.fromkeys(self._declared_groups())
+            endings = [(ending, layout.ending) for layout in LAYOUTS for ending in layout.roles["scale"]]
+            for name in [name for name in stored if ("." + name).endswith(_SCALE_ENDINGS)]:
+                dotted = "." + name
+                for ending, logical in endings:
+                    if dotted.endswith(ending):
+                        candidates[(dotted[: -len(ending)] + logical)[1:]] = None
+            groups = [group for group in map(self.group, candidates) if group]
+            self._claimed = {name: group for group in groups for name in group.roles.values()}
+            self._groups = (len(stored), groups)
+        return self._groups[1]
+
+    def _is_one_weight(self, group: Group, job: Job) -> bool:
+        if bound := self._bound.get(group.name):
+            return bound.weight is not None
+        uncertain = isinstance(group.how, Layout) and group.how.uncertain
+        return not uncertain or bool(self.config(self._catalog.home(group.roles["codes"]), job))
+
+    def _bind(self, group: Group, job: Job) -> Bound:
+        try:
+            entries = self._entries(group, job)
+            weight = self._weight(group, entries, job)
+        except (MismatchError, FormatError, NotFoundError) as error:
+            cause = str(error) if isinstance(error, MismatchError) else f"a part cannot be read ({error})"
+            return Bound(group, (), None, _stored_instead("quantisation", group.roles["codes"], cause))
+        return Bound(group, (entries["codes"], *(entry for role, entry in entries.items() if role != "codes")), weight)
+
+    def _entries(self, group: Group, job: Job) -> dict[str, Entry]:
+        if isinstance(how := group.how, Scaled):
+            return {
+                role: entry for role, entry in (("codes", how.codes), ("scale", how.scale), ("zero", how.zero)) if entry
+            }
+        entries = {}
+        for role, name in group.roles.items():
+            if not (entry := self._catalog.loaded(name) or self._catalog.entry(name, job)):
+                raise MismatchError(f"{name} is in the index but in no shard")
+            entries[role] = entry
+        return entries
+
+    def _weight(self, group: Group, entries: Mapping[str, Entry], job: Job) -> Weight | None:
+        catalog, codes = self._catalog, entries["codes"]
+        if unusable := [entry for entry in entries.values() if entry.dtype.kind in ("unknown", "complex")]:
+            raise MismatchError(f"{unusable[0].name} has the dtype {unusable[0].dtype}")
+        home = catalog.home(codes.name)
+        module = group.name.removeprefix(catalog.sets[home].prefix).removesuffix(".weight")
+        metadata, peek = catalog.metadata_of(home), partial(self._peek, job=job)
+        if isinstance(group.how, Scaled):
+            return declared.bind(group.how, Parts(module, entries, {}, metadata, catalog.values, peek))
+        return group.how.bind(Parts(module, entries, self.config(home, job), metadata, catalog.values, peek))
+
+    def _peek(self, entry: Entry, job: Job) -> Array:
+        """Shapes of packed weights lie side by side in a file, so one small read serves hundreds."""
+        page, inside = divmod(entry.offset, _PEEK_BYTES)
+        if not entry.container and not entry.problem and entry.strides is None and inside + entry.nbytes <= _PEEK_BYTES:
+            if (entry.file, page) not in self._peeked:
+                self._peeked[entry.file, page] = self._catalog.source.file(entry.file).peek(
+                    page * _PEEK_BYTES, _PEEK_BYTES, job
+                )
+            data = self._peeked[entry.file, page][inside : inside + entry.nbytes]
+            if len(data) == entry.nbytes and not entry.dtype.unpack:
+                return np.frombuffer(data, entry.dtype.numpy).reshape(entry.shape)
+        return self._catalog.values(entry).read(windows.whole(entry.shape), job)
+
+
+def _stored_instead(check: str, name: str, cause: str) -> Finding:
+    message = (
+        f"{name} is shown as stored, not with its real values, because {cause}. Check the config and the other parts."
+    )
+    return Finding(check, "warning", name, message)

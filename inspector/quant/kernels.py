@@ -1,0 +1,18 @@
+"""The compiled decoding loop. Importing this module loads Numba, so only large weights do."""
+
+import numba
+
+from inspector.dtypes import Array
+
+
+@numba.njit(nogil=True, cache=True)
+def decode(codes: Array, levels: Array, scales: Array, zeros: Array, ends: Array, out: Array) -> None:
+    """Each row is a few runs of columns, which end at `ends`; a run shares one scale and one zero."""
+    for row in range(codes.shape[0]):
+        start = 0
+        for run in range(ends.size):
+            scale, zero = scales[row, run], zeros[row, run]
+            source, target = codes[row, start : ends[run]], out[row, start : ends[run]]
+            for column in range(source.size):
+                target[column] = (levels[source[column]] - zero) * scale
+            start = ends[run]

@@ -1,0 +1,72 @@
+"""How a quantised weight uses its codes and scales."""
+
+import math
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from inspector.dtypes import Array
+from inspector.job import Job
+from inspector.quant.weight import Weight
+from inspector.stats.exact import count_codes
+
+
+@dataclass(frozen=True)
+class Usage:
+    """`codes` holds each level, lowest first, with how often it occurs.
+
+    `saturated` is the share of values at the lowest or highest level; `flushed`, of values that come out as zero.
+    """
+
+    scale_min: float | None
+    scale_max: float | None
+    zero_scales: bool
+    non_finite_scales: bool
+    codes: tuple[tuple[float, int], ...]
+    saturated: float | None
+    flushed: float | None
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Usage":
+        return replace(cls(**fields), codes=tuple(map(tuple, fields["codes"])))
+
+
+class UsageCounter:
+    """Watches the reads that are made anyway, from any thread."""
+
+    def __init__(self, weight: Weight) -> None:
+        self._weight = weight
+        self._compiled = math.prod(weight.core.shape) > 1 << 22
+        self._counts = np.zeros(256, np.int64)
+        self._low, self._high = math.inf, -math.inf
+        self._zero = self._non_finite = False
+        self._lock = threading.Lock()
+
+    def __call__(self, codes: Array | None, scales: Array) -> None:
+        counts = 0 if codes is None else count_codes(codes.reshape(-1), self._compiled)
+        low, high = float(scales.min()), float(scales.max())
+        damaged = not math.isfinite(low + high)
+        if damaged:
+            scales = scales[np.isfinite(scales)]
+            low, high = float(scales.min(initial=math.inf)), float(scales.max(initial=-math.inf))
+        zero = low <= 0 <= high and not scales.all()
+        with self._lock:
+            self._counts += counts
+            self._low, self._high = min(self._low, low), max(self._high, high)
+            self._zero |= zero
+            self._non_finite |= damaged
+
+    def usage(self, flushed: float | None, job: Job) -> Usage:
+        codes: dict[float, int] = {}
+        if read_levels := self._weight.core.levels:
+            for level, count in zip(read_levels(job).tolist(), self._counts.tolist(), strict=False):
+                if math.isfinite(level):
+                    codes[level + 0.0] = codes.get(level + 0.0, 0) + count
+        ordered, total = tuple(sorted(codes.items())), int(self._counts.sum())
+        # Symmetric integer schemes stop at -127, one short of their lowest code.
+        clipped = sum(count for level, count in ordered if level in (ordered[0][0], ordered[-1][0], -ordered[-1][0]))
+        low, high = (self._low, self._high) if self._low <= self._high else (None, None)
+        return Usage(low, high, self._zero, self._non_finite, ordered, clipped / total if total else None, flushed)

@@ -1,0 +1,134 @@
+"""The one formula behind every layout: value = (level of the code - zero) × scale + offset."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from inspector import dtypes, windows
+from inspector.dtypes import Array, DType
+from inspector.errors import FormatError
+from inspector.job import Job
+from inspector.manifest import Shape
+from inspector.quant.views import Remembered, as_float32
+from inspector.windows import Pace, Transposed, Values, Window
+
+_CHUNK_VALUES = 1 << 20
+_WORTH_COMPILING = 1 << 22
+
+Levels = Callable[[Job], Array]
+"""The float32 value of each code."""
+Observer = Callable[[Array | None, Array], None]
+"""Is shown the codes and the scales of each window that is read."""
+
+
+def levels_of(dtype: DType, shift: int = 0) -> Levels:
+    return lambda job: as_float32(np.arange(1 << int(dtype.bits), dtype=np.uint8).view(dtype.numpy)) - np.float32(shift)
+
+
+def integer_levels(bits: int, shift: int = 0) -> Levels:
+    return lambda job: np.arange(1 << bits, dtype=np.float32) - np.float32(shift)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One value for each block of the weight. With `groups`, a stored list assigns the last axis to its blocks."""
+
+    part: Remembered
+    blocks: Shape
+    groups: Remembered | None = None
+
+    def read(self, window: Window, job: Job) -> tuple[Array, Array]:
+        """The values for each row of the window, and for each column which of them applies."""
+        places = [
+            np.arange(axis.start, axis.stop, axis.step) // block
+            for axis, block in zip(window, self.blocks, strict=True)
+        ]
+        if self.groups:
+            listed = self.groups.read(windows.whole(self.groups.base.shape), job)
+            if listed.min() >= 0 and listed.max() < self.part.base.shape[-1]:
+                places[-1] = listed[window[-1].start : window[-1].stop : window[-1].step].astype(np.intp)
+            elif (listed != -1).any():
+                raise FormatError("The weight's g_idx names groups that have no scale. Use --raw, or quantise again.")
+        values = self.part.read(tuple(range(int(axis.min()), int(axis.max()) + 1) for axis in places), job)
+        for number, axis in enumerate(places[:-1]):
+            values = values.take(axis - axis.min(), axis=number)
+        return values.reshape(-1, values.shape[-1]), places[-1] - places[-1].min()
+
+
+@dataclass(frozen=True)
+class Dequantised:
+    """Without `levels` the codes are wider than a byte, and are their own levels."""
+
+    codes: Values
+    levels: Levels | None = field(repr=False)
+    scale: Grid
+    zero: Grid | None = None
+    offset: Grid | None = None
+    observer: Observer | None = field(default=None, repr=False)
+
+    @property
+    def shape(self) -> Shape:
+        return self.codes.shape
+
+    @property
+    def dtype(self) -> DType:
+        return dtypes.F32
+
+    def pace(self) -> Pace:
+        pace = self.codes.pace()
+        return Pace(pace.workers, min(pace.chunk_values, _CHUNK_VALUES), pace.order)
+
+    def read(self, window: Window, job: Job) -> Array:
+        if not windows.count_of(window):
+            return np.empty(windows.shape_of(window), np.float32)
+        codes = self.codes.read(window, job).reshape(-1, len(window[-1]) if window else 1)
+        codes = np.ascontiguousarray(codes).view(np.uint8) if self.levels else codes
+        shape, window = windows.shape_of(window), window or (range(1),)
+        scales, columns = self.scale.read(window, job)
+        zeros, zero_columns = self.zero.read(window, job) if self.zero else (np.zeros_like(scales), columns)
+        if self.observer:
+            self.observer(codes if self.levels else None, scales)
+        with np.errstate(all="ignore"):
+            if self.levels and math.prod(self.shape) > _WORTH_COMPILING:
+                values = _decode_in_runs(codes, self.levels(job), scales, columns, zeros, zero_columns)
+            else:
+                values = self.levels(job)[codes] if self.levels else as_float32(codes)
+                values = (values - zeros[:, zero_columns] if self.zero else values) * scales[:, columns]
+            if self.offset:
+                offsets, columns = self.offset.read(window, job)
+                values += offsets[:, columns]
+        return values.reshape(shape)
+
+
+def _decode_in_runs(
+    codes: Array, levels: Array, scales: Array, columns: Array, zeros: Array, zero_columns: Array
+) -> Array:
+    from inspector.quant import kernels
+
+    ends = np.append(np.flatnonzero(np.diff(columns) | np.diff(zero_columns)) + 1, len(columns))
+    values = np.empty(codes.shape, np.float32)
+    # The kernel checks no bounds, so every byte gets a level.
+    padded = np.resize(levels, 256)
+    kernels.decode(
+        codes, padded, scales.take(columns[ends - 1], 1), zeros.take(zero_columns[ends - 1], 1), ends, values
+    )
+    return values
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A quantised weight, bound to its parts. `core` is the transpose of it where the layout stores it that way.
+
+    `symmetric_zero` is the zero point that the config promises.
+    """
+
+    scheme: str
+    core: Dequantised
+    transposed: bool = False
+    symmetric_zero: int | None = None
+
+    def values(self, observer: Observer | None = None) -> Values:
+        core = replace(self.core, observer=observer) if observer else self.core
+        return Transposed(core) if self.transposed else core
