@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-SUITES = ("reading", "statistics", "formats", "quantised")
+SUITES = ("reading", "statistics", "formats", "quantised", "whole_model")
 
 
 def main(names: list[str]) -> None:

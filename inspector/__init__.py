@@ -1,8 +1,11 @@
 """See what is in a checkpoint, and whether it is right, reading only the bytes that answer the question."""
 
+from inspector import budget as _budget
+from inspector import health as _health
 from inspector.checkpoint import Checkpoint
 from inspector.errors import InspectorError
 from inspector.export import save
+from inspector.health.result import Scan
 from inspector.job import Job
 from inspector.manifest import Finding
 from inspector.overview import Overview
@@ -13,7 +16,20 @@ from inspector.stats.result import Stats
 from inspector.tensor import Tensor
 
 __version__ = "0.1.0"
-__all__ = ["Checkpoint", "Finding", "InspectorError", "Job", "Overview", "Stats", "Tensor", "info", "open", "save"]
+__all__ = [
+    "Checkpoint",
+    "Finding",
+    "InspectorError",
+    "Job",
+    "Overview",
+    "Scan",
+    "Stats",
+    "Tensor",
+    "info",
+    "open",
+    "save",
+    "scan",
+]
 
 
 def open(
@@ -36,3 +52,15 @@ def _opened(source: Checkpoint | SourceLike, job: Job | None = None) -> Checkpoi
 def info(source: Checkpoint | SourceLike) -> Overview:
     """A checkpoint's structure, from its headers alone."""
     return _overview(_opened(source))
+
+
+def scan(
+    source: Checkpoint | SourceLike,
+    pattern: str | None = None,
+    budget: str | int | None = None,
+    *,
+    job: Job | None = None,
+) -> Scan:
+    """Read every tensor once and say what is wrong. With a `budget` such as "200MB", sample instead."""
+    limit = _budget.parse(budget)
+    return _health.scan(_opened(source, job or Job()), pattern, limit)

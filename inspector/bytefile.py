@@ -2,6 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from inspector.job import Job
@@ -49,6 +50,10 @@ class ByteFile(ABC):
         """The whole file, or None if it is longer than `limit`."""
         size = self.size(job)
         return self.read(0, size, job) if size <= limit else None
+
+    def holding(self, offset: int, length: int, job: Job) -> AbstractContextManager[None]:
+        """While inside, serve reads within this range from one request, if requests are dear."""
+        return nullcontext()
 
     def identity(self, job: Job) -> str | None:
         """A cache key for these exact bytes, if they are pinned and worth caching."""

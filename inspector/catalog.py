@@ -90,6 +90,11 @@ class Catalog:
                     places[entry.file, entry.container, entry.offset, entry.nbytes, entry.strides].append(entry.name)
         return [tuple(group) for group in places.values() if len(group) > 1]
 
+    def unread_bytes(self) -> int:
+        """Of the files that could not be read. One of unknown size counts as an average shard."""
+        usual = sum(manifest.size for manifest in self.manifests) // max(len(self._shards), 1)
+        return sum(max(self.source.known_size(file) or 0, usual) for file in self._failures)
+
     def metadata_of(self, file: str) -> Mapping[str, Any]:
         return self._shards[file].manifest.metadata
 
@@ -122,7 +127,7 @@ class Catalog:
         if not all(map(self._entries.__contains__, names)):
             self.load(self.sets, job)
 
-    def load(self, files: Iterable[str], job: Job, *, survive: tuple[type[InspectorError], ...] = _LASTING) -> None:
+    def load(self, files: Iterable[str], job: Job, *, also_survive: tuple[type[InspectorError], ...] = ()) -> None:
         todo = [file for file in files if file not in self._shards and file not in self._failures]
         if not todo:
             return
@@ -130,7 +135,7 @@ class Catalog:
         def parse(file: str) -> Manifest | InspectorError:
             try:
                 return self._parse(file, job)
-            except survive as error:
+            except _LASTING + also_survive as error:
                 return error
 
         label = f"the header of {todo[0]}" if len(todo) == 1 else f"the headers of {len(todo):,} files"

@@ -7,12 +7,13 @@ from typing import Any, Self
 
 from inspector import names, words
 from inspector.binding import Binder, Bound
+from inspector.bytefile import LOCAL_LINK, REMOTE_LINK, Link
 from inspector.catalog import Catalog
-from inspector.errors import TensorNotFoundError
+from inspector.errors import NetworkError, TensorNotFoundError
 from inspector.job import Job
 from inspector.manifest import Entry, Finding
 from inspector.quant.weight import Weight
-from inspector.selection import Alternative, choose
+from inspector.selection import Alternative, all_shards, choose
 from inspector.sources import SourceLike, open_source
 from inspector.sources.access import Access
 from inspector.tensor import Tensor, TensorInfo
@@ -104,6 +105,24 @@ class Checkpoint(Mapping[str, Tensor]):
         infos = tuple(info for name in chosen if (info := self.known_info(name)))
         return TensorList(self.source, infos, self.known_findings(), self.alternatives)
 
+    def surviving_listing(self) -> TensorList:
+        """Everything, with a shard that the network fails to deliver as a finding instead of an error."""
+        self.catalog.load(self.catalog.sets, self.job, also_survive=(NetworkError,))
+        return self.listing()
+
+    @property
+    def link(self) -> Link:
+        return REMOTE_LINK if self.catalog.is_remote else LOCAL_LINK
+
+    @property
+    def is_whole_model(self) -> bool:
+        """False for one shard of many, for an adapter, and where a file could not be read."""
+        catalog = self.catalog
+        lone_shard = any(len(all_shards(file)) > len(catalog.sets) for file in catalog.sets)
+        lost = any(finding.check in ("truncated", "missing-tensor") for finding in catalog.findings)
+        adapter = any("lora" in name.lower() for name in self.names)
+        return not (catalog.failures or lone_shard or lost or adapter)
+
     def known_info(self, name: str) -> TensorInfo | None:
         """What the headers read so far say about a tensor."""
         if not self.raw and (bound := self.binder.known(name)) and bound.weight:
@@ -156,14 +175,18 @@ class Checkpoint(Mapping[str, Tensor]):
                     catalog.source.file(file) for file in dict.fromkeys(entry.file for entry in bound.entries)
                 )
                 info, parts = _describe_weight(bound, weight), tuple(map(_describe, bound.entries))
-                return Tensor(info, weight.values(), files, catalog.cache, self.job, weight=weight, parts=parts)
+                return Tensor(
+                    info, weight.values(), bound.entries, files, catalog.cache, self.job, weight=weight, parts=parts
+                )
             name, caveat = group.roles["codes"] if bound.finding else name, bound.finding
         if not (entry := catalog.entry(name, self.job)):
             raise self._not_found(name)
         if not self.raw and not caveat:
             caveat = self.binder.caveat(entry, self.job)
         file = catalog.source.file(entry.file)
-        return Tensor(_describe(entry), catalog.values(entry), (file,), catalog.cache, self.job, caveat=caveat)
+        return Tensor(
+            _describe(entry), catalog.values(entry), (entry,), (file,), catalog.cache, self.job, caveat=caveat
+        )
 
     def _not_found(self, name: object) -> TensorNotFoundError:
         if name in self.names:

@@ -78,3 +78,7 @@ class UsageError(InspectorError):
 
 class CancelledError(InspectorError):
     """The job was stopped."""
+
+
+class BudgetError(LimitError):
+    """A read would go past the job's budget."""

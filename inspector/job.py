@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import TypeVar
 
-from inspector.errors import CancelledError
+from inspector.errors import BudgetError, CancelledError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -43,6 +43,7 @@ class Job:
     def __init__(self, on_log: Callable[[str], None] | None = None) -> None:
         self.bytes_read = 0
         self._on_log = on_log
+        self._allowance: int | None = None
         self._phases: list[Progress] = []
         self._lock = threading.Lock()
         self._cancelled = threading.Event()
@@ -70,6 +71,27 @@ class Job:
     def log(self, line: str) -> None:
         if self._on_log:
             self._on_log(line)
+
+    @property
+    def is_limited(self) -> bool:
+        return self._allowance is not None
+
+    @contextmanager
+    def limited(self, nbytes: int | None) -> Iterator[None]:
+        """Refuse, while inside, any read that would bring the total past `nbytes`."""
+        self._allowance = nbytes
+        try:
+            yield
+        finally:
+            self._allowance = None
+
+    def reserve(self, nbytes: int) -> None:
+        """Called before a read, so that threads together cannot overshoot."""
+        with self._lock:
+            if self._allowance is not None:
+                if nbytes > self._allowance:
+                    raise BudgetError("That would read more than the budget allows. Raise the budget.")
+                self._allowance -= nbytes
 
     def count(self, nbytes: int) -> None:
         """Record bytes that have just arrived. This is also where a stopped transfer ends."""

@@ -18,12 +18,17 @@ class Finding:
     severity: Severity
     tensor: str | None
     message: str
+    where: str | None = None
+    """A slice of the tensor that shows the trouble."""
 
 
 class Container(Protocol):
     """Bytes that take a step to reach, such as a compressed member of an archive. Hashable."""
 
     def open(self, file: ByteFile) -> ByteFile: ...
+
+    def span(self) -> tuple[int, int] | None:
+        """The range of the file that holds it, if any."""
 
 
 class Entry(NamedTuple):

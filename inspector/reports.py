@@ -1,5 +1,7 @@
 """Results as whole files: TXT, JSON, CSV, or one HTML page that loads nothing."""
 
+import csv
+import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,10 +9,13 @@ from pathlib import Path
 from inspector import words
 from inspector.atomic import atomic_write, refuse_existing
 from inspector.errors import OutputError
+from inspector.health.result import Scan
+from inspector.manifest import Table
 from inspector.overview import Overview
-from inspector.render import documents, sections, text
+from inspector.render import documents, health, sections, text
 
 OVERVIEW_SUFFIXES = (".html", ".json", ".txt")
+RESULT_SUFFIXES = (".html", ".json", ".csv")
 
 
 @dataclass(frozen=True)
@@ -50,5 +55,32 @@ def of_overview(result: Overview, details: sections.Details | None, title: str |
             ".html": lambda: _page(title, result.source, "overview", result, found),
             ".json": lambda: documents.dumps(documents.document(result.source, bytes_read, fields)),
             ".txt": lambda: text.joined([words.printable(title), *text.overview(result, found, None)]),
+        }
+    )
+
+
+def _csv(table: Table) -> str:
+    def cell(column: str, value: object) -> object:
+        if value is None or isinstance(value, int | float):
+            return value
+        text = words.printable(sections.cell(column, value))
+        # A spreadsheet runs a cell that starts like a formula.
+        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+    output = io.StringIO()
+    csv.writer(output, lineterminator="\n").writerows(
+        [table.columns, *(map(cell, table.columns, row) for row in table.rows)]
+    )
+    return output.getvalue()
+
+
+def of_scan(result: Scan) -> Report:
+    return Report(
+        {
+            ".html": lambda: _page("Health scan", result.source, "health", result),
+            ".json": lambda: documents.dumps(
+                documents.document(result.source, result.bytes_read, health.document(result))
+            ),
+            ".csv": lambda: _csv(health.table(result)),
         }
     )

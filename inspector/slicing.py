@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any
@@ -17,6 +18,7 @@ from inspector.windows import Pace, Values, Window, shape_of, whole
 
 Index = int | slice | EllipsisType | None
 _EXAMPLES = "Write it as in NumPy, with integers and ranges: `0:8, :`, `-1` or `..., ::2`."
+_AROUND_A_CELL = 4
 _INTEGER = re.compile(r"[+-]?[0-9][0-9_]{0,24}(?<!_)")
 
 
@@ -40,6 +42,12 @@ def _parse_axis(part: str, text: str) -> Index:
         raise SliceError(f"Cannot read `{part}` in the slice `{text.strip()}`. {_EXAMPLES}")
     numbers = [int(bound.replace("_", "")) if bound else None for bound in bounds]
     return numbers[0] if len(numbers) == 1 else slice(*numbers)
+
+
+def around(index: Sequence[int]) -> str:
+    """A slice with that cell at its centre."""
+    near = [f"{max(number - _AROUND_A_CELL, 0)}:{number + _AROUND_A_CELL + 1}" for number in index[-2:]]
+    return ", ".join([*map(str, index[:-2]), *near])
 
 
 @dataclass(frozen=True)

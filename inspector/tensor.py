@@ -13,7 +13,7 @@ from inspector.bytefile import ByteFile
 from inspector.dtypes import Array
 from inspector.errors import LimitError
 from inspector.job import Job
-from inspector.manifest import Finding, Shape
+from inspector.manifest import Entry, Finding, Shape
 from inspector.quant.usage import Usage, UsageCounter
 from inspector.quant.weight import Weight
 from inspector.slicing import Selection, SlicedValues
@@ -65,6 +65,7 @@ class Tensor:
 
     info: TensorInfo
     full: Values
+    entries: tuple[Entry, ...]
     files: tuple[ByteFile, ...]
     cache: Cache
     job: Job
@@ -148,7 +149,11 @@ class Tensor:
         usage = counter.usage(stats.sparsity, self.job) if counter else None
         if (slot := self.cache_slot("survey")).key:
             cells = heatmap.cells.tolist() if heatmap else None
-            slot.put(json.dumps({"stats": asdict(stats), "cells": cells, "usage": usage and asdict(usage)}).encode())
+            slot.put(
+                json.dumps(
+                    {"stats": asdict(stats), "cells": cells, "usage": usage and asdict(usage)}, default=list
+                ).encode()
+            )
         return Survey(stats, heatmap, usage)
 
     def cache_slot(self, kind: str) -> Slot:

@@ -52,21 +52,25 @@ def count_of(window: Window) -> int:
     return math.prod(map(len, window))
 
 
+def tile_count(window: Window, tile: Sequence[int]) -> int:
+    return math.prod(-(-len(axis) // length) for axis, length in zip(window, tile, strict=True))
+
+
+def tile_at(window: Window, tile: Sequence[int], order: Sequence[int], number: int) -> Window:
+    part = list(window)
+    for axis in reversed(order):
+        number, step = divmod(number, -(-len(window[axis]) // tile[axis]))
+        part[axis] = window[axis][step * tile[axis] : (step + 1) * tile[axis]]
+    return tuple(part)
+
+
 def tiles(window: Window, tile: Sequence[int], order: Sequence[int]) -> Iterator[Window]:
     """Cover `window` with tiles of at most the shape `tile`. The last axis of `order` varies fastest."""
-    if not count_of(window):
-        return
-    steps = [-(-len(axis) // length) for axis, length in zip(window, tile, strict=True)]
-    for number in range(math.prod(steps)):
-        part = list(window)
-        for axis in reversed(order):
-            number, step = divmod(number, steps[axis])
-            part[axis] = window[axis][step * tile[axis] : (step + 1) * tile[axis]]
-        yield tuple(part)
+    return (tile_at(window, tile, order, number) for number in range(tile_count(window, tile)))
 
 
-def split(window: Window, most_values: int, order: Sequence[int]) -> Iterator[Window]:
-    """Cut `window` into parts of at most `most_values` that follow one another in `order`."""
+def tile_for(window: Window, most_values: int, order: Sequence[int]) -> Shape:
+    """The largest tile of at most `most_values` whose values follow one another in `order`."""
     tile = [1] * len(window)
     room = most_values
     for axis in reversed(order):
@@ -75,7 +79,11 @@ def split(window: Window, most_values: int, order: Sequence[int]) -> Iterator[Wi
         if room < length:
             break
         room //= length
-    return tiles(window, tile, order)
+    return tuple(tile)
+
+
+def split(window: Window, most_values: int, order: Sequence[int]) -> Iterator[Window]:
+    return tiles(window, tile_for(window, most_values, order), order)
 
 
 def chunks(values: Values) -> Iterator[Window]:

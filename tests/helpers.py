@@ -152,3 +152,29 @@ def assert_windows(tensor, expected, rtol=0.0, count=12):
         np.testing.assert_allclose(as_float64(torch.from_numpy(actual.copy())), expected[key], rtol=rtol, atol=0)
     with mock.patch.object(ByteFile, "link", Link(workers=2, chunk_bytes=max(expected.size // 3, 8) | 1)):
         np.testing.assert_allclose(as_float64(torch.from_numpy(tensor.numpy())), expected, rtol=rtol, atol=0)
+
+
+def tiny_llama(layers=6, hidden=64, vocabulary=300):
+    """Random weights under Llama's names, and the config that goes with them."""
+    shapes = {
+        "self_attn.q_proj": (hidden, hidden),
+        "self_attn.o_proj": (hidden, hidden),
+        "mlp.down_proj": (hidden, 160),
+    }
+    shapes |= {f"self_attn.{role}_proj": (hidden // 2, hidden) for role in "kv"}
+    shapes |= {f"mlp.{role}_proj": (160, hidden) for role in ("gate", "up")}
+    shapes |= {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
+    named = {f"model.layers.{layer}.{role}.weight": shape for layer in range(layers) for role, shape in shapes.items()}
+    named |= {"model.embed_tokens.weight": (vocabulary, hidden), "model.norm.weight": (hidden,)}
+    tensors = {
+        name: (0.05 * randn(*shape, seed=seed) + (len(shape) == 1)).bfloat16()
+        for seed, (name, shape) in enumerate(named.items())
+    }
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "tie_word_embeddings": True}
+    config |= {"hidden_size": hidden, "intermediate_size": 160, "vocab_size": vocabulary, "num_hidden_layers": layers}
+    return tensors, config | {"num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+def model_files(tensors, config=None, shards=1):
+    weights = {"model.safetensors": save(tensors)} if shards == 1 else sharded(tensors, shards)
+    return weights | ({"config.json": as_json(config)} if config else {})

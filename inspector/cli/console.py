@@ -17,6 +17,7 @@ Source = Annotated[str, typer.Argument(help="A Hub repo or URL, a file URL, a lo
 Pattern = Annotated[str | None, typer.Argument(help="A name, part of a name, or a glob such as '*.mlp.*'.")]
 Json = Annotated[bool, typer.Option("--json", help="Print strict JSON.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Quantised weights as stored, not their real values.")]
+Budget = Annotated[str | None, typer.Option(help="Read at most this much, such as 200MB, by sampling.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
 
 

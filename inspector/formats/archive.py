@@ -19,6 +19,7 @@ from inspector.sources.spool import SpooledFile
 MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
 _DESCRIPTOR = b"PK\x07\x08"
+_USUAL_HEADER_BYTES = 128
 _TAIL_BYTES = 16 << 10
 _COMPRESSED_READ = 1 << 20
 _METHODS = {0: "stored", 8: "deflate", 12: "bzip2", 14: "lzma", 93: "zstd"}
@@ -46,6 +47,9 @@ class Member:
         if len(header) < _LOCAL_HEADER.size or not header.startswith(MAGIC):
             raise FormatError(f"{file} is damaged: {self.name} is not where the archive says. Download it again.")
         return self.header_offset + _LOCAL_HEADER.size + int(sum(_LOCAL_HEADER.unpack_from(header)[-2:]))
+
+    def span(self) -> tuple[int, int]:
+        return self.header_offset, self.header_offset + len(self.name) + _USUAL_HEADER_BYTES + self.compressed
 
     def open(self, file: ByteFile) -> ByteFile:
         stored = _StoredMember(self, file)

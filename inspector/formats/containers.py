@@ -16,6 +16,9 @@ class Inline:
     def open(self, file: ByteFile) -> ByteFile:
         return MemoryFile(file.name, self.data)
 
+    def span(self) -> None:
+        return None
+
 
 def inline_entry(name: str, file: str, values: Array) -> Entry:
     dtype = from_numpy(values.dtype)

@@ -129,7 +129,7 @@ class Untiled(View):
         first, width = rows[0] // 128 * 128, self.base.shape[1]
         tiled = self.base.read((range(first, (rows[-1] // 128 + 1) * 128), range(width)), job)
         plain = tiled.reshape(-1, width // 4, 32, 4, 4).transpose(0, 3, 2, 1, 4).reshape(-1, width)
-        return plain[np.ix_(np.array(rows) - first, np.array(columns))]
+        return np.asarray(plain[np.ix_(np.array(rows) - first, np.array(columns))])
 
 
 class Remembered:
@@ -158,4 +158,4 @@ class Remembered:
 
 def as_float32(values: Array) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
-        return np.asarray(values).astype(np.float32, copy=False)
+        return np.asarray(values, np.float32)

@@ -14,7 +14,7 @@ from inspector.manifest import Shape
 from inspector.quant.views import Remembered, as_float32
 from inspector.windows import Pace, Transposed, Values, Window
 
-_CHUNK_VALUES = 1 << 20
+_CHUNK_VALUES = 1 << 21
 _WORTH_COMPILING = 1 << 22
 
 Levels = Callable[[Job], Array]
@@ -38,6 +38,9 @@ class Grid:
     part: Remembered
     blocks: Shape
     groups: Remembered | None = None
+
+    def afresh(self) -> "Grid":
+        return replace(self, part=Remembered(self.part.base))
 
     def read(self, window: Window, job: Job) -> tuple[Array, Array]:
         """The values for each row of the window, and for each column which of them applies."""
@@ -78,7 +81,9 @@ class Dequantised:
 
     def pace(self) -> Pace:
         pace = self.codes.pace()
-        return Pace(pace.workers, min(pace.chunk_values, _CHUNK_VALUES), pace.order)
+        values = _CHUNK_VALUES if pace.chunk_values >= 1 << 20 else pace.chunk_values
+        # Many threads pay only while they wait for a network, and each holds a decoded chunk.
+        return Pace(min(pace.workers, 8), values, pace.order)
 
     def read(self, window: Window, job: Job) -> Array:
         if not windows.count_of(window):
@@ -130,5 +135,9 @@ class Weight:
     symmetric_zero: int | None = None
 
     def values(self, observer: Observer | None = None) -> Values:
-        core = replace(self.core, observer=observer) if observer else self.core
+        """With an `observer` they are for one pass, and keep what they read of the scales for that long only."""
+        core = self.core
+        if observer:
+            zero, offset = (grid and grid.afresh() for grid in (core.zero, core.offset))
+            core = replace(core, scale=core.scale.afresh(), zero=zero, offset=offset, observer=observer)
         return Transposed(core) if self.transposed else core

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from array import array
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ def plain(value: Any) -> Any:
         )
     if isinstance(value, TensorInfo):
         return tensor_fields(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | array):
         return [plain(item) for item in value]
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}

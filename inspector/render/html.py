@@ -10,7 +10,8 @@ from typing import Any
 import jinja2
 
 from inspector import words
-from inspector.render import facts, maps, plots, sections, text, treemap
+from inspector.findings import folded
+from inspector.render import facts, health, maps, plots, sections, text, treemap
 
 
 @cache
@@ -24,7 +25,14 @@ def _environment() -> jinja2.Environment:
         finalize=_encodable,
     )
     environment.globals.update(
-        facts=facts, maps=maps, plots=plots, words=words, sections=sections, treemap_tiles=treemap.tiles
+        facts=facts,
+        maps=maps,
+        health=health,
+        folded=folded,
+        plots=plots,
+        words=words,
+        sections=sections,
+        treemap_tiles=treemap.tiles,
     )
     environment.filters.update(
         size=words.size,

@@ -15,6 +15,8 @@ _SHARE_COLUMNS = ("tensors", "parameters", "nbytes")
 _HEADINGS = {"nbytes": "size", "compressed_nbytes": "compressed", "nan": "NaN", "inf": "Inf"}
 _COUNTS = ("tensors", "parameters", "count", "nan", "inf", "zeros")
 _FIGURES = ("min", "max", "mean", "std")
+_SHARES = ("sparsity", "coverage", "changed")
+_ERRORS = ("rel_error", "cosine", "max_abs", "rmse")
 INDENT = "\N{NO-BREAK SPACE}" * 3
 
 
@@ -23,7 +25,7 @@ def heading(column: str) -> str:
 
 
 def is_numeric(column: str) -> bool:
-    return column in _COUNTS or column in _FIGURES or column.endswith("nbytes")
+    return column in (*_COUNTS, *_FIGURES, *_SHARES, *_ERRORS) or column.endswith("nbytes")
 
 
 def cell(column: str, value: Any, depth: int = 0) -> str:
@@ -33,6 +35,8 @@ def cell(column: str, value: Any, depth: int = 0) -> str:
         return words.size(value)
     if column in _COUNTS and isinstance(value, int):
         return f"{value:,}"
+    if column in _SHARES:
+        return words.percent(value)
     if isinstance(value, float | complex):
         return words.number(value)
     if depth > 8:

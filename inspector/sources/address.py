@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 from inspector.errors import NotFoundError, SourceError
 
-DEMOS = ("demo",)
+DEMOS = ("demo", "demo-damaged")
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co", "www.hf.co")
 _QUOTES = "\"'`“”‘’<>"  # noqa: RUF001 - curly quotes come along when an address is pasted from prose
 _NAME = re.compile(r"\w(?:[\w.-]{0,94}\w)?", re.ASCII)

@@ -30,6 +30,7 @@ _CONFIG = {
 
 class _CountedFile(MemoryFile):
     def read_into(self, offset: int, buffer: memoryview, job: Job) -> int:
+        job.reserve(len(buffer))
         count = super().read_into(offset, buffer, job)
         job.count(count)
         return count
@@ -39,7 +40,10 @@ class DemoSource(FileSet):
     synthetic = True
 
     def __init__(self, name: str, job: Job) -> None:
-        files: dict[str, ByteFile] = {path: _CountedFile(path, data) for path, data in _files(dict(_tensors()))}
+        tensors = dict(_tensors())
+        if name == "demo-damaged":
+            _damage(tensors)
+        files: dict[str, ByteFile] = {path: _CountedFile(path, data) for path, data in _files(tensors)}
         super().__init__(name, files, job)
 
     def address(self, path: str) -> str:
@@ -70,6 +74,15 @@ def _tensors() -> Iterator[tuple[str, Array]]:
             yield f"{prefix}.mlp.{role}_proj.weight", codes
             yield f"{prefix}.mlp.{role}_proj.weight_scale_inv", scales
     yield "model.norm.weight", norm()
+
+
+def _damage(tensors: dict[str, Array]) -> None:
+    layer = "model.layers.{}.{}.weight".format
+    tensors[layer(2, "self_attn.q_proj")][77, 31] = np.nan
+    tensors[layer(4, "self_attn.o_proj")][40:72] = 0
+    tensors[layer(1, "self_attn.v_proj")][9, 100] = 30_000
+    tensors[layer(5, "self_attn.k_proj")] = tensors[layer(3, "self_attn.k_proj")].copy()
+    tensors[layer(3, "mlp.down_proj") + "_scale_inv"][:] = 1
 
 
 def _to_fp8(weight: Array) -> tuple[Array, Array]:

@@ -181,14 +181,11 @@ class _HubFile(RemoteFile):
             return self.read(offset, length, job)
         return self._attempt(lambda file: file.read(offset, length, job), job)
 
-    def read_into(self, offset: int, buffer: memoryview, job: Job) -> int:
-        def read(file: ByteFile) -> int:
-            if file is not self._ranged and not self._pin.access.public:
-                self.keep_offline(job)
-                file = self._current
-            return file.read_into(offset, buffer, job)
-
-        return self._attempt(read, job)
+    def _for_data(self, file: ByteFile, job: Job) -> ByteFile:
+        if file is self._ranged or self._pin.access.public or job.is_limited:
+            return file
+        self.keep_offline(job)
+        return self._current
 
     def keep_offline(self, job: Job) -> None:
         pin = self._pin

@@ -29,6 +29,7 @@ class LocalFile(ByteFile):
             return os.fstat(file.fileno()).st_size
 
     def read_into(self, offset: int, buffer: memoryview, job: Job) -> int:
+        job.reserve(len(buffer))
         with self._opened() as file:
             try:
                 filled = _fill(file, offset, buffer)
@@ -176,6 +177,7 @@ class OpenedFile(ByteFile):
             raise self._unreadable(error) from error
 
     def read_into(self, offset: int, buffer: memoryview, job: Job) -> int:
+        job.reserve(len(buffer))
         try:
             with self._lock:
                 filled = _fill(self._file, offset, buffer)

@@ -14,6 +14,7 @@ from inspector.sources import http
 from inspector.sources.spool import SpooledFile
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)")
+_NETWORK_READ = 64 << 10
 _EXPIRED = (400, 401, 403, 410)
 
 
@@ -55,12 +56,14 @@ class RangedFile(ByteFile):
     def read_all(self, limit: int, job: Job) -> bytes | None:
         if self.known_size is not None and self.known_size > limit:
             return None
+        job.reserve(self.known_size or (self.size(job) if job.is_limited else 0))
         return self._client.fetch(self._url, limit, self._refuse, job)
 
     def resolve(self, job: Job) -> None:
         http.retrying(self._located, self._url, job)
 
     def read_into(self, offset: int, buffer: memoryview, job: Job) -> int:
+        job.reserve(len(buffer))
         filled, renewals = 0, 0
 
         def attempt() -> None:
@@ -194,6 +197,7 @@ class _Download:
             body, self._body = self._body, None
             if body is None or self._position > position:
                 body, self._position = self._start(), 0
+            job.reserve(_NETWORK_READ)
             for data in body:
                 self._position += len(data)
                 job.count(len(data))

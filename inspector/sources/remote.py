@@ -1,7 +1,8 @@
 """A remote file that is read by range where the server allows it, and as a stream where it does not."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from inspector.bytefile import ByteFile, Link
@@ -16,6 +17,7 @@ class RemoteFile(ByteFile):
         self.name = ranged.name
         self._ranged = ranged
         self._current: ByteFile = ranged
+        self._held: dict[object, tuple[int, memoryview]] = {}
         self._lock = threading.Lock()
 
     @property
@@ -26,10 +28,27 @@ class RemoteFile(ByteFile):
         return self._attempt(lambda file: file.size(job), job)
 
     def read_into(self, offset: int, buffer: memoryview, job: Job) -> int:
-        return self._attempt(lambda file: file.read_into(offset, buffer, job), job)
+        for start, data in tuple(self._held.values()):
+            if start <= offset and offset + len(buffer) <= start + len(data):
+                buffer[:] = data[offset - start : offset - start + len(buffer)]
+                return len(buffer)
+        return self._attempt(lambda file: self._for_data(file, job).read_into(offset, buffer, job), job)
+
+    @contextmanager
+    def holding(self, offset: int, length: int, job: Job) -> Iterator[None]:
+        data, key = memoryview(bytearray(length)), object()
+        self._held[key] = (offset, data[: self.read_into(offset, data, job)])
+        try:
+            yield
+        finally:
+            del self._held[key]
+
+    def _for_data(self, file: ByteFile, job: Job) -> ByteFile:
+        """What tensor data is read from, where headers are read from `file`."""
+        return file
 
     def read_all(self, limit: int, job: Job) -> bytes | None:
-        return self._current.read_all(limit, job)
+        return self._attempt(lambda file: file.read_all(limit, job), job)
 
     def _attempt(self, read: Callable[[ByteFile], Result], job: Job) -> Result:
         try:

@@ -50,6 +50,13 @@ def count_codes(flat: Array, compiled: bool) -> Array:
     return counts
 
 
+def added(counts: Array, more: Array, total: int) -> Array:
+    """In place, and in 32 bits for as long as `total` fits them."""
+    counts = counts.astype(np.int64, copy=False) if total >= 1 << 32 else counts
+    np.add(counts, more, out=counts, casting="unsafe")
+    return counts
+
+
 @dataclass
 class CodeCounts:
     """A dtype of 16 bits or fewer has at most 65,536 values, so their counts say everything."""
@@ -68,9 +75,7 @@ class CodeCounts:
 
     def merge(self, other: "CodeCounts") -> None:
         self.total += other.total
-        if self.total >= 1 << 32:
-            self.counts = self.counts.astype(np.int64, copy=False)
-        np.add(self.counts, other.counts, out=self.counts, casting="unsafe")
+        self.counts = added(self.counts, other.counts, self.total)
 
     def stats(self) -> Stats:
         table = code_table(self.numpy)

@@ -1,6 +1,7 @@
 """The statistics of a tensor."""
 
-from collections.abc import Mapping
+from array import array
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,10 +17,13 @@ BINS = 64
 
 @dataclass(frozen=True)
 class Histogram:
-    """Bin i covers `edges[i]` up to `edges[i + 1]`; only the last bin includes its upper edge."""
+    """Bin i covers `edges[i]` up to `edges[i + 1]`; only the last bin includes its upper edge.
 
-    edges: tuple[float, ...]
-    counts: tuple[int, ...]
+    Both are compact arrays, because a scan keeps 100,000 histograms.
+    """
+
+    edges: Sequence[float]
+    counts: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Stats:
     def from_dict(cls, fields: Mapping[str, Any]) -> "Stats":
         histogram = fields["histogram"]
         restored: dict[str, Any] = {
-            "histogram": histogram and Histogram(tuple(histogram["edges"]), tuple(histogram["counts"])),
+            "histogram": histogram and Histogram(array("d", histogram["edges"]), array("q", histogram["counts"])),
             "approximate": tuple(fields["approximate"]),
             "nan_at": tuple(map(tuple, fields["nan_at"])),
             "inf_at": tuple(map(tuple, fields["inf_at"])),
@@ -82,7 +86,7 @@ def bin_edges(low: float, high: float) -> Array:
 
 def histogram_from(edges: Array, below_inner_edges: Array, count: int) -> Histogram:
     counts = np.diff(np.concatenate([[0], below_inner_edges, [count]]).astype(np.int64))
-    return Histogram(tuple(edges.tolist()), tuple(counts.tolist()))
+    return Histogram(array("d", edges.tobytes()), array("q", counts.tobytes()))
 
 
 def percentile_ranks(percent: int, count: int) -> tuple[int, int, float]:

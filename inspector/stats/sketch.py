@@ -8,12 +8,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from inspector import dtypes
 from inspector.dtypes import Array
-from inspector.stats.exact import code_table, finite_part
+from inspector.stats.exact import added, finite_part
 from inspector.stats.moments import Moments
 from inspector.stats.result import PERCENTILES, Histogram, Stats, between, bin_edges, histogram_from, percentile_ranks
 
@@ -44,17 +43,27 @@ class Sketch:
     def of(cls, flat: Array, step: int) -> "Sketch":
         values = dtypes.to_real(flat)
         if values.dtype == np.float32:
-            values, nan, inf, buckets, moments = _count_float32(values)
-        else:
-            values, nan, inf = finite_part(values)
-            keys = values.astype(np.float64, copy=False).view(np.uint64) >> np.uint64(_FLOAT64_SHIFT)
-            buckets = np.bincount(keys.view(np.int64), minlength=1 << (64 - _FLOAT64_SHIFT)).astype(np.uint32)
-            moments = Moments.of(values)
+            return cls._of_float32(values, step)
+        values, nan, inf = finite_part(values)
+        keys = values.astype(np.float64, copy=False).view(np.uint64) >> np.uint64(_FLOAT64_SHIFT)
+        buckets = np.bincount(keys.view(np.int64), minlength=1 << (64 - _FLOAT64_SHIFT)).astype(np.uint32)
+        low, high = (values.min().item(), values.max().item()) if len(values) else (math.inf, -math.inf)
+        return cls(Moments.of(values), low, high, nan, inf, int((values == 0).sum()), buckets, [values[::step].copy()])
+
+    @classmethod
+    def _of_float32(cls, values: Array, step: int, nan: int = 0, inf: int = 0) -> "Sketch":
+        from inspector.stats import kernels
+
+        buckets = np.zeros(1 << (32 - _FLOAT32_SHIFT), np.uint32)
         if not len(values):
-            return cls(moments, math.inf, -math.inf, nan, inf, 0, buckets, [])
-        near_zero = buckets[0] or buckets[len(buckets) // 2]
-        zeros = int(np.count_nonzero(values == 0)) if near_zero else 0
-        return cls(moments, values.min().item(), values.max().item(), nan, inf, zeros, buckets, [values[::step].copy()])
+            return cls(Moments(), math.inf, -math.inf, nan, inf, 0, buckets, [])
+        mean, deviations, low, high, zeros = kernels.describe(values, buckets)
+        # In the kernel's order NaN lies beyond infinity, so anything not finite shows at one of the ends.
+        if not math.isfinite(low) or not math.isfinite(high):
+            finite, nan, inf = finite_part(values)
+            return cls._of_float32(finite, step, nan, inf)
+        moments = Moments(len(values), mean, math.sqrt(deviations / len(values)))
+        return cls(moments, low, high, nan, inf, zeros, buckets, [values[::step].copy()])
 
     def merge(self, other: "Sketch") -> None:
         self.moments += other.moments
@@ -62,8 +71,7 @@ class Sketch:
         self.nan += other.nan
         self.inf += other.inf
         self.zeros += other.zeros
-        self.buckets = self.buckets.astype(np.int64, copy=False)
-        self.buckets += other.buckets
+        self.buckets = added(self.buckets, other.buckets, self.moments.count)
         self.samples += other.samples
 
     def stats(self) -> Stats:
@@ -139,18 +147,3 @@ class Sketch:
                 share = (edge - lower[bucket]) / (upper[bucket] - lower[bucket])
             below.append(before[bucket] + round(share * (before[bucket + 1] - before[bucket])))
         return histogram_from(edges, np.array(below), self.moments.count)
-
-
-def _count_float32(values: Array) -> tuple[Array, int, int, Array, Moments]:
-    from inspector.stats import kernels
-
-    buckets = np.zeros(1 << 16, np.uint32)
-    kernels.count_top_halves(values.view(np.uint32), buckets)
-    # The top half of a float32 is a bfloat16, so its table tells which buckets are not finite.
-    table = code_table(np.dtype(ml_dtypes.bfloat16))
-    nan = inf = 0
-    if buckets[table.nan].any() or buckets[table.inf].any():
-        buckets[table.nan] = buckets[table.inf] = 0
-        values, nan, inf = finite_part(values)
-    mean, deviations = kernels.moments(values)
-    return values, nan, inf, buckets, Moments(len(values), mean, math.sqrt(deviations / max(len(values), 1)))

@@ -26,12 +26,17 @@ class Summary:
     inf_at: tuple[Shape, ...] = ()
 
     @classmethod
-    def of(cls, chunk: Array, window: Window, total: int) -> "Summary":
-        """Summarise the `window` of a tensor that has `total` values in all."""
+    def of(cls, chunk: Array, window: Window, total: int, compiled: bool | None = None) -> "Summary":
+        """Summarise the `window` of a tensor that has `total` values in all.
+
+        Loading the compiler takes half a second, so by default only a large tensor is `compiled`.
+        """
         flat = chunk.ravel(order="K")
         tally: CodeCounts | KeptValues | Sketch
         if flat.itemsize <= 2 and total > _WORTH_A_TABLE:
-            tally = CodeCounts(flat.dtype, count_codes(flat, compiled=total > EXACT_VALUES), flat.size)
+            tally = CodeCounts(
+                flat.dtype, count_codes(flat, total > EXACT_VALUES if compiled is None else compiled), flat.size
+            )
         elif total <= EXACT_VALUES:
             tally = KeptValues.of(flat)
         else:

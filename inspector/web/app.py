@@ -6,6 +6,7 @@ from dataclasses import replace
 import gradio as gr
 
 from inspector.web.account import Account
+from inspector.web.health_tab import HealthTab
 from inspector.web.overview_tab import OverviewTab
 from inspector.web.page import Page
 from inspector.web.runner import Task, Updates
@@ -34,6 +35,8 @@ def build(settings: Settings) -> gr.Blocks:
                 page.when_shown(tab, None)
             with gr.Tab("Overview", id="overview") as tab:
                 OverviewTab(page, bar, tab)
+            with gr.Tab("Health", id="health") as tab:
+                HealthTab(page, tab)
             with gr.Tab("Storage", id="storage") as tab:
                 StorageTab(page, tab)
         page.build_dock()

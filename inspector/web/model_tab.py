@@ -1,17 +1,25 @@
 """What the tabs that work on the whole model have in common."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import gradio as gr
 
+from inspector.errors import UsageError
 from inspector.export import file_name
 from inspector.job import Job
+from inspector.manifest import Table
+from inspector.names import natural_key
+from inspector.render import sections
+from inspector.render.html import render
 from inspector.reports import Report
 from inspector.web.page import BLANK, Page, notice
 from inspector.web.runner import Task, Updates
 from inspector.web.visitor import Visitor
 
+_PAGE = 25
 MakeReport = Callable[[Visitor, Job], tuple[str, Report]]
 """Gives the report, and the stem of its file name."""
 
@@ -28,3 +36,23 @@ def download_buttons(page: Page, suffixes: tuple[str, ...], make: MakeReport, wh
     for suffix in suffixes:
         button = gr.Button(f"Download {suffix[1:].upper()}", size="md", scale=0, min_width=135)
         page.on([button.click], partial(download, suffix))
+
+
+def ranked(table: Table, place: Any, prefix: str, action: str) -> str:
+    """One page of `table`. `place` is the column to sort by, whether to descend, and the page's number."""
+    column, descending, number = place
+    if column not in table.columns:
+        raise UsageError("The page sent something unexpected. Reload it.")
+    at = table.columns.index(column)
+
+    def key(row: Sequence[Any]) -> Any:
+        value = row[at]
+        if not sections.is_numeric(column):
+            return natural_key(sections.cell(column, value))
+        return -1.0 if value is None else math.inf if math.isnan(value) else abs(value)
+
+    pages = max(-(-len(table.rows) // _PAGE), 1)
+    number = min(max(int(number), 0), pages - 1)
+    rows = sorted(table.rows, key=key, reverse=bool(descending))[number * _PAGE : (number + 1) * _PAGE]
+    cells = [(row[0], list(map(sections.cell, table.columns, row))) for row in rows]
+    return render("common", "ranked", table, cells, (column, bool(descending)), number, pages, prefix, action)

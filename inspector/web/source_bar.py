@@ -24,6 +24,7 @@ _EXAMPLES = (
     ("openai-community/gpt2", "GPT-2"),
     ("Qwen/Qwen3-Coder-Next-FP8", "Qwen3-Coder-Next-FP8"),
     ("demo", "demo"),
+    ("demo-damaged", "demo with defects"),
 )
 
 

@@ -12,6 +12,7 @@ from inspector.errors import CancelledError, InspectorError, SliceError, UsageEr
 from inspector.job import Job
 from inspector.render import facts
 from inspector.render.html import render
+from inspector.slicing import around
 from inspector.stats.heatmap import Grid
 from inspector.tensor import Tensor
 from inspector.web.browse import NameIndex
@@ -21,7 +22,6 @@ from inspector.web.source_bar import SourceBar
 from inspector.web.visitor import Opened, Visitor
 
 _ASK_FIRST_BYTES = 300_000_000
-_AROUND_A_CELL = 4
 _REAL, _STORED = "Real values", "As stored"
 _COPY_LINK = "() => { navigator.clipboard?.writeText(location.href) ?? prompt('Link to this view', location.href) }"
 
@@ -237,9 +237,3 @@ class TensorsTab:
             yield self._page.deliver(path, self._saved, export.save(tensor, path).notes)
 
         return Task("export", work, lambda error: {self._saved: notice(error)})
-
-
-def around(index: list[int]) -> str:
-    """A slice with the cell at its centre."""
-    near = [f"{max(number - _AROUND_A_CELL, 0)}:{number + _AROUND_A_CELL + 1}" for number in index[-2:]]
-    return ", ".join([*map(str, index[:-2]), *near])

@@ -73,6 +73,7 @@ def auto_round():
     for form, module in (("gptq", qlinear_torch_zp), ("gptq_v2", qlinear_torch)):
         for bits, group in [(2, 32), (3, -1), (4, 16), (8, 48)]:
             layer, groups = module.QuantLinear(bits, group, 96, 32, False), -(-96 // group) if group > 0 else 1
+            layer.device = "cpu"
             scales = (torch.rand(32, groups) * 0.2 / 2**bits + 1e-4).half().float()
             layer.pack(
                 torch.nn.Linear(96, 32, False),

@@ -73,6 +73,9 @@ class Varints:
     payload: Payload
     dtype: DType
 
+    def span(self) -> tuple[int, int]:
+        return self.payload.offset, self.payload.offset + self.payload.length
+
     def open(self, file: ByteFile) -> ByteFile:
         def pull(position: int, wanted: int, job: Job) -> bytes:
             from google.protobuf.message import DecodeError

@@ -1,0 +1,43 @@
+"""`scan` and `diff` of SmolLM2 as whole processes, against `sft`, which is installed into a folder of its own."""
+
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+
+from benchmarks.measure import DOWNLOADS, INSPECTOR, SMOLLM, Row, process, snapshot, typical
+
+
+def _peer() -> Path:
+    environment = DOWNLOADS / "sft-0.2.2"
+    if not (environment / "bin/sft").exists():
+        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+        subprocess.run([environment / "bin/pip", "install", "sft-cli==0.2.2"], check=True, capture_output=True)
+    return environment / "bin/sft"
+
+
+def _tenfold(model: Path, folder: Path) -> Path:
+    weights = load_file(model / "model.safetensors")
+    for copy in range(10):
+        renamed = {re.sub(r"^model\.", f"model{copy}.", name): tensor for name, tensor in weights.items()}
+        save_file(renamed, folder / f"model-{copy + 1:05}-of-00010.safetensors")
+    (folder / "config.json").write_text(json.dumps({}))
+    return folder
+
+
+def run(folder: Path) -> Iterator[Row]:
+    tuned, sft = snapshot(SMOLLM), _peer()
+    ours, theirs = typical(
+        lambda: process([*INSPECTOR, "scan", tuned]), lambda: process([sft, "stat", tuned / "model.safetensors"])
+    )
+    ratio = ours.seconds / theirs.seconds
+    measured = f"{ratio:.2f} of `sft stat` ({ours.seconds:.2f} s, {theirs.seconds:.2f} s); {ours.mebibytes:.0f} MiB"
+    yield Row("Scan SmolLM2-135M", measured, "0.4; 400 MiB", ratio <= 0.4 and ours.mebibytes <= 400)
+    large = process([*INSPECTOR, "scan", _tenfold(tuned, folder)])
+    yield Row(
+        "Scan ten times that", f"{large.seconds:.2f} s; {large.mebibytes:.0f} MiB", "400 MiB", large.mebibytes <= 400
+    )

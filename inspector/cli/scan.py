@@ -1,0 +1,49 @@
+"""The verb `scan`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from inspector import budget as budgets
+from inspector import health, reports, words
+from inspector.cli.console import (
+    Budget,
+    Force,
+    Json,
+    Pattern,
+    Raw,
+    Source,
+    open_checkpoint,
+    running,
+    say,
+    say_json,
+    warn,
+)
+from inspector.render import health as rendering
+
+Output = Annotated[Path | None, typer.Option("--output", "-o", help="Also write a .html, .json or .csv report.")]
+
+
+def scan(
+    source: Source,
+    pattern: Pattern = None,
+    budget: Budget = None,
+    output: Output = None,
+    raw: Raw = False,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Read every tensor once and say what is wrong. Exits with 1 if there is an error."""
+    limit = budgets.parse(budget)
+    if output:
+        reports.check_destination(output := output.expanduser(), reports.RESULT_SUFFIXES, force)
+    with running() as job:
+        result = health.scan(open_checkpoint(source, job, raw), pattern, limit, announce=lambda line: warn([line]))
+    if as_json:
+        say_json(result.source, job, rendering.document(result))
+    else:
+        say([*repr(result).split("\n"), f"Read {words.size(result.bytes_read)} from {result.source}"])
+    if output:
+        warn([f"Wrote {reports.of_scan(result).write(output, force=force)}"])
+    raise typer.Exit(1 if result.count("error") else 0)

@@ -1,0 +1,38 @@
+"""Findings in the order and grouping that people want them in."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from inspector import names
+from inspector.manifest import Finding
+
+SEVERITIES = ("error", "warning", "note")
+
+
+def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    unique = list(dict.fromkeys(findings))
+    checks = {check: place for place, check in enumerate(dict.fromkeys(finding.check for finding in unique))}
+    return tuple(
+        sorted(
+            unique,
+            key=lambda each: (
+                SEVERITIES.index(each.severity),
+                checks[each.check],
+                names.natural_key(each.tensor or ""),
+            ),
+        )
+    )
+
+
+def folded(findings: Iterable[Finding]) -> list[tuple[Finding, str]]:
+    """One line for the same finding in many layers: the first of them, and a sentence on the others."""
+    groups = defaultdict(list)
+    for finding in findings:
+        groups[
+            finding.check, finding.severity, names.family_of(finding.tensor) if finding.tensor else finding.message
+        ].append(finding)
+    lines = []
+    for first, *others in groups.values():
+        label = names.Family("", [other.tensor or "" for other in others]).label if others else ""
+        lines.append((first, f"The same in {len(others):,} more: {label}." if others else ""))
+    return lines

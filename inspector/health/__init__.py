@@ -1,0 +1,148 @@
+"""Scan a whole model: stream every tensor once, keep none, and say what is wrong."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+
+from inspector import anatomy, budget, names, words
+from inspector.checkpoint import Checkpoint, TensorList
+from inspector.errors import CancelledError, InspectorError, NetworkError, RateLimitError, TensorNotFoundError
+from inspector.findings import worst_first
+from inspector.health import vocabulary
+from inspector.health.checks import CHECKS
+from inspector.health.evidence import Evidence
+from inspector.health.profile import Profile
+from inspector.health.result import Scan, ScannedTensor
+from inspector.health.sweep import sweep
+from inspector.manifest import Finding
+from inspector.tensor import Tensor
+
+_OUTAGE = 24
+"""This many network failures in a row are an outage, not so many damaged tensors."""
+
+
+def scan(
+    checkpoint: Checkpoint,
+    pattern: str | None = None,
+    limit: int | None = None,
+    announce: Callable[[str], None] | None = None,
+) -> Scan:
+    """`limit` covers everything that the checkpoint's job has read and will read."""
+    *_, result = Scanner(checkpoint, pattern, limit).run(announce=announce)
+    return result
+
+
+class Scanner:
+    """Reads the headers when made, so that the cost is known before `run`."""
+
+    def __init__(self, checkpoint: Checkpoint, pattern: str | None = None, limit: int | None = None) -> None:
+        self._checkpoint, self._pattern, self._job = checkpoint, pattern or None, checkpoint.job
+        self._listing: TensorList = checkpoint.surviving_listing()
+        self._config = anatomy.settings(checkpoint)
+        self._infos = {info.name: info for info in self._listing.tensors}
+        self._chosen = names.matching(self._infos, pattern)
+        if pattern and not self._chosen:
+            raise TensorNotFoundError(f"No tensor of {checkpoint.title} matches `{pattern}`. List the names with `ls`.")
+        self._available = None if limit is None else budget.left_after_headers(limit, self._job.bytes_read)
+        self._profiles: dict[str, Profile] = {}
+        self._failures: list[Finding] = []
+        self._vocabulary = cache(partial(vocabulary.load, checkpoint))
+
+    def run(self, live: bool = False, announce: Callable[[str], None] | None = None) -> Iterator[Scan]:
+        """Yields the result; with `live`, also partial results as they grow."""
+        job, remote = self._job, self._checkpoint.catalog.is_remote
+        with job.limited(self._available):
+            plan = self._plan(remote)
+            cost = round(sum(tensor.nbytes * share for tensor, share in plan))
+            label = f"Scanning {words.size(cost)} of {words.plural(len(plan), 'tensor')}"
+            label += f"; {len(self._profiles):,} more are cached" if self._profiles else ""
+            if announce:
+                announce(label)
+            due, failures_in_a_row = time.monotonic() + 0.5, 0
+            with job.phase(label, cost):
+                for name, outcome in sweep(plan, job, self._checkpoint.link.workers, remote):
+                    failures_in_a_row = failures_in_a_row + 1 if isinstance(outcome, NetworkError) else 0
+                    self._record(name, outcome, failures_in_a_row)
+                    if live and (started := time.monotonic()) > due:
+                        yield self.result(finished=False)
+                        due = time.monotonic() + max(1, 8 * (time.monotonic() - started))
+            yield self.result(finished=True)
+
+    def _plan(self, remote: bool) -> list[tuple[Tensor, float]]:
+        todo = []
+        for name in self._chosen:
+            if not self._infos[name].problem:
+                tensor = self._checkpoint[name]
+                if remote and (cached := tensor.cache_slot("profile").get()):
+                    self._profiles[name] = Profile.from_bytes(cached)
+                else:
+                    todo.append(tensor)
+        if self._available is None:
+            return [(tensor, 1.0) for tensor in todo]
+        shares = budget.shares(
+            [each.nbytes for each in todo], list(map(budget.overhead, todo)), self._available, remote
+        )
+        return [(tensor, share) for tensor, share in zip(todo, shares, strict=True) if share]
+
+    def _record(self, name: str, outcome: Profile | InspectorError | None, failures_in_a_row: int) -> None:
+        if isinstance(outcome, Profile):
+            self._profiles[name] = outcome
+        elif isinstance(outcome, RateLimitError | CancelledError) or (outcome and failures_in_a_row >= _OUTAGE):
+            raise type(outcome)(f"{outcome} The scan will resume where it stopped.")
+        elif outcome:
+            self._failures.append(Finding("unreadable-tensor", "error", name, f"{name} could not be read: {outcome}"))
+
+    def result(self, finished: bool) -> Scan:
+        checkpoint, profiles = self._checkpoint, dict(self._profiles)
+        evidence = Evidence(
+            tensors=self._infos,
+            profiles=profiles,
+            config=self._config,
+            whole=checkpoint.is_whole_model,
+            as_stored=_unbound(self._listing.findings),
+            aliases=frozenset(name for group in checkpoint.catalog.shared_storage() for name in group[1:]),
+            vocabulary=self._vocabulary if not self._job.cancelled else lambda: None,
+        )
+        found = [
+            *self._listing.findings,
+            *self._failures,
+            *(finding for check in CHECKS for finding in check(evidence)),
+        ]
+        if self._pattern:
+            named = set(
+                names.matching(
+                    {finding.tensor for finding in found if finding.tensor} | set(self._chosen), self._pattern
+                )
+            )
+            found = [finding for finding in found if not finding.tensor or finding.tensor in named]
+        infos = [self._infos[name] for name in self._chosen]
+        tensors = tuple(
+            ScannedTensor(
+                info.name,
+                info.shape,
+                info.kind,
+                *((each.stats, each.coverage) if (each := profiles.get(info.name)) else (None, 0.0)),
+            )
+            for info in infos
+        )
+        # The size of an unknown block type is unknown, but it must still count against the coverage.
+        weights = [info.nbytes or (info.numel + 1 if info.problem else 0) for info in infos]
+        total = sum(weights) + checkpoint.catalog.unread_bytes()
+        seen = sum(weight * tensor.coverage for weight, tensor in zip(weights, tensors, strict=True))
+        coverage = seen / total if total else 1.0
+        return Scan(
+            checkpoint.source,
+            self._pattern,
+            tensors,
+            worst_first(found),
+            coverage,
+            total,
+            self._job.bytes_read,
+            finished,
+        )
+
+
+def _unbound(findings: Sequence[Finding]) -> frozenset[str]:
+    return frozenset(
+        each.tensor for each in findings if each.tensor and each.check in ("quantisation", "missing-scale")
+    )

@@ -1,0 +1,183 @@
+"""Tensors and layers that should be there and are not."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+from inspector import anatomy, names, words
+from inspector.health.evidence import Evidence
+from inspector.manifest import Finding, Shape
+
+_LAYER = re.compile(r"(.*?(?:^|\.))(\d{1,6})\.(.+)")
+_ESSENTIAL = re.compile(
+    r"(^|\.)([qkvo]_proj|(gate|up|down)_proj|(input|post_attention)_layernorm|c_(attn|proj|fc)|ln_[12]"
+    r"|attn_(q|k|v|output)|ffn_(gate|up|down|norm))\.weight$"
+)
+_ADVICE = "A loader would fill the gap with random values. Save or convert the model again."
+
+Stack = dict[int, dict[str, Shape]]
+"""For each layer number, the shape of each role."""
+
+
+def _stacks(evidence: Evidence) -> dict[str, Stack]:
+    stacks: dict[str, Stack] = defaultdict(lambda: defaultdict(dict))
+    for name, info in evidence.tensors.items():
+        if (match := _LAYER.fullmatch(name)) and not anatomy.is_buffer(name) and not names.is_auxiliary(name):
+            stacks[match[1]][int(match[2])][match[3]] = info.shape
+    return stacks
+
+
+def missing(evidence: Evidence) -> Iterator[Finding]:
+    if not evidence.whole:
+        return
+    stacks = _stacks(evidence)
+    for prefix, stack in stacks.items():
+        if not evidence.as_stored:
+            yield from _missing_roles(prefix, stack)
+        is_only_stack = len(stacks) == 1 or prefix in ("model.layers.", "blk.")
+        yield from _missing_layers(
+            prefix, stack, anatomy.number(_text_config(evidence), "num_hidden_layers") if is_only_stack else None
+        )
+
+
+def _text_config(evidence: Evidence) -> Mapping[str, object]:
+    """The config, unless it describes several towers, of which a number could mean any."""
+    several = evidence.config.get("is_encoder_decoder") or any(
+        key.endswith("_config") and "quant" not in key and "compress" not in key for key in evidence.config
+    )
+    return {} if several else evidence.config
+
+
+def _missing_roles(prefix: str, stack: Stack) -> Iterator[Finding]:
+    """A layer lacks a tensor if it is a rare, cut-down copy of a kind of layer that is common."""
+    layers_by_roles = defaultdict(list)
+    for layer, shapes in stack.items():
+        layers_by_roles[frozenset(shapes)].append(layer)
+    for roles, layers in layers_by_roles.items():
+        fuller = [(len(others), kind) for kind, others in layers_by_roles.items() if roles < kind]
+        if not fuller or len(layers) > max(len(stack) // 10, 1):
+            continue
+        common, kind = max(fuller, key=lambda each: (each[0], -len(each[1])))
+        model = stack[layers_by_roles[kind][0]]
+        alike = Counter(frozenset(stack[other].items()) for other in layers_by_roles[kind]).most_common(1)[0][1]
+        for layer in layers:
+            at_an_end = layer in (min(stack), max(stack))
+            for role in names.natural_sorted(kind - roles):
+                # First and last layers often go without a norm or a resampler by design.
+                usual = (
+                    alike >= 2
+                    and len(roles) >= 2
+                    and (not at_an_end or (len(model[role]) == 2 and alike >= 3) or role.endswith(".bias"))
+                )
+                if usual or _ESSENTIAL.search(role):
+                    name = f"{prefix}{layer}.{role}"
+                    yield Finding(
+                        "missing-tensor",
+                        "error",
+                        name,
+                        f"{name} is missing, though {words.plural(common, 'other layer')} with the same parts "
+                        f"{'has' if common == 1 else 'have'} it. {_ADVICE}",
+                    )
+
+
+def _missing_layers(prefix: str, stack: Stack, expected: int | None) -> Iterator[Finding]:
+    # A torch Sequential numbers its activations too, so gaps count only between blocks of several modules.
+    if min(len({role.rpartition(".")[0] for role in roles}) for roles in stack.values()) < 3:
+        return
+    expected = expected if expected and expected <= 10 * len(stack) else None
+    absent = sorted(set(range(max(expected or 0, max(stack) + 1))) - stack.keys())
+    if absent and (
+        expected or (len(absent) * 3 <= len(stack) and len({frozenset(roles) for roles in stack.values()}) <= 2)
+    ):
+        said = (
+            f"the config says {expected} layers, and there are {len(stack)}"
+            if expected
+            else "the layers around it are there"
+        )
+        message = f"Layer {names.spans(absent)} is missing ({prefix}{absent[0]}.*): {said}. {_ADVICE}"
+        yield Finding("missing-layer", "error", None, message)
+    elif expected and len(stack) > expected + (1 if len({frozenset(roles) for roles in stack.values()}) > 1 else 0):
+        message = (
+            f"The config says {expected} layers, but {prefix}* has {len(stack)}. "
+            "A loader ignores the rest; check that the config is this model's."
+        )
+        yield Finding("config-mismatch", "warning", None, message)
+
+
+def missing_ends(evidence: Evidence) -> Iterator[Finding]:
+    config, tensors = evidence.config, evidence.tensors
+    if not evidence.whole or evidence.as_stored:
+        return
+    speaks = re.search("CausalLM|LMHead|ConditionalGeneration", str(config.get("architectures")))
+    if (
+        speaks
+        and config.get("tie_word_embeddings") is False
+        and not any(names.HEAD.search(name) or re.search(r"head|cls\.", name) for name in tensors)
+    ):
+        message = (
+            "lm_head.weight is missing, although the config says that the output head is not tied to the embedding. "
+            "A loader would make a random head. Save the head, or set tie_word_embeddings to true."
+        )
+        yield Finding("missing-head", "error", "lm_head.weight", message)
+    if config and "model.layers.0.input_layernorm.weight" in tensors:
+        has_embedding = any(names.EMBEDDING.search(name) or "embed" in name for name in tensors)
+        has_norm = any("norm" in name and not names.counters(name) for name in tensors)
+        tied_head = "lm_head.weight" in tensors and config.get("tie_word_embeddings")
+        for name, present in (
+            ("model.embed_tokens.weight", has_embedding or tied_head),
+            ("model.norm.weight", has_norm),
+        ):
+            if not present:
+                yield Finding("missing-tensor", "error", name, f"{name} is missing. {_ADVICE}")
+
+
+_STANDARD = (
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen2_moe",
+    "qwen3_moe",
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "gemma3",
+)
+_AXES = {
+    r"(self_attn\.q_proj|attn_q)": ("queries", "hidden"),
+    r"(self_attn\.[kv]_proj|attn_[kv])": ("keys", "hidden"),
+    r"(self_attn\.o_proj|attn_output)": ("hidden", "queries"),
+    r"(mlp\.(gate|up)_proj|ffn_(gate|up))": ("inner", "hidden"),
+    r"(mlp\.down_proj|ffn_down)": ("hidden", "inner"),
+    r"((input|post_attention)_layernorm|attn_norm|ffn_norm)": ("hidden",),
+}
+
+
+def shapes(evidence: Evidence) -> Iterator[Finding]:
+    config = _text_config(evidence)
+    hidden, heads = anatomy.number(config, "hidden_size"), anatomy.number(config, "num_attention_heads")
+    sizes = {"hidden": hidden, "vocabulary": anatomy.number(config, "vocab_size")}
+    sizes["embedding"] = None if {"embedding_size", "word_embed_proj_dim"} & config.keys() else hidden
+    patterns: dict[re.Pattern[str], tuple[str, ...]] = {
+        names.EMBEDDING: ("vocabulary", "embedding"),
+        names.HEAD: ("vocabulary", "embedding"),
+    }
+    if hidden and heads and config.get("model_type") in _STANDARD:
+        width = anatomy.number(config, "head_dim") or hidden // heads
+        sizes |= {"queries": heads * width, "inner": anatomy.number(config, "intermediate_size")}
+        sizes["keys"] = (anatomy.number(config, "num_key_value_heads") or heads) * width
+        patterns |= {
+            re.compile(rf"^(model\.layers|layers|blk)\.\d+\.{role}\.weight$"): axes for role, axes in _AXES.items()
+        }
+    for name, info in evidence.tensors.items() if hidden else ():
+        axes = next((axes for pattern, axes in patterns.items() if pattern.search(name)), None)
+        if not axes or not info.numel or name in evidence.as_stored or not anatomy.is_float(info):
+            continue
+        expected = [sizes[axis] or length for axis, length in zip(axes, (*info.shape, 0, 0), strict=False)]
+        if list(info.shape) != expected:
+            message = (
+                f"{name} has shape {words.shape(info.shape)}, but the config implies {words.shape(expected)}. "
+                "Loading will fail: check that the config belongs to these weights."
+            )
+            yield Finding("config-mismatch", "warning", name, message)

@@ -1,0 +1,39 @@
+"""What a check is given. A check is a pure function of this, and reads no tensor."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from inspector import anatomy
+from inspector.health.profile import Profile
+from inspector.health.vocabulary import Vocabulary
+from inspector.manifest import Finding
+from inspector.tensor import TensorInfo
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """`tensors` has every readable header, `profiles` only what was scanned.
+
+    `whole` is false where tensors may be absent by no fault of the model: one shard of many, an adapter, a lost file.
+    `as_stored` names quantised weights whose real values are unknown; `aliases`, further names of the same bytes.
+    """
+
+    tensors: Mapping[str, TensorInfo]
+    profiles: Mapping[str, Profile]
+    config: Mapping[str, Any]
+    whole: bool
+    as_stored: frozenset[str]
+    aliases: frozenset[str]
+    vocabulary: Callable[[], Vocabulary | None]
+
+    def scanned(self) -> Iterator[tuple[TensorInfo, Profile]]:
+        return ((self.tensors[name], profile) for name, profile in self.profiles.items())
+
+    @cached_property
+    def matrices(self) -> list[tuple[TensorInfo, Profile]]:
+        return [(info, profile) for info, profile in self.scanned() if anatomy.is_matrix(info) and profile.stats.finite]
+
+
+Check = Callable[[Evidence], Iterable[Finding]]

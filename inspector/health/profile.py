@@ -1,0 +1,142 @@
+"""All that the checks need to know of one tensor, gathered in the one pass over its bytes."""
+
+import json
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from inspector import anatomy, dtypes, windows
+from inspector.dtypes import Array
+from inspector.manifest import Shape
+from inspector.quant.usage import Usage
+from inspector.stats.result import Stats
+from inspector.stats.summary import Summary
+from inspector.tensor import Tensor
+from inspector.windows import Window
+
+_FAINT = 0.01
+_MOST_ROWS, _MOST_RUNS = 1 << 22, 2000
+_ESTIMATED = ("count", "min", "max", "mean", "std", "nan", "inf", "zeros", "sparsity", "l2", "percentiles", "histogram")
+
+Runs = tuple[tuple[int, int], ...]
+"""Stretches of rows, each from its first row to one past its last."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Rows run along the first axis, or the first two where experts are stacked.
+
+    A faint row is zero or nearly so. With `coverage` under 1, everything is of the sampled windows only.
+    """
+
+    stats: Stats
+    coverage: float = 1.0
+    peak_at: Shape | None = None
+    zero_rows: Runs = ()
+    faint_rows: Runs = ()
+    fingerprint: int = 0
+    usage: Usage | None = None
+    saturation_limit: float = 1.0
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(asdict(self), default=list).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Profile":
+        fields = json.loads(data)
+        return replace(
+            cls(**fields),
+            stats=Stats.from_dict(fields["stats"]),
+            peak_at=None if fields["peak_at"] is None else tuple(fields["peak_at"]),
+            zero_rows=tuple(map(tuple, fields["zero_rows"])),
+            faint_rows=tuple(map(tuple, fields["faint_rows"])),
+            usage=fields["usage"] and Usage.from_dict(fields["usage"]),
+        )
+
+
+@dataclass
+class Piece:
+    """What some windows of a tensor showed."""
+
+    summary: Summary
+    rows: list[tuple[Window, Array]]
+    peak: tuple[float, Shape] | None
+    checksum: int
+
+    def merge(self, other: "Piece") -> None:
+        self.summary.merge(other.summary)
+        self.rows += other.rows
+        self.peak = max(filter(None, (self.peak, other.peak)), default=None)
+        self.checksum ^= other.checksum
+
+
+class Profiler:
+    def __init__(self, tensor: Tensor, planned: Sequence[Window], compiled: bool) -> None:
+        self.tensor, self._counter = tensor.observed()
+        self.planned = planned
+        self.count = sum(map(windows.count_of, planned))
+        self._compiled = compiled
+        self._row_axes = 2 if anatomy.has_stacked_experts(tensor.info) else min(1, max(tensor.ndim - 1, 0))
+        self._row_axes *= math.prod(tensor.shape[: self._row_axes]) <= _MOST_ROWS
+
+    def examine(self, window: Window) -> Piece:
+        chunk = self.tensor.values.read(window, self.tensor.job)
+        summary = Summary.of(chunk, window, self.count, self._compiled)
+        if self.tensor.full.dtype.kind != "float":
+            return Piece(summary, [], None, 0)
+        row_window, sizes = window[: self._row_axes], _magnitudes(chunk)
+        largest = np.asarray(sizes.max(axis=tuple(range(self._row_axes, chunk.ndim))))
+        row = np.unravel_index(largest.argmax(), largest.shape)
+        index = (*row, *np.unravel_index(sizes[row].argmax(), sizes[row].shape))
+        largest = dtypes.to_real(largest.view(chunk.dtype)).astype(np.float64)
+        peak = float(largest[row]), tuple(axis[step] for axis, step in zip(window, index, strict=True))
+        checksum = zlib.crc32(chunk.flat[:256].tobytes())
+        return Piece(summary, [(row_window, largest)], peak if math.isfinite(peak[0]) else None, checksum)
+
+    def finish(self, piece: Piece) -> Profile:
+        tensor, stats = self.tensor, piece.summary.stats()
+        coverage = self.count / tensor.count
+        if coverage < 1:
+            stats = replace(stats, unique=None, approximate=_ESTIMATED)
+        rows = np.full(tensor.shape[: self._row_axes], -1.0)
+        for window, largest in piece.rows:
+            place: Any = (*windows.position(window, windows.whole(rows.shape)), ...)
+            np.maximum(rows[place], largest, out=rows[place])
+        rows = rows.reshape(-1)
+        faint: Runs = ()
+        if anatomy.is_token_table(tensor.info) and len(alive := rows[rows > 0]):
+            faint = _runs((rows >= 0) & (rows <= _FAINT * np.percentile(alive, 75)))
+        profile = Profile(
+            stats,
+            coverage,
+            piece.peak and piece.peak[1],
+            _runs(rows == 0),
+            faint,
+            zlib.crc32(rows.data, piece.checksum),
+        )
+        if not self._counter or not tensor.weight:
+            return profile
+        usage = self._counter.usage(stats.sparsity, tensor.job)
+        # Each scale puts one value at the end of the range by design, and few levels put many there.
+        limit = 0.02 + 3 / math.prod(tensor.weight.core.scale.blocks) + 5 / max(len(usage.codes), 1)
+        return replace(profile, usage=replace(usage, codes=()), saturation_limit=limit)
+
+
+def _magnitudes(chunk: Array) -> Array:
+    """Without its sign bit a float's bits sort as its magnitude does, and NumPy is far quicker on integers."""
+    bits = chunk.view(f"u{chunk.itemsize}")
+    dtype = dtypes.from_numpy(chunk.dtype)
+    assert dtype
+    return np.asarray(bits if dtype.name == "F8_E8M0" else bits & ((1 << (int(dtype.bits) - 1)) - 1))
+
+
+def _runs(mask: Array) -> Runs:
+    if not mask.any():
+        return ()
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+    longest = edges[np.sort(np.argsort(edges[:, 0] - edges[:, 1], kind="stable")[:_MOST_RUNS])]
+    return tuple(map(tuple, longest.tolist()))

@@ -1,0 +1,110 @@
+"""The Health tab: a scan whose results fill in as it runs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import gradio as gr
+
+from inspector import budget, reports, words
+from inspector.errors import CancelledError, InspectorError, UsageError
+from inspector.headline import Headline
+from inspector.health import Scanner
+from inspector.health.result import Scan
+from inspector.job import Job
+from inspector.render import health
+from inspector.render.html import render
+from inspector.web.model_tab import download_buttons, ranked
+from inspector.web.page import BLANK, Page, notice
+from inspector.web.runner import Task, Updates
+from inspector.web.visitor import Opened, Visitor
+
+_VIEWS = ("findings", *health.METRICS)
+
+
+class HealthTab:
+    def __init__(self, page: Page, tab: gr.Tab) -> None:
+        with gr.Row(elem_classes="inline"):
+            pattern = page.search_box("scan-pattern", "All tensors, or a pattern", scale=2)
+            limit = page.search_box("scan-budget", "No budget, or such as 200MB")
+            start = gr.Button("Scan", variant="primary", size="md", scale=0, min_width=90)
+        self._verdict = page.panel("verdict", self._invitation(None))
+        with gr.Column(elem_classes="wi-when"):
+            with gr.Row(elem_classes="inline"):
+                view = gr.Radio(_VIEWS, value=_VIEWS[0], label="Map", container=False, min_width=300)
+                download_buttons(page, reports.RESULT_SUFFIXES, self._report, lambda: self._saved)
+            self._saved = page.panel("health-saved")
+            self._maps = page.panel("health-maps")
+            self._table = page.panel("health-table", key=True)
+        page.on([start.click, pattern.submit, limit.submit], self.scan, [pattern, limit, view])
+        page.on([view.input], self._choose_view, [view])
+        page.actions["health-table"] = lambda visitor, place: self._ranked(self._result(visitor), place)
+        page.when_shown(tab, self._shown)
+        page.resets.append(lambda: {self._verdict: self._invitation(None), self._table: BLANK, self._saved: BLANK})
+
+    def _invitation(self, opened: Opened | None) -> str:
+        if not opened or not isinstance(line := opened.results.get("headline"), Headline):
+            return render(
+                "common", "empty", "No model is open", "Open one above, then scan it for NaN, holes and other damage."
+            )
+        hint = f"A full scan reads {words.size(line.nbytes)} and keeps none of it. With a budget it samples instead."
+        return render("common", "empty", "Is anything wrong with it?", hint)
+
+    def _shown(self, visitor: Visitor) -> Updates:
+        opened = visitor.opened
+        return (
+            {}
+            if opened and ("scan" in opened.results or "scan" in visitor.jobs)
+            else {self._verdict: self._invitation(opened)}
+        )
+
+    def scan(self, visitor: Visitor, pattern: Any, limit: Any, view: Any) -> Task:
+        def work(job: Job) -> Iterator[Updates]:
+            opened = visitor.require_opened()
+            opened.results.pop("scan", None)
+            opened.results["view"] = view
+            yield {
+                self._verdict: render("common", "empty", "Scanning…", "Results appear as they are found."),
+                self._table: BLANK,
+            }
+            scanner = Scanner(
+                opened.checkpoint.using(job).as_stored(False), str(pattern or "").strip(), budget.parse(limit)
+            )
+            for result in scanner.run(live=True):
+                opened.results["scan"] = result
+                yield self._drawn(opened, result)
+
+        return Task("scan", work, lambda error: self._failed(visitor, error))
+
+    def _failed(self, visitor: Visitor, error: InspectorError) -> Updates:
+        partial = visitor.opened and visitor.opened.results.get("scan")
+        if isinstance(error, CancelledError):
+            error = CancelledError("Stopped. Scan again to go on: what was read of a remote model is remembered.")
+        return {
+            self._verdict: notice(error)
+            + (render("health", "verdict", replace(partial, finished=False)) if partial else "")
+        }
+
+    def _drawn(self, opened: Opened, result: Scan) -> Updates:
+        view = opened.results["view"] if opened.results.get("view") in _VIEWS else _VIEWS[0]
+        drawn = {
+            self._verdict: render("health", "verdict", result),
+            self._maps: render("health", "views", result, view),
+        }
+        return drawn | self._ranked(result, ("findings", True, 0) if result.findings else ("name", False, 0))
+
+    def _ranked(self, result: Scan, place: Any) -> Updates:
+        return {self._table: ranked(health.table(result), place, "health", "tensor-link")}
+
+    def _choose_view(self, visitor: Visitor, view: Any) -> Updates:
+        opened = visitor.require_opened()
+        opened.results["view"] = view
+        return {self._maps: self._drawn(opened, self._result(visitor))[self._maps]}
+
+    def _result(self, visitor: Visitor) -> Scan:
+        if not isinstance(result := visitor.require_opened().results.get("scan"), Scan):
+            raise UsageError("There is no scan yet. Press Scan.")
+        return result
+
+    def _report(self, visitor: Visitor, job: Job) -> tuple[str, reports.Report]:
+        return f"{visitor.require_opened().checkpoint.title}__scan", reports.of_scan(self._result(visitor))
