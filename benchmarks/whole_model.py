@@ -41,3 +41,21 @@ def run(folder: Path) -> Iterator[Row]:
     yield Row(
         "Scan ten times that", f"{large.seconds:.2f} s; {large.mebibytes:.0f} MiB", "400 MiB", large.mebibytes <= 400
     )
+
+    base = snapshot("HuggingFaceTB/SmolLM2-135M")
+    files = [model / "model.safetensors" for model in (base, tuned)]
+    ours, theirs = typical(
+        lambda: process([*INSPECTOR, "diff", base, tuned, "--json"], [1]),
+        lambda: process([sft, "diff", "--delta", *files], [0, 1]),
+    )
+    ratio = ours.seconds / theirs.seconds
+    measured = (
+        f"{ratio:.2f} of `sft diff --delta` ({ours.seconds:.2f} s, {theirs.seconds:.2f} s); {ours.mebibytes:.0f} MiB"
+    )
+    yield Row("Compare SmolLM2-135M with Instruct", measured, "0.33; 400 MiB", ratio <= 1 / 3 and ours.mebibytes <= 400)
+    sampled = process(
+        [*INSPECTOR, "diff", "HuggingFaceTB/SmolLM2-135M", SMOLLM, "--budget", "20MB", "--json"], [1]
+    ).json
+    off = abs(sampled["rel_error"] / ours.json["rel_error"] - 1)
+    measured = f"overall error {off:.1%} off the exact one; {sampled['bytes_read'] / 1e6:.1f} MB read"
+    yield Row("The same from the Hub, `--budget 20MB`", measured, "10 %", off <= 0.1)

@@ -1,8 +1,13 @@
 """See what is in a checkpoint, and whether it is right, reading only the bytes that answer the question."""
 
+from collections.abc import Iterable, Mapping
+
 from inspector import budget as _budget
 from inspector import health as _health
 from inspector.checkpoint import Checkpoint
+from inspector.compare import Comparison as _Comparison
+from inspector.compare.naming import parse_renames as _parse_renames
+from inspector.compare.result import Diff
 from inspector.errors import InspectorError
 from inspector.export import save
 from inspector.health.result import Scan
@@ -18,6 +23,7 @@ from inspector.tensor import Tensor
 __version__ = "0.1.0"
 __all__ = [
     "Checkpoint",
+    "Diff",
     "Finding",
     "InspectorError",
     "Job",
@@ -25,6 +31,7 @@ __all__ = [
     "Scan",
     "Stats",
     "Tensor",
+    "diff",
     "info",
     "open",
     "save",
@@ -64,3 +71,18 @@ def scan(
     """Read every tensor once and say what is wrong. With a `budget` such as "200MB", sample instead."""
     limit = _budget.parse(budget)
     return _health.scan(_opened(source, job or Job()), pattern, limit)
+
+
+def diff(
+    a: Checkpoint | SourceLike,
+    b: Checkpoint | SourceLike,
+    pattern: str | None = None,
+    budget: str | int | None = None,
+    *,
+    rename: Mapping[str, str] | Iterable[str] = (),
+    singular_values: int = 0,
+    job: Job | None = None,
+) -> Diff:
+    """Compare two checkpoints on their real values. Errors are relative to `a`."""
+    job, limit, renames = job or Job(), _budget.parse(budget), _parse_renames(rename)
+    return _Comparison(_opened(a, job), _opened(b, job), pattern, limit, renames).run(singular_values)

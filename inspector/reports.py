@@ -8,11 +8,12 @@ from pathlib import Path
 
 from inspector import words
 from inspector.atomic import atomic_write, refuse_existing
+from inspector.compare.result import Diff
 from inspector.errors import OutputError
 from inspector.health.result import Scan
 from inspector.manifest import Table
 from inspector.overview import Overview
-from inspector.render import documents, health, sections, text
+from inspector.render import compare, documents, health, sections, text
 
 OVERVIEW_SUFFIXES = (".html", ".json", ".txt")
 RESULT_SUFFIXES = (".html", ".json", ".csv")
@@ -82,5 +83,16 @@ def of_scan(result: Scan) -> Report:
                 documents.document(result.source, result.bytes_read, health.document(result))
             ),
             ".csv": lambda: _csv(health.table(result)),
+        }
+    )
+
+
+def of_diff(result: Diff) -> Report:
+    sources = {"a": result.a, "b": result.b}
+    return Report(
+        {
+            ".html": lambda: _page("Comparison", f"{result.a} and {result.b}", "compare", result),
+            ".json": lambda: documents.dumps(documents.document(sources, result.bytes_read, compare.document(result))),
+            ".csv": lambda: _csv(compare.table(result)),
         }
     )

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from inspector import __version__
-from inspector.cli import cache, overview, scan, tensors
+from inspector.cli import cache, diff, overview, scan, tensors
 from inspector.cli.console import warn
 from inspector.errors import InspectorError
 
@@ -48,7 +48,7 @@ def build() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for verb in (tensors.ls, tensors.show, tensors.export, overview.info, overview.report, scan.scan, serve):
+    for verb in (tensors.ls, tensors.show, tensors.export, overview.info, overview.report, scan.scan, diff.diff, serve):
         app.command()(verb)
     groups = {"cache": ("See and free the disk space in use.", (cache.info, cache.clear))}
     for name, (summary, verbs) in groups.items():

@@ -40,10 +40,15 @@ class UsageCounter:
     def __init__(self, weight: Weight) -> None:
         self._weight = weight
         self._compiled = math.prod(weight.core.shape) > 1 << 22
-        self._counts = np.zeros(256, np.int64)
+        self._counts = np.zeros(1, np.int64)
         self._low, self._high = math.inf, -math.inf
         self._zero = self._non_finite = False
+        self._squares, self._scales = 0.0, 0
         self._lock = threading.Lock()
+
+    @property
+    def mean_square_scale(self) -> float:
+        return self._squares / max(self._scales, 1)
 
     def __call__(self, codes: Array | None, scales: Array) -> None:
         counts = 0 if codes is None else count_codes(codes.reshape(-1), self._compiled)
@@ -53,8 +58,10 @@ class UsageCounter:
             scales = scales[np.isfinite(scales)]
             low, high = float(scales.min(initial=math.inf)), float(scales.max(initial=-math.inf))
         zero = low <= 0 <= high and not scales.all()
+        squares = float(np.square(scales, dtype=float).sum())
         with self._lock:
-            self._counts += counts
+            self._squares, self._scales = self._squares + squares, self._scales + scales.size
+            self._counts = self._counts + counts
             self._low, self._high = min(self._low, low), max(self._high, high)
             self._zero |= zero
             self._non_finite |= damaged

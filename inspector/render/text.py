@@ -132,7 +132,7 @@ def overview(result: Overview, found: Sequence[Section], most: int | None) -> It
         yield from section(each, most)
 
 
-def section(content: Section, most: int | None = None) -> Iterator[str]:
+def section(content: Section, most: int | None = None, flag: str = "--all") -> Iterator[str]:
     yield content.title
     if isinstance(content, Text):
         lines = content.text.expandtabs().splitlines()
@@ -144,4 +144,4 @@ def section(content: Section, most: int | None = None) -> Iterator[str]:
         right = {place for place, column in enumerate(content.columns) if sections.is_numeric(column)}
         yield from table([list(map(sections.heading, content.columns)), *rows], right, "  ")
     if most and total > most:
-        yield f"  … and {total - most:,} more; --all shows them"
+        yield f"  … and {total - most:,} more; {flag} shows them"

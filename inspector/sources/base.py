@@ -53,6 +53,10 @@ class Source(ABC):
         """The size, if it takes no request to tell."""
         return None
 
+    def digest(self, path: str) -> str | None:
+        """A hash of the content that the server vouches for."""
+        return None
+
     def confined(self, path: str, beside: str) -> bool:
         """Whether `path` really lies in the folder of the file `beside`, once links are followed."""
         return True

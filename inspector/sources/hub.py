@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -34,6 +35,7 @@ class _Repo:
     commit: str
     sizes: Listing
     open_to_all: bool
+    digests: Mapping[str, str | None]
 
 
 def open_hub(address: HubAddress, access: Access, job: Job) -> Source:
@@ -86,7 +88,8 @@ def _describe(client: Client, endpoint: str, address: HubAddress, signed_in: boo
         sizes = {file["rfilename"]: file.get("size") for file in info.get("siblings") or ()}
         if _COMMIT.fullmatch(info["sha"]):
             safe = {path: size for path, size in sizes.items() if sibling("", path) == path}
-            return _Repo(info["sha"], safe, info.get("private") is False and info.get("gated") is False)
+            digests = {file["rfilename"]: (file.get("lfs") or {}).get("sha256") for file in info.get("siblings") or ()}
+            return _Repo(info["sha"], safe, info.get("private") is False and info.get("gated") is False, digests)
     except (AttributeError, KeyError, TypeError):
         pass
     raise NetworkError(f"{endpoint} did not answer as the Hub does. Check HF_ENDPOINT and any proxy.")
@@ -112,6 +115,7 @@ class HubSource(ListedSource):
         super().__init__(repo.sizes)
         self.title, self.target, self.commit = address.repo, address.path, repo.commit
         self.open_to_all = repo.open_to_all
+        self._digests = repo.digests
         self._pin = _Pin(address, repo.commit, access, token)
         job.log(f"Pinned {address.repo} to commit {repo.commit[:7]}: {words.plural(len(repo.sizes), 'file')}")
         if address.path and not self.has(address.path, job) and not self.listing(address.path, deep=True):
@@ -123,6 +127,9 @@ class HubSource(ListedSource):
 
     def address(self, path: str) -> str:
         return hub_cache.pinned_address(replace(self._pin.address, path=path), self._pin.commit)
+
+    def digest(self, path: str) -> str | None:
+        return self._digests.get(path)
 
     def close(self) -> None:
         super().close()

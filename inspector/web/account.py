@@ -46,9 +46,10 @@ class Account:
 
     def sign_out(self, visitor: Visitor) -> Updates:
         """What was opened with the token closes with it."""
-        visitor.close_model()
+        visitor.forget_results()
         visitor.token = visitor.account = None
-        return self._page.cleared() | self.shown(visitor)
+        emptied = {panel: value for reset in self._page.sign_out_resets for panel, value in reset().items()}
+        return self._page.cleared() | emptied | self.shown(visitor)
 
     def _fallback(self, visitor: Visitor) -> str:
         try:

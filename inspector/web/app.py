@@ -6,6 +6,7 @@ from dataclasses import replace
 import gradio as gr
 
 from inspector.web.account import Account
+from inspector.web.compare_tab import FIELDS, CompareTab
 from inspector.web.health_tab import HealthTab
 from inspector.web.overview_tab import OverviewTab
 from inspector.web.page import Page
@@ -37,11 +38,16 @@ def build(settings: Settings) -> gr.Blocks:
                 OverviewTab(page, bar, tab)
             with gr.Tab("Health", id="health") as tab:
                 HealthTab(page, tab)
+            with gr.Tab("Compare", id="compare") as tab:
+                comparing = CompareTab(page, tab)
             with gr.Tab("Storage", id="storage") as tab:
                 StorageTab(page, tab)
         page.build_dock()
 
         def arrive(visitor: Visitor, link: Mapping[str, str]) -> Task | Updates:
+            if link.get("a") and link.get("b"):
+                return comparing.follow(visitor, [link.get(name, "") for name in FIELDS])
+
             def follow() -> Task | Updates:
                 return tensors.select(visitor, link["tensor"], link.get("slice", "")) if link.get("tensor") else {}
 

@@ -20,6 +20,7 @@ from inspector.web.runner import Task, Updates
 from inspector.web.visitor import Visitor, Visitors
 
 BLANK = '<i class="wi-blank"></i>'
+_COPY_LINK = "() => { navigator.clipboard?.writeText(location.href) ?? prompt('Link to this view', location.href) }"
 Handler = Callable[..., Task | Updates]
 """Takes the visitor and the values of its inputs. Slow work is returned as a task."""
 Component = TypeVar("Component")
@@ -50,6 +51,7 @@ class Page:
         """What a `data-action` in any panel does; it is given the visitor and the `data-value`."""
         self.resets: list[Callable[[], Updates]] = []
         """Each tab's way back to its empty state, for when another model opens."""
+        self.sign_out_resets: list[Callable[[], Updates]] = []
         self.on_rest: Callable[[Visitor], Updates] = lambda visitor: {}
         self._outputs: list[Any] = []
         self._panels: list[gr.HTML] = []
@@ -94,6 +96,9 @@ class Page:
     def search_box(self, name: str, hint: str, **options: Any) -> gr.Textbox:
         box = gr.Textbox(label=hint, placeholder=hint, container=False, max_lines=1, elem_id=name, **options)
         return self.output(box)
+
+    def copy_link_button(self) -> None:
+        gr.Button("Copy link", size="md", scale=0, min_width=100).click(None, js=_COPY_LINK, api_visibility="private")
 
     def cleared(self) -> Updates:
         return {component: value for reset in self.resets for component, value in reset().items()}

@@ -23,7 +23,6 @@ from inspector.web.visitor import Opened, Visitor
 
 _ASK_FIRST_BYTES = 300_000_000
 _REAL, _STORED = "Real values", "As stored"
-_COPY_LINK = "() => { navigator.clipboard?.writeText(location.href) ?? prompt('Link to this view', location.href) }"
 
 
 class TensorsTab:
@@ -78,9 +77,7 @@ class TensorsTab:
                     variant: Any = "primary" if suffix == ".pt" else "secondary"
                     button = gr.Button(label, variant=variant, size="md", scale=0, min_width=20 + 9 * len(label))
                     page.on([button.click], partial(self._download, suffix))
-                gr.Button("Copy link", size="md", scale=0, min_width=100).click(
-                    None, js=_COPY_LINK, api_visibility="private"
-                )
+                page.copy_link_button()
             self._saved = page.panel("saved")
             self._stats = page.panel("stats", key=True)
             self._values = page.panel("values")

@@ -21,6 +21,7 @@ from inspector.web.settings import Settings
 
 _IDLE_SECONDS = 4 * 3600
 _LOG_LINES = 200
+_LANES_OF_THEIR_OWN = ("compare", "pair", "trace")
 
 
 @dataclass(eq=False)
@@ -52,6 +53,8 @@ class Visitor:
         self.token: str | None = None
         self.account: str | None = None
         self.opened: Opened | None = None
+        self.results: dict[str, Any] = {}
+        """Results that belong to no one open model."""
         self.whole_shards = False
         self.report_stats = False
         self.tab: Callable[[Visitor], Any] | None = None
@@ -79,21 +82,27 @@ class Visitor:
     def note(self, line: str) -> None:
         self.log.append(f"{time.strftime('%H:%M:%S')}  {line}")
 
-    def stop(self, keep: Job | None = None) -> None:
+    def stop(self) -> None:
         for job in list(self.jobs.values()):
-            if job is not keep:
-                job.cancel()
+            job.cancel()
 
     def close_model(self, keep: Job | None = None) -> None:
         """End every job on the open model, and let none of them draw on the page again."""
-        self.stop(keep)
-        self.jobs = {lane: job for lane, job in list(self.jobs.items()) if job is keep}
+        for lane, job in list(self.jobs.items()):
+            if job is not keep and lane not in _LANES_OF_THEIR_OWN:
+                self.jobs.pop(lane, job).cancel()
         opened, self.opened = self.opened, None
         if opened:
             opened.checkpoint.close()
 
-    def leave(self) -> None:
+    def forget_results(self) -> None:
+        self.stop()
         self.close_model()
+        self.jobs.clear()
+        self.results.clear()
+
+    def leave(self) -> None:
+        self.forget_results()
         self.token = self.account = None
         self.uploads.clear()
         if self.settings.public:

@@ -21,6 +21,12 @@ function follow(query) {
   if (window.parent !== window) window.parent.postMessage({ queryString: url.search }, "https://huggingface.co");
 }
 
+// Gradio keeps a hidden copy of each tab for measuring, and moves tabs that do not fit into a menu.
+function showTab(label) {
+  const tabs = [...document.querySelectorAll(".tab-wrapper button")].filter((tab) => !tab.closest(".visually-hidden"));
+  tabs.find((tab) => tab.textContent.trim() === label)?.click();
+}
+
 let handled = null;
 watch("value", () => {
   const effect = JSON.parse(props.value || "{}");
@@ -28,7 +34,7 @@ watch("value", () => {
   handled = effect.id;
   if (effect.download) download(effect.download, effect.name);
   if (effect.copy !== undefined) copy(effect.copy);
-  if (effect.tab) [...document.querySelectorAll(".tab-wrapper button")].findLast((tab) => tab.textContent.trim() === effect.tab && !tab.closest(".visually-hidden"))?.click();
+  if (effect.tab) showTab(effect.tab);
   if (effect.query) follow(effect.query);
   if (effect.reveal) document.getElementById(effect.reveal)?.scrollIntoView({ block: "nearest", behavior: "smooth" });
 });

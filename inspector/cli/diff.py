@@ -1,0 +1,63 @@
+"""The verb `diff`."""
+
+from typing import Annotated
+
+import typer
+
+from inspector import budget as budgets
+from inspector import reports
+from inspector.cli.console import (
+    Budget,
+    Force,
+    Json,
+    Pattern,
+    Raw,
+    Source,
+    open_checkpoint,
+    running,
+    say,
+    say_json,
+    warn,
+)
+from inspector.cli.scan import Output
+from inspector.compare import Comparison
+from inspector.compare.lineage import suggested_base
+from inspector.compare.naming import parse_renames
+from inspector.errors import UsageError
+from inspector.render import compare as rendering
+
+
+def diff(
+    a: Source,
+    b: Annotated[str | None, typer.Argument(help="The conversion or fine-tune; errors are relative to A.")] = None,
+    pattern: Pattern = None,
+    budget: Budget = None,
+    rename: Annotated[list[str] | None, typer.Option(metavar="OLD=NEW", help="Replace text in names first.")] = None,
+    singular_values: Annotated[
+        int, typer.Option(min=0, max=256, help="This many, for the ten most changed deltas.")
+    ] = 0,
+    output: Output = None,
+    raw: Raw = False,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Compare two checkpoints on their real values. Exits with 1 if they differ by more than rounding."""
+    limit, renames = budgets.parse(budget), parse_renames(rename or ())
+    if output:
+        reports.check_destination(output := output.expanduser(), reports.RESULT_SUFFIXES, force)
+    with running() as job:
+        first = open_checkpoint(a, job, raw)
+        if b is None:
+            base = suggested_base(first)
+            raise UsageError(
+                "Name two checkpoints." + (f" This one's base is {base}: try `diff {base} {a}`." if base else "")
+            )
+        comparison = Comparison(first, open_checkpoint(b, job, raw), pattern, limit, renames)
+        result = comparison.run(singular_values, announce=lambda line: warn([line]))
+    if as_json:
+        say_json({"a": result.a, "b": result.b}, job, rendering.document(result))
+    else:
+        say(rendering.lines(result))
+    if output:
+        warn([f"Wrote {reports.of_diff(result).write(output, force=force)}"])
+    raise typer.Exit(1 if result.differs else 0)

@@ -1,0 +1,87 @@
+"""Keys under which the same tensor has the same name in both checkpoints."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from inspector.errors import UsageError
+
+_ANYWHERE = re.compile(r"(^|(?<=\.))(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.")
+_WRAPPERS = re.compile(r"^((module|state_dict|model_state_dict|model|base_model)\.)+")
+_NATIVE = re.compile(r"layers\.\d+\.attention\.wq\.weight$")
+_RENAMED_ENDINGS = {".gamma": ".weight", ".beta": ".bias"}
+
+
+def parse_renames(rules: Iterable[str] | Mapping[str, str]) -> list[tuple[str, str]]:
+    pairs = list(rules.items()) if isinstance(rules, Mapping) else [rule.split("=", 1) for rule in rules]
+    if bad := [pair for pair in pairs if len(pair) != 2]:
+        raise UsageError(f"Cannot read the rename `{bad[0][0]}`. Write it as OLD=NEW.")
+    return [(old, new) for old, new in pairs]
+
+
+def renamed(a: Collection[str], b: Collection[str], rules: Sequence[tuple[str, str]]) -> list[dict[str, str]]:
+    """For each side, its names' new names. A rule applies to the side where it pairs more, A if that is even."""
+    sides = [{name: name for name in a}, {name: name for name in b}]
+    for old, new in rules:
+        tried = [{name: key.replace(old, new) if old else new + key for name, key in side.items()} for side in sides]
+        usable = [n for n in (0, 1) if tried[n] != sides[n] and len(set(tried[n].values())) == len(tried[n])]
+        if not usable:
+            raise UsageError(
+                f"The rename {old}={new} changes no name, or gives two tensors one name. Check it with `ls`."
+            )
+        best = max(usable, key=lambda n: len({*map(plain, tried[n].values())} & {*map(plain, sides[1 - n].values())}))
+        sides[best] = tried[best]
+    return sides
+
+
+def plain(name: str) -> str:
+    """Without what wrappers add, and with one spelling for what has two."""
+    name = _WRAPPERS.sub("", _ANYWHERE.sub("", name)).replace(".block_sparse_moe.", ".mlp.")
+    stem, dot, last = name.rpartition(".")
+    return stem + _RENAMED_ENDINGS.get(dot + last, dot + last)
+
+
+def without(prefix: str, name: str) -> str:
+    return plain(name.removeprefix(prefix))
+
+
+def extra_prefix(longer: Collection[str], shorter: Collection[str]) -> tuple[int, str]:
+    """The prefix, such as `bert.`, whose removal from `longer` pairs most names, and how many that is."""
+    votes: Counter[str] = Counter()
+    for name in longer:
+        parts = name.split(".")
+        for length in range(1, min(len(parts), 4)):
+            if parts[length - 1].isdigit():
+                break
+            if plain(".".join(parts[length:])) in shorter:
+                votes[".".join(parts[:length]) + "."] += 1
+    return max(
+        ((count, prefix) for prefix, count in votes.items()), key=lambda vote: (vote[0], -len(vote[1])), default=(0, "")
+    )
+
+
+def is_native(names: Iterable[str]) -> bool:
+    """Meta's and Mistral's own names, whose Q and K are in GGUF's order."""
+    return any(map(_NATIVE.search, names))
+
+
+def gguf_namer(architecture: str, layers: int) -> Callable[[str], str | None]:
+    import gguf
+
+    known: dict[str, Any] = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
+    table = gguf.get_tensor_name_map(known.get(architecture, gguf.MODEL_ARCH.LLAMA), min(layers, 1024))
+
+    def translate(name: str) -> str | None:
+        bare = plain(name.replace("language_model.", ""))
+        for candidate in (
+            f"model.{bare}",
+            bare,
+            f"model.{bare}".replace(".mlp.", ".block_sparse_moe."),
+            bare.partition(".")[2],
+        ):
+            if found := table.get_name(candidate, try_suffixes=(".weight", ".bias")):
+                return str(found)
+        return None
+
+    return translate

@@ -1,0 +1,110 @@
+"""A comparison as tables, as text and as JSON."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from inspector import names, words
+from inspector.compare.result import Diff, Pair
+from inspector.manifest import Table
+from inspector.render import text
+from inspector.render.documents import Document, plain
+
+_METRICS = ("rel_error", "cosine", "max_abs", "rmse", "changed", "coverage")
+_MOST_CHANGED = 10
+
+
+def tone(result: Diff) -> str:
+    if any(finding.severity == "error" for finding in result.findings):
+        return "error"
+    return "warning" if result.differs else "good" if result.coverage == 1 else "note"
+
+
+def _error(pair: Pair) -> float:
+    return math.inf if pair.verdict == "broken" and pair.cause in ("shape", "non-finite") else pair.rel_error or 0
+
+
+def errors(result: Diff) -> dict[str, float]:
+    """By A's names; of the parts of one tensor, the worst."""
+    return {
+        pair.a: math.inf if pair.rel_error is None else _error(pair)
+        for pair in sorted(result.pairs, key=_error)
+        if pair.verdict
+    }
+
+
+def table(result: Diff) -> Table:
+    rows = [
+        (
+            pair.a,
+            pair.b,
+            pair.part,
+            pair.verdict or "not read",
+            pair.cause,
+            *(getattr(pair, name) for name in _METRICS),
+            pair.transform,
+        )
+        for pair in result.pairs
+    ]
+    rows += [(name, None, None, "only in A", *[None] * 8) for name in result.only_a]
+    rows += [("", name, None, "only in B", *[None] * 8) for name in result.only_b]
+    return Table("pairs", "Pairs", ("a", "b", "part", "verdict", "cause", *_METRICS, "transform"), rows)
+
+
+def extras(result: Diff) -> list[Table]:
+    """The tables that have something to say besides the pairs."""
+    frozen = names.families(pair.a for pair in result.pairs if pair.verdict == "identical" and pair.coverage == 1)
+    transforms = Counter(step for pair in result.pairs for step in (pair.transform or "").split("; ") if step)
+    is_tuned = any(pair.verdict == "changed" for pair in result.pairs)
+    tables = [
+        Table("transforms", "Known transforms, undone", ("transform", "count"), transforms.most_common()),
+        Table(
+            "frozen",
+            "Frozen tensors",
+            ("name", "count"),
+            [(each.label, len(each.members)) for each in frozen] * is_tuned,
+        ),
+        Table(
+            "singular",
+            "Leading singular values of the delta",
+            ("name", "values"),
+            [(p.label, p.singular_values) for p in result.pairs if p.singular_values],
+        ),
+        Table(
+            "config", "Config differences", ("key", "a", "b"), [(each.key, each.a, each.b) for each in result.config]
+        ),
+    ]
+    return [each for each in tables if each.rows]
+
+
+def lines(result: Diff) -> Iterator[str]:
+    yield from repr(result).split("\n")
+    worst: Sequence[Pair] = sorted((pair for pair in result.pairs if pair.rel_error), key=lambda pair: -_error(pair))
+    rows = [
+        (pair.label, pair.verdict, pair.rel_error, pair.cosine, pair.max_abs, pair.dtype_b)
+        for pair in worst[:_MOST_CHANGED]
+    ]
+    ranked = Table(
+        "worst", "Largest differences", ("name", "verdict", "rel_error", "cosine", "max_abs", "B's type"), rows
+    )
+    for each in [ranked] * bool(rows) + extras(result):
+        yield ""
+        yield from text.section(each, 40, "--json")
+    yield ""
+    yield f"Read {words.size(result.bytes_read)} from A = {result.a} and B = {result.b}"
+
+
+def document(result: Diff) -> Document:
+    fields = (
+        "verdict",
+        "differs",
+        "rel_error",
+        "coverage",
+        "findings",
+        "only_a",
+        "only_b",
+        "expected",
+        "config",
+        "pairs",
+    )
+    return {name: plain(getattr(result, name)) for name in fields}
