@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from inspector import budget as _budget
 from inspector import health as _health
+from inspector import trace as _trace
 from inspector.checkpoint import Checkpoint
 from inspector.compare import Comparison as _Comparison
 from inspector.compare.naming import parse_renames as _parse_renames
@@ -19,6 +20,8 @@ from inspector.sources import SourceLike
 from inspector.sources.access import Access
 from inspector.stats.result import Stats
 from inspector.tensor import Tensor
+from inspector.trace import TraceDiff
+from inspector.trace.recorder import Recorder as record
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,9 +34,12 @@ __all__ = [
     "Scan",
     "Stats",
     "Tensor",
+    "TraceDiff",
+    "compare_traces",
     "diff",
     "info",
     "open",
+    "record",
     "save",
     "scan",
 ]
@@ -86,3 +92,8 @@ def diff(
     """Compare two checkpoints on their real values. Errors are relative to `a`."""
     job, limit, renames = job or Job(), _budget.parse(budget), _parse_renames(rename)
     return _Comparison(_opened(a, job), _opened(b, job), pattern, limit, renames).run(singular_values)
+
+
+def compare_traces(a: SourceLike, b: SourceLike, *, tolerance: float | None = None) -> TraceDiff:
+    """Name the first step at which two runs differ. Each is a recorded folder, a llama-debug folder or a log."""
+    return _trace.compare(a, b, Access(), Job(), tolerance)

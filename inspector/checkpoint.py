@@ -180,13 +180,33 @@ class Checkpoint(Mapping[str, Tensor]):
                 )
             name, caveat = group.roles["codes"] if bound.finding else name, bound.finding
         if not (entry := catalog.entry(name, self.job)):
-            raise self._not_found(name)
+            if not isinstance(name, str) or not (stored := self._stored_as(name)):
+                raise self._not_found(name)
+            tensor = self[stored]
+            return replace(
+                tensor, caveat=tensor.caveat or Finding("alias", "note", stored, f"{name} is stored as {stored}.")
+            )
         if not self.raw and not caveat:
             caveat = self.binder.caveat(entry, self.job)
         file = catalog.source.file(entry.file)
         return Tensor(
             _describe(entry), catalog.values(entry), (entry,), (file,), catalog.cache, self.job, caveat=caveat
         )
+
+    def _stored_as(self, name: str) -> str | None:
+        """The stored tensor that transformers would load under `name`: a tied head, another prefix, an old spelling."""
+        if name in self.names:
+            return None
+        if names.HEAD.search(name) and name != "output.weight":
+            embedding, head = self.embedding_and_head()
+            if not head and self.config.get("tie_word_embeddings", bool(self.config)):
+                return embedding
+        prefixes = ("model.", "transformer.", f"{self.config.get('model_type')}.")
+        spellings = [name, name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")]
+        spellings += [
+            form for each in spellings for prefix in prefixes for form in (prefix + each, each.removeprefix(prefix))
+        ]
+        return next((each for each in spellings if each in self.names), None)
 
     def _not_found(self, name: object) -> TensorNotFoundError:
         if name in self.names:

@@ -15,7 +15,9 @@ from inspector.sources.base import Listing, Source
 _WEIGHTS = re.compile(r"\.(safetensors|sft|gguf|bin|pt|pth|ckpt|pt2|jit|onnx|npy|npz)$", re.IGNORECASE)
 _INDEX = re.compile(r"(?P<stem>.+)\.(?P<kind>safetensors|bin)(?:\.(?P<old>[^.]+))?\.index(?:\.(?P<new>[^.]+))?\.json")
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{3,6})-of-(?P<total>\d{3,6})(?P<tail>\..+)")
-_TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|rng_state|scaler|random_states)[\w.-]*")
+_TRAINING_STATE = re.compile(
+    r"(training_args|optimizer|scheduler|rng_state|scaler|random_states|pytorch-.*\.bin|llamacpp-.*\.bin)[\w.-]*"
+)
 _LOADED_BY_DEFAULT = (
     "model.safetensors",
     "pytorch_model.bin",

@@ -73,7 +73,7 @@ class Tensor:
     weight: Weight | None = None
     parts: tuple[TensorInfo, ...] = ()
     caveat: Finding | None = None
-    """Why a quantised weight has its stored values here instead of its real ones."""
+    """Why this is not quite what was asked for: stored values for real ones, or a tensor under another name."""
 
     @property
     def name(self) -> str:

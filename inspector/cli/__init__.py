@@ -4,13 +4,13 @@ import gc
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
 
 from inspector import __version__
-from inspector.cli import cache, diff, overview, scan, tensors
+from inspector.cli import cache, diff, overview, scan, tensors, trace
 from inspector.cli.console import warn
 from inspector.errors import InspectorError
 
@@ -50,7 +50,10 @@ def build() -> typer.Typer:
     )
     for verb in (tensors.ls, tensors.show, tensors.export, overview.info, overview.report, scan.scan, diff.diff, serve):
         app.command()(verb)
-    groups = {"cache": ("See and free the disk space in use.", (cache.info, cache.clear))}
+    groups: dict[str, tuple[str, Sequence[Callable[..., None]]]] = {
+        "trace": ("Find the first layer at which a port differs from PyTorch.", (trace.record, trace.compare)),
+        "cache": ("See and free the disk space in use.", (cache.info, cache.clear)),
+    }
     for name, (summary, verbs) in groups.items():
         group = typer.Typer(help=summary, no_args_is_help=True)
         for member in verbs:

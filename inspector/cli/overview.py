@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from inspector import overview, publish, reports
+from inspector import expected, overview, publish, reports
 from inspector.cli.console import Force, Json, Raw, Source, open_checkpoint, running, say, say_json
 from inspector.errors import UsageError
 from inspector.export import file_name
@@ -18,16 +18,24 @@ _ROWS_ON_A_TERMINAL = 60
 def info(
     source: Source,
     everything: Annotated[bool, typer.Option("--all", help="Do not shorten long tables and texts.")] = False,
+    transformers: Annotated[
+        bool, typer.Option("--transformers", help="Hold the names against transformers' model.")
+    ] = False,
     raw: Raw = False,
     as_json: Json = False,
 ) -> None:
     """Explain a checkpoint's structure: files, metadata, modules, and what its format adds."""
     with running() as job:
-        result = overview.overview(open_checkpoint(source, job, raw))
+        checkpoint = open_checkpoint(source, job, raw)
+        result = overview.overview(checkpoint)
+        names = expected.check(checkpoint) if transformers else None
     if as_json:
-        say_json(result.source, job, documents.overview(result))
+        say_json(
+            result.source, job, documents.overview(result) | ({"transformers": documents.plain(names)} if names else {})
+        )
     else:
-        say(text.overview(result, sections.of_overview(result), None if everything else _ROWS_ON_A_TERMINAL))
+        found = sections.of_overview(result) + ([sections.of_expectation(names)] if names else [])
+        say(text.overview(result, found, None if everything else _ROWS_ON_A_TERMINAL))
 
 
 def report(

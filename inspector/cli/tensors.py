@@ -1,7 +1,7 @@
 """The verbs `ls`, `show` and `export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -9,7 +9,7 @@ from inspector import detail, words
 from inspector import export as exporting
 from inspector.cli.console import Force, Json, Pattern, Raw, Source, open_checkpoint, running, say, say_json, warn
 from inspector.names import is_glob
-from inspector.render import documents, text
+from inspector.render import documents, ggml, text
 
 Slice = Annotated[str, typer.Option("--slice", help='A part of the tensor in NumPy syntax, such as "0:4, 8:".')]
 WholeShard = Annotated[
@@ -34,6 +34,9 @@ def show(
     tensor: Annotated[str, typer.Argument(help="The tensor's name.")],
     part: Slice = "",
     raw: Raw = False,
+    style: Annotated[
+        Literal["plain", "ggml"], typer.Option(help="ggml prints as llama.cpp's debug callback.")
+    ] = "plain",
     whole_shard: WholeShard = False,
     as_json: Json = False,
 ) -> None:
@@ -44,8 +47,12 @@ def show(
         if whole_shard:
             checkpoint.keep_offline(chosen)
         result = detail.describe(chosen)
+        printed = list(ggml.of_tensor(chosen, result.stats)) if style == "ggml" else []
     if as_json:
         say_json(checkpoint.source, job, documents.detail(result))
+    elif printed:
+        warn(text.findings([chosen.caveat] if chosen.caveat else []))
+        say(printed)
     else:
         say([*text.detail(result), "", f"Read {words.size(job.bytes_read)} from {checkpoint.source}"])
 

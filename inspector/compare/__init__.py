@@ -237,6 +237,11 @@ def _pair(match: Match, verdict: Verdict | None, sums: Sums | None = None) -> Pa
     if sums is None:
         return pair
     count = max(sums.count, 1)
+    pair = replace(
+        pair, changed=min((sums.changed + sums.unlike) / count, 1.0), coverage=sums.count / a.count if a.count else 1.0
+    )
+    if sums.unlike:
+        return replace(pair, max_abs_at=sums.unlike_at)
     return replace(
         pair,
         rel_error=sums.rel_error,
@@ -244,8 +249,6 @@ def _pair(match: Match, verdict: Verdict | None, sums: Sums | None = None) -> Pa
         max_abs=sums.max_abs,
         max_abs_at=sums.max_at,
         rmse=math.sqrt(sums.dd / count),
-        changed=min((sums.changed + sums.unlike) / count, 1.0),
-        coverage=sums.count / a.count if a.count else 1.0,
     )
 
 

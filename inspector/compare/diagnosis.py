@@ -68,7 +68,10 @@ def of_values(match: Match, sums: Sums, job: Job) -> Cause | None:
     if cause := _by_a_constant(match, sums):
         return cause
     whole = sums.count == match.a.count
-    allowed = rounding.tolerance(match, sums.aa, sums.count)
+    moved_exactly = match.a.tensor.dtype == match.b.tensor.dtype and not any(
+        map(rounding.is_quantised, (match.a, match.b))
+    )
+    allowed = 1e-9 if moved_exactly else rounding.tolerance(match, sums.aa, sums.count)
     # Moving values about keeps their norm, which rules it out for nearly every pair without another read.
     if not sums.aa or (abs(math.sqrt(sums.bb / sums.aa) - 1) > allowed if whole else sums.rel_error < 0.5):
         return None

@@ -13,6 +13,7 @@ from inspector.windows import Window, unravel
 
 _COLUMNS = ("aa", "bb", "ab", "d", "dd", "changed", "beyond")
 _AA, _DD, _WIDEST = _COLUMNS.index("aa"), _COLUMNS.index("dd"), len(_COLUMNS)
+_BF16 = dtypes.DTYPES["BF16"].numpy
 _BLOCK_VALUES = 1 << 16
 
 
@@ -74,7 +75,12 @@ def measure(a: Array, b: Array, window: Window, slack: tuple[float, float], comp
     inexact = int(np.count_nonzero(a != b)) if same_bits else None
     width = 2 if "c" in (a.dtype.kind, b.dtype.kind) else 1
     a, b = (
-        np.ascontiguousarray(each, np.complex128).view(float) if width == 2 else dtypes.to_real(each) for each in (a, b)
+        np.ascontiguousarray(each, np.complex128).view(float)
+        if width == 2
+        else each
+        if each.dtype == _BF16
+        else dtypes.to_real(each)
+        for each in (a, b)
     )
     a, b = a.reshape(rows, -1), b.reshape(rows, -1)
     table, result = _row_sums(a, b, slack, compiled), Sums(a.size // width)
@@ -102,10 +108,13 @@ def measure(a: Array, b: Array, window: Window, slack: tuple[float, float], comp
 
 def _row_sums(a: Array, b: Array, slack: tuple[float, float], compiled: bool) -> Array:
     table = np.empty((len(a), _WIDEST + 1))
-    if compiled and a.dtype == b.dtype == np.float32:
+    if compiled and {a.dtype, b.dtype} <= {dtypes.F32.numpy, _BF16}:
         from inspector.compare import kernels
 
-        kernels.row_sums(np.ascontiguousarray(a), np.ascontiguousarray(b), *slack, table)
+        first, second = (
+            np.ascontiguousarray(each).view(np.uint16 if each.dtype == _BF16 else np.float32) for each in (a, b)
+        )
+        kernels.row_sums(first, second, *slack, table)
         return table
     band = max(_BLOCK_VALUES // a.shape[1], 1)
     with np.errstate(all="ignore"):

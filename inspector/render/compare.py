@@ -79,7 +79,9 @@ def extras(result: Diff) -> list[Table]:
 
 def lines(result: Diff) -> Iterator[str]:
     yield from repr(result).split("\n")
-    worst: Sequence[Pair] = sorted((pair for pair in result.pairs if pair.rel_error), key=lambda pair: -_error(pair))
+    worst: Sequence[Pair] = sorted(
+        (pair for pair in result.pairs if pair.verdict not in (None, "identical")), key=lambda pair: -_error(pair)
+    )
     rows = [
         (pair.label, pair.verdict, pair.rel_error, pair.cosine, pair.max_abs, pair.dtype_b)
         for pair in worst[:_MOST_CHANGED]

@@ -11,7 +11,7 @@ import jinja2
 
 from inspector import words
 from inspector.findings import folded
-from inspector.render import compare, facts, health, maps, plots, sections, text, treemap
+from inspector.render import compare, facts, health, maps, plots, sections, text, trace, treemap
 
 
 @cache
@@ -27,6 +27,7 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(
         facts=facts,
         maps=maps,
+        trace=trace,
         compare=compare,
         health=health,
         folded=folded,

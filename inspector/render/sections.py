@@ -7,6 +7,7 @@ from typing import Any
 
 from inspector import words
 from inspector.detail import Detail
+from inspector.expected import Expectation
 from inspector.manifest import Section, Table, Text
 from inspector.overview import Module, Overview
 
@@ -104,6 +105,21 @@ def tensor_table(result: Overview, details: Details | None) -> Table:
                     found.last.tolist(),
                 )
     return Table("tensors", "Tensors", columns, rows)
+
+
+def of_expectation(found: Expectation) -> Section:
+    rows = [(name, "missing from the checkpoint") for name in found.missing]
+    rows += [(name, "unexpected") for name in found.unexpected]
+    rows += [
+        (each.name, f"is {words.shape(each.stored)}, expected {words.shape(each.expected)}")
+        for each in found.mismatched
+    ]
+    title = f"As transformers' {found.model} sees it"
+    return (
+        Table("transformers", title, ("name", "problem"), rows)
+        if rows
+        else Text("transformers", title, "Every parameter fits.")
+    )
 
 
 def searched(sections: Sequence[Section], query: str) -> list[Section]:

@@ -15,6 +15,7 @@ from inspector.web.settings import Settings
 from inspector.web.source_bar import SourceBar
 from inspector.web.storage_tab import StorageTab
 from inspector.web.tensors_tab import TensorsTab
+from inspector.web.trace_tab import TraceTab
 from inspector.web.visitor import Visitor, Visitors
 
 _TITLE = '<h1>Weight Inspector</h1> <span class="wi-muted">What is in this checkpoint, and is it right?</span>'
@@ -40,6 +41,8 @@ def build(settings: Settings) -> gr.Blocks:
                 HealthTab(page, tab)
             with gr.Tab("Compare", id="compare") as tab:
                 comparing = CompareTab(page, tab)
+            with gr.Tab("Trace", id="trace") as tab:
+                TraceTab(page, tab)
             with gr.Tab("Storage", id="storage") as tab:
                 StorageTab(page, tab)
         page.build_dock()

@@ -18,10 +18,9 @@ from inspector.job import Job
 from inspector.render import compare
 from inspector.render.html import render
 from inspector.sources.address import tidy
-from inspector.web.model_tab import download_buttons, ranked
+from inspector.web.model_tab import download_buttons, ranked, source_boxes
 from inspector.web.page import BLANK, Page, notice
 from inspector.web.runner import Task, Updates
-from inspector.web.uploads import receive
 from inspector.web.visitor import Visitor
 
 FIELDS = ("a", "b", "pattern", "budget", "rename")
@@ -37,14 +36,8 @@ class _Compared:
 
 class CompareTab:
     def __init__(self, page: Page, tab: gr.Tab) -> None:
-        self._page, self._boxes = page, []
-        for side, hint in (("a", "A: the original or base"), ("b", "B: the conversion or fine-tune")):
-            with gr.Row(elem_classes="inline"):
-                self._boxes.append(box := page.search_box(f"compare-{side}", hint))
-                upload = gr.UploadButton(
-                    f"Upload {side.upper()}", file_count="multiple", size="md", scale=0, min_width=100
-                )
-            page.on([upload.upload], lambda visitor, paths, box=box: {box: receive(visitor, paths)}, [upload])
+        self._page = page
+        self._boxes = source_boxes(page, "compare", "A: the original or base", "B: the conversion or fine-tune")
         with gr.Row(elem_classes="inline"):
             hints = ("All tensors, or a pattern", "No budget, or such as 20MB", "Renames: OLD=NEW …")
             self._boxes += [

@@ -17,6 +17,7 @@ from inspector.render.html import render
 from inspector.reports import Report
 from inspector.web.page import BLANK, Page, notice
 from inspector.web.runner import Task, Updates
+from inspector.web.uploads import receive
 from inspector.web.visitor import Visitor
 
 _PAGE = 25
@@ -36,6 +37,17 @@ def download_buttons(page: Page, suffixes: tuple[str, ...], make: MakeReport, wh
     for suffix in suffixes:
         button = gr.Button(f"Download {suffix[1:].upper()}", size="md", scale=0, min_width=135)
         page.on([button.click], partial(download, suffix))
+
+
+def source_boxes(page: Page, name: str, *hints: str) -> list[gr.Textbox]:
+    """For A and for B: a source to type, or to fill by uploading."""
+    boxes = []
+    for side, hint in zip("ab", hints, strict=True):
+        with gr.Row(elem_classes="inline"):
+            boxes.append(box := page.search_box(f"{name}-{side}", hint))
+            upload = gr.UploadButton(f"Upload {side.upper()}", file_count="multiple", size="md", scale=0, min_width=100)
+        page.on([upload.upload], lambda visitor, paths, box=box: {box: receive(visitor, paths)}, [upload])
+    return boxes
 
 
 def ranked(table: Table, place: Any, prefix: str, action: str) -> str:

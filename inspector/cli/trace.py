@@ -1,0 +1,78 @@
+"""The verbs `trace record` and `trace compare`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from inspector import trace, words
+from inspector.cli.console import Force, Json, running, say, say_json, warn
+from inspector.errors import UsageError
+from inspector.render import documents, ggml
+from inspector.render import trace as rendering
+from inspector.sources.access import Access
+from inspector.trace import run
+
+Trace = Annotated[str, typer.Argument(help="A recorded folder, a llama-debug folder, or a llama-eval-callback log.")]
+
+
+def _token_ids(text: str | None) -> list[int] | None:
+    if text is not None and not re.fullmatch(r"\[?\s*\d{1,9}([\s,]+\d{1,9})*[\s,]*\]?", text.strip()):
+        raise UsageError(f"Cannot read the token ids `{text}`. Write them as 1,261,318.")
+    return None if text is None else list(map(int, re.findall(r"\d+", text)))
+
+
+def record(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write into.")],
+    model: Annotated[str, typer.Argument(envvar="MODEL_PATH", help="A transformers model: a Hub repo or a folder.")],
+    prompt: Annotated[str | None, typer.Option(help="The text to run.")] = None,
+    tokens: Annotated[
+        str | None, typer.Option("--tokens", "--token-ids", help="Ids instead of a prompt: 1,261,318.")
+    ] = None,
+    embeddings: Annotated[bool, typer.Option("--embeddings", help="Save embeddings instead of logits.")] = False,
+    pattern: Annotated[str | None, typer.Option(help="Record only the activations whose names match.")] = None,
+    show: Annotated[
+        bool, typer.Option("--print", help="Print each activation as llama.cpp's debug callback does.")
+    ] = False,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Run a model in float32, and save its activations, logits and tokens."""
+
+    def print_tensor(name: str, tensor: Any) -> None:
+        (warn if as_json else say)(
+            ggml.of_array(name, (tensor.float() if tensor.is_floating_point() else tensor).numpy())
+        )
+
+    request = run.Request(
+        model, output.expanduser(), prompt, _token_ids(tokens), embeddings, pattern, trust_remote_code, force
+    )
+    with running() as job:
+        result = run.record(request, job, print_tensor if show else None)
+    if as_json:
+        say_json(model, job, documents.plain(result))
+    else:
+        say(
+            [
+                f"Recorded {words.plural(result.activations, 'activation')} of "
+                f"{words.plural(len(result.tokens), 'token')} in {output}"
+            ]
+        )
+
+
+def compare(
+    a: Trace,
+    b: Trace,
+    tolerance: Annotated[float | None, typer.Option(min=0, help="The relative error that precision explains.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Name the first step at which two runs differ. Exits with 1 if they do."""
+    with running() as job:
+        result = trace.compare(a, b, Access(), job, tolerance)
+    if as_json:
+        say_json({"a": result.a, "b": result.b}, job, rendering.document(result))
+    else:
+        say(rendering.lines(result))
+    raise typer.Exit(1 if result.differs else 0)

@@ -1,0 +1,52 @@
+"""A comparison of traces as figures, tables, text and JSON."""
+
+from collections.abc import Iterator
+
+from inspector import words
+from inspector.manifest import Table
+from inspector.render import text
+from inspector.render.documents import Document, plain
+from inspector.trace import TraceDiff
+from inspector.trace.outputs import TOP
+from inspector.trace.steps import Step
+
+
+def figures(result: TraceDiff) -> list[tuple[str, str]]:
+    counts = " and ".join("?" if count is None else str(count) for count in result.token_counts)
+    rows = [("tokens", counts + {True: ", equal", False: ", different", None: ""}[result.tokens_match])]
+    if ends := result.outputs:
+        rows += [("NMSE", words.number(ends.nmse, 3)), ("largest difference", words.number(ends.max_abs, 3))]
+        rows += [("cosine", words.number(ends.cosine, 7))]
+        if ends.kl is not None:
+            rows += [("KL divergence", words.number(ends.kl, 3)), ("top token", "same" if ends.top_1 else "different")]
+            rows += [(f"top {TOP} shared", words.percent(ends.top_k))]
+    return rows
+
+
+def by_depth(result: TraceDiff) -> Table:
+    worst: dict[object, Step] = {}
+    for step in result.steps:
+        place = step.name if step.layer is None else step.layer
+        worst[place] = max(worst.get(place, step), step, key=lambda each: each.error)
+    rows = [(step.layer, step.error, step.name, step.node) for step in worst.values()]
+    return Table("depth", "Largest error in each layer", ("layer", "rel_error", "step", "node"), rows)
+
+
+def errors(result: TraceDiff) -> dict[str, float]:
+    return {step.name: step.error for step in result.steps}
+
+
+def lines(result: TraceDiff) -> Iterator[str]:
+    yield from repr(result).split("\n")
+    yield ""
+    yield from text.table(figures(result), indent="  ")
+    if result.steps:
+        yield ""
+        yield from text.section(by_depth(result))
+
+
+def document(result: TraceDiff) -> Document:
+    fields = ("verdict", "differs", "tokens_match", "token_counts", "token_mismatches", "nmse", "outputs")
+    return {
+        name: plain(getattr(result, name)) for name in (*fields, "first_divergence", "compared", "findings", "steps")
+    }
