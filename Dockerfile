@@ -17,9 +17,10 @@ WORKDIR /home/user/app
 
 COPY --chown=user requirements.txt .
 RUN pip install --index-url "$TORCH_INDEX_URL" "$(grep '^torch==' requirements.txt)" \
-    && pip install -r requirements.txt
+    && pip install -r requirements.txt "gradio[mcp]"
 
 COPY --chown=user . .
+RUN python -m inspector.warmup
 
 EXPOSE 7860
 CMD ["python", "app.py"]

@@ -82,3 +82,7 @@ class CancelledError(InspectorError):
 
 class BudgetError(LimitError):
     """A read would go past the job's budget."""
+
+
+class QuotaError(InspectorError):
+    """A shared server will not do this much for one visitor."""

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import TypeVar
 
-from inspector.errors import BudgetError, CancelledError
+from inspector import words
+from inspector.errors import BudgetError, CancelledError, QuotaError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -42,6 +43,10 @@ class Job:
 
     def __init__(self, on_log: Callable[[str], None] | None = None) -> None:
         self.bytes_read = 0
+        self.ceiling: int | None = None
+        """A server's limit on the bytes of one job. Unlike a budget, it ends the job."""
+        self.before_phase: Callable[[int], None] | None = None
+        """Is told how many bytes a phase expects, and may make it wait."""
         self._on_log = on_log
         self._allowance: int | None = None
         self._phases: list[Progress] = []
@@ -100,10 +105,22 @@ class Job:
             if self._phases:
                 self._phases[-1].done += nbytes
         self.check()
+        self._stay_under_ceiling(self.bytes_read)
+
+    def _stay_under_ceiling(self, nbytes: int) -> None:
+        if self.ceiling is not None and nbytes > self.ceiling:
+            raise QuotaError(
+                f"That reads {words.size(nbytes)} or more, and this server's limit for a job is "
+                f"{words.size(self.ceiling)}. "
+                "Take a slice, or set a budget."
+            )
 
     @contextmanager
     def phase(self, label: str, total: int | None = None, *, whole: bool = False) -> Iterator[Progress]:
         """A `whole` phase stands for all the phases inside it, which then go unreported."""
+        self._stay_under_ceiling(total or 0)
+        if total and self.before_phase:
+            self.before_phase(total)
         progress = Progress(label, total, whole)
         with self._lock:
             covered = any(each.whole for each in self._phases)

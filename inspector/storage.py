@@ -41,13 +41,12 @@ class StorageReport:
 
 @dataclass(frozen=True)
 class Exports:
-    """The app's downloads. Each has a folder with an unguessable name, since knowing the path is enough to fetch it."""
+    """A folder of the app's downloads or uploads."""
 
     folder: Path
 
     @classmethod
     def default(cls) -> "Exports":
-        # Inside Gradio's own folder a file is served in place; anywhere else it is first hashed and copied.
         served = os.environ.get("GRADIO_TEMP_DIR") or Path(tempfile.gettempdir()) / "gradio"
         return cls(Path(served).resolve() / "weight-inspector-exports")
 

@@ -82,9 +82,18 @@ def save(tensors: Tensor | Sequence[Tensor], path: str | os.PathLike[str], *, fo
     return Exported(path, path.stat().st_size, tuple(tensor.name for tensor in chosen), tuple(notes))
 
 
-def _widening(tensor: Tensor, suffix: str) -> str | None:
+def _written_as(tensor: Tensor, suffix: str) -> dtypes.DType:
     dtype = tensor.full.dtype
-    stored = dtypes.builtin(dtype) if suffix == ".npy" else torch_form(dtype, tensor.shape).stored
+    return dtypes.builtin(dtype) if suffix == ".npy" else torch_form(dtype, tensor.shape).stored
+
+
+def size(tensor: Tensor, suffix: str) -> int:
+    """Of the values in an export. A quantised weight comes out several times larger than it is stored."""
+    return _written_as(tensor, suffix).nbytes(tensor.count)
+
+
+def _widening(tensor: Tensor, suffix: str) -> str | None:
+    dtype, stored = tensor.full.dtype, _written_as(tensor, suffix)
     return None if stored == dtype else f"{dtype} was written as {stored}, which holds its values exactly."
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from inspector import budget, prefetch, windows
-from inspector.errors import BudgetError, CancelledError, InspectorError
+from inspector.errors import BudgetError, CancelledError, InspectorError, QuotaError
 from inspector.health.profile import Piece, Profile, Profiler
 from inspector.job import Job
 from inspector.stats.result import Stats
@@ -68,7 +68,7 @@ def _run(batch: list[_Step]) -> list[tuple[_Step, Profile | Piece | InspectorErr
     def examine(step: _Step) -> Profile | Piece | InspectorError:
         try:
             piece = step.profiler.examine(step.window)
-        except CancelledError:
+        except (CancelledError, QuotaError):
             raise
         except InspectorError as error:
             return error

@@ -1,5 +1,6 @@
 """The words and figures that the terminal and the browser both show."""
 
+import re
 import shlex
 
 from inspector import words
@@ -100,6 +101,12 @@ def command(verb: str, arguments: list[str], options: list[str]) -> str:
     if any(argument.startswith("-") for argument in arguments):
         return shlex.join(["weight-inspector", verb, *options, "--", *arguments])
     return shlex.join(["weight-inspector", verb, *arguments, *options])
+
+
+def job_command(verb: str, arguments: list[object], budget: object = None, *options: str) -> str:
+    """How to do a server's job on one's own machine. An upload is a file there."""
+    given = [re.sub(r"^upload:\d+/?", "./", str(argument)) for argument in arguments if argument]
+    return command(verb, given, [*([f"--budget={budget}"] if budget else []), *options])
 
 
 def shell_snippet(source: str, tensor: Tensor, raw: bool) -> str:

@@ -37,12 +37,9 @@ def _default_limit() -> int:
 
 
 class Cache:
-    """Entries of different `scope` never meet."""
-
-    def __init__(self, folder: Path | None = None, limit: int | None = None, scope: str = "") -> None:
+    def __init__(self, folder: Path | None = None, limit: int | None = None) -> None:
         self._folder = folder
         self._limit = _default_limit() if limit is None else limit
-        self._scope = scope
         self._used: int | None = None
         self._lock = threading.Lock()
 
@@ -92,7 +89,7 @@ class Cache:
 
     def _path(self, key: str) -> Path | None:
         folder = self.folder
-        text = f"{_VERSION}\0{self._scope}\0{key}".encode(errors="backslashreplace")
+        text = f"{_VERSION}\0{key}".encode(errors="backslashreplace")
         return folder / hashlib.sha256(text).hexdigest() if folder else None
 
     def _entries(self) -> list[tuple[float, int, Path]]:
@@ -118,6 +115,21 @@ class Cache:
                 with suppress(OSError):
                     path.unlink()
                 self._used -= size
+
+
+class ScopedCache(Cache):
+    """One visitor's part of a shared cache. A hit on another's entry would tell what they had opened."""
+
+    def __init__(self, shared: Cache, scope: str) -> None:
+        super().__init__(limit=0)
+        self._shared = shared
+        self._scope = scope
+
+    def get(self, key: str) -> bytes | None:
+        return self._shared.get(f"{self._scope}\0{key}")
+
+    def put(self, key: str, data: bytes) -> None:
+        self._shared.put(f"{self._scope}\0{key}", data)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ class Account:
         self._page = page
         self._toggle = page.output(toggle)
         with gr.Column(elem_id="account", variant="panel"):
+            if page.settings.oauth:
+                gr.LoginButton(size="md")
             self._status = page.panel("account-status")
             with gr.Row(elem_classes="inline"):
                 self._token = page.output(
@@ -27,6 +29,9 @@ class Account:
         toggle.click(None, js="() => { document.body.classList.toggle('wi-show-account') }", api_visibility="private")
         page.on([submit.click, self._token.submit], self.sign_in, [self._token])
         page.on([self._sign_out.click], self.sign_out)
+        if page.settings.oauth:
+            # The login lives in a cookie, and would be back with the next page.
+            self._sign_out.click(None, js="() => { location.assign('logout') }", api_visibility="private")
 
     def shown(self, visitor: Visitor) -> Updates:
         # The box is always emptied: Gradio's deep links would otherwise save what is in it.

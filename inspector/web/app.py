@@ -5,24 +5,24 @@ from dataclasses import replace
 
 import gradio as gr
 
+from inspector.web import api
 from inspector.web.account import Account
 from inspector.web.compare_tab import FIELDS, CompareTab
 from inspector.web.health_tab import HealthTab
 from inspector.web.overview_tab import OverviewTab
 from inspector.web.page import Page
 from inspector.web.runner import Task, Updates
-from inspector.web.settings import Settings
 from inspector.web.source_bar import SourceBar
 from inspector.web.storage_tab import StorageTab
 from inspector.web.tensors_tab import TensorsTab
 from inspector.web.trace_tab import TraceTab
 from inspector.web.visitor import Visitor, Visitors
 
+_MOST_EVENTS = 1000
 _TITLE = '<h1>Weight Inspector</h1> <span class="wi-muted">What is in this checkpoint, and is it right?</span>'
 
 
-def build(settings: Settings) -> gr.Blocks:
-    visitors = Visitors(settings)
+def build(visitors: Visitors) -> gr.Blocks:
     page = Page(visitors)
     blocks = gr.Blocks(title="Weight Inspector", analytics_enabled=False, fill_width=True)
     with blocks:
@@ -63,9 +63,10 @@ def build(settings: Settings) -> gr.Blocks:
         def leave(request: gr.Request) -> None:
             visitors.forget(request.session_hash)
 
-        page.on([blocks.load], account.shown)
+        page.on_link([blocks.load], lambda visitor, _: account.shown(visitor))
         page.on_link([blocks.load], arrive)
         page.connect()
+        api.register(visitors)
         blocks.unload(leave)
-    blocks.queue(api_open=False)
+    blocks.queue(api_open=False, max_size=_MOST_EVENTS)
     return blocks

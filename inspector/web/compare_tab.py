@@ -15,7 +15,7 @@ from inspector.compare.operand import Match
 from inspector.compare.result import Diff, Pair
 from inspector.errors import UsageError
 from inspector.job import Job
-from inspector.render import compare
+from inspector.render import compare, facts
 from inspector.render.html import render
 from inspector.sources.address import tidy
 from inspector.web.model_tab import download_buttons, ranked, source_boxes
@@ -113,7 +113,12 @@ class CompareTab:
                 | self._page.effect(query=query)
             )
 
-        return Task("compare", work, lambda error: {self._verdict: notice(error)})
+        return Task(
+            "compare",
+            work,
+            lambda error: {self._verdict: notice(error)},
+            command=facts.job_command("diff", [a, b, pattern], limit),
+        )
 
     def _ranked(self, result: Diff, place: Any) -> Updates:
         return {self._table: ranked(compare.table(result), place, "compare", "pair")}
@@ -155,8 +160,8 @@ class CompareTab:
     def _delta(self, visitor: Visitor, name: Any) -> Task:
         def work(job: Job) -> Iterator[Updates]:
             tensor = delta.difference(self._find(visitor, name)[1], job)
-            path = visitor.exports.new_path(export.file_name(tensor.name, suffix=".pt"))
-            yield self._page.deliver(export.save(tensor, path).path, self._saved)
+            path = visitor.new_export(export.file_name(tensor.name, suffix=".pt"), export.size(tensor, ".pt"))
+            yield self._page.deliver(visitor, export.save(tensor, path).path, self._saved)
 
         return Task("export", work, lambda error: {self._saved: notice(error)})
 

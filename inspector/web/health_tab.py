@@ -12,7 +12,7 @@ from inspector.headline import Headline
 from inspector.health import Scanner
 from inspector.health.result import Scan
 from inspector.job import Job
-from inspector.render import health
+from inspector.render import facts, health
 from inspector.render.html import render
 from inspector.web.model_tab import download_buttons, ranked
 from inspector.web.page import BLANK, Page, notice
@@ -74,7 +74,8 @@ class HealthTab:
                 opened.results["scan"] = result
                 yield self._drawn(opened, result)
 
-        return Task("scan", work, lambda error: self._failed(visitor, error))
+        command = facts.job_command("scan", [visitor.opened and visitor.opened.typed, pattern], limit)
+        return Task("scan", work, lambda error: self._failed(visitor, error), command=command)
 
     def _failed(self, visitor: Visitor, error: InspectorError) -> Updates:
         partial = visitor.opened and visitor.opened.results.get("scan")

@@ -7,12 +7,13 @@ from typing import Any
 
 import gradio as gr
 
+from inspector.atomic import atomic_write
 from inspector.errors import UsageError
 from inspector.export import file_name
 from inspector.job import Job
 from inspector.manifest import Table
 from inspector.names import natural_key
-from inspector.render import sections
+from inspector.render import facts, sections
 from inspector.render.html import render
 from inspector.reports import Report
 from inspector.web.page import BLANK, Page, notice
@@ -30,9 +31,15 @@ def download_buttons(page: Page, suffixes: tuple[str, ...], make: MakeReport, wh
         def work(job: Job) -> Iterator[Updates]:
             yield {where(): BLANK}
             stem, report = make(visitor, job)
-            yield page.deliver(report.write(visitor.exports.new_path(file_name(stem, suffix=suffix))), where())
+            content = report.content(suffix)
+            with atomic_write(path := visitor.new_export(file_name(stem, suffix=suffix), len(content))) as file:
+                file.write(content)
+            yield page.deliver(visitor, path, where())
 
-        return Task("export", work, lambda error: {where(): notice(error)})
+        command = facts.job_command(
+            "report", [visitor.opened and visitor.opened.typed], None, "--stats", "-o", f"report{suffix}"
+        )
+        return Task("export", work, lambda error: {where(): notice(error)}, command=command)
 
     for suffix in suffixes:
         button = gr.Button(f"Download {suffix[1:].upper()}", size="md", scale=0, min_width=135)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote
 
 import gradio as gr
 from anyio import to_thread
@@ -16,6 +15,7 @@ from anyio import to_thread
 from inspector.errors import CancelledError, InspectorError, UsageError
 from inspector.render.html import render
 from inspector.web import runner
+from inspector.web.guard import COOKIE
 from inspector.web.runner import Task, Updates
 from inspector.web.visitor import Visitor, Visitors
 
@@ -83,7 +83,7 @@ class Page:
         self._bindings.append(_Binding(triggers, handler, inputs, mode))
 
     def on_link(self, triggers: Sequence[Any], handler: Handler) -> None:
-        """As `on`, but the handler is given the query of the page's address."""
+        """As `on`, but the handler is given the query of the page's address, after any OAuth login is taken up."""
         self._bindings.append(_Binding(triggers, handler, (), "multiple", takes_link=True))
 
     def when_shown(self, tab: gr.Tab, fill: Handler | None) -> None:
@@ -109,9 +109,9 @@ class Page:
     def effect(self, **effect: Any) -> Updates:
         return {self._effects: json.dumps({"id": secrets.token_hex(4), **effect})}
 
-    def deliver(self, path: Path, where: gr.HTML, notes: Sequence[str] = ()) -> Updates:
+    def deliver(self, visitor: Visitor, path: Path, where: gr.HTML, notes: Sequence[str] = ()) -> Updates:
         """Start the download of a prepared file, and leave a link to it."""
-        url = f"gradio_api/file={quote(path.as_posix())}"
+        url = self.visitors.files.link(path, visitor.browser)
         saved = render("app", "saved", url, path.name, path.stat().st_size, notes)
         return {where: saved, **self.effect(download=url, name=path.name)}
 
@@ -151,17 +151,28 @@ class Page:
 
     def _listener(self, binding: _Binding) -> Callable[..., AsyncIterator[Updates]]:
         async def listener(request: gr.Request, *values: Any) -> AsyncIterator[Updates]:
-            given = [dict(request.query_params)] if binding.takes_link else values
-            async for updates in self._handle(request, binding.handler, given):
+            async for updates in self._handle(request, binding.handler, values):
                 yield updates
 
-        return listener
+        async def arrival(
+            request: gr.Request, token: gr.OAuthToken | None, profile: gr.OAuthProfile | None
+        ) -> AsyncIterator[Updates]:
+            if self.settings.oauth and token and profile:
+                visitor = self._visitor(request)
+                visitor.token, visitor.account = token.token, profile.username
+            async for updates in self._handle(request, binding.handler, [dict(request.query_params)]):
+                yield updates
+
+        return arrival if binding.takes_link else listener
+
+    def _visitor(self, request: gr.Request) -> Visitor:
+        return self.visitors.get(request.session_hash, dict(request.cookies).get(COOKIE))
 
     async def _handle(
         self, request: gr.Request, handler: Handler, values: Sequence[Any]
     ) -> AsyncGenerator[Updates, None]:
         try:
-            visitor = self.visitors.get(request.session_hash)
+            visitor = self._visitor(request)
             outcome = await to_thread.run_sync(handler, visitor, *values)
         except Exception as error:
             yield {self._status: notice(runner.explained(error))}

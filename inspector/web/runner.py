@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from inspector import words
-from inspector.errors import CancelledError, InspectorError
+from inspector.errors import CancelledError, InspectorError, QuotaError
 from inspector.job import Job
 from inspector.web.visitor import Visitor
 
@@ -31,9 +31,13 @@ class Task:
     """What follows if the work succeeds."""
     first: Updates = field(default_factory=dict)
     """Shown before the work begins."""
+    command: str = ""
+    """Does the same on the visitor's own machine; offered when a limit is met."""
 
 
-def explained(error: Exception) -> InspectorError:
+def explained(error: Exception, command: str = "") -> InspectorError:
+    if isinstance(error, QuotaError) and command:
+        return QuotaError(f"{error} On your own machine there is no limit: {command}")
     if isinstance(error, InspectorError):
         return error
     # The text of an unforeseen error may hold a path of the server, so only the operator's log gets it.
@@ -56,11 +60,12 @@ async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updat
 
     def work() -> None:
         try:
-            for updates in task.work(job):
-                job.check()
-                post(updates)
+            with visitor.server.gate.admitted(visitor.owner, job):
+                for updates in task.work(job):
+                    job.check()
+                    post(updates)
         except Exception as error:
-            post(CancelledError("Stopped.") if job.cancelled else explained(error))
+            post(CancelledError("Stopped.") if job.cancelled else explained(error, task.command))
         else:
             post(None)
 

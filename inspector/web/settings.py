@@ -2,8 +2,10 @@
 
 import ipaddress
 import os
-from dataclasses import dataclass
+from dataclasses import Field, dataclass, fields
+from typing import Any
 
+from inspector import budget
 from inspector.errors import UsageError
 
 
@@ -22,10 +24,41 @@ def _is_loopback(host: str) -> bool:
 
 
 @dataclass(frozen=True)
+class Limits:
+    """The defaults of a public server. None is no limit, as on one's own machine."""
+
+    upload_bytes: int | None = 2_000_000_000
+    export_bytes: int | None = 2_000_000_000
+    job_bytes: int | None = 20_000_000_000
+    disk_bytes: int | None = 20_000_000_000
+    jobs_a_visitor: int | None = 4
+    heavy_jobs: int | None = 2
+    queue: int | None = 20
+    file_minutes: int | None = 60
+
+    @classmethod
+    def from_environment(cls, public: bool) -> "Limits":
+        def read(field: Field[Any]) -> Any:
+            name = f"INSPECTOR_{field.name.upper()}"
+            if not (text := os.environ.get(name, "").strip()):
+                return field.default if public else None
+            if not field.name.endswith("bytes") and not text.isdecimal():
+                raise UsageError(f"{name} must be a whole number, not {text!r}.")
+            try:
+                return budget.parse(text)
+            except UsageError:
+                raise UsageError(f"{name} must be a size such as 500MB, not {text!r}.") from None
+
+        return cls(*map(read, fields(cls)))
+
+
+@dataclass(frozen=True)
 class Settings:
     host: str
     public: bool
     share_token: bool
+    oauth: bool
+    limits: Limits
 
     @classmethod
     def from_environment(cls, host: str | None = None) -> "Settings":
@@ -33,4 +66,7 @@ class Settings:
         host = host or os.environ.get("GRADIO_SERVER_NAME") or ("0.0.0.0" if on_space else "127.0.0.1")
         reachable = on_space or not _is_loopback(host) or bool(_switch("GRADIO_SHARE"))
         public = _switch("INSPECTOR_PUBLIC")
-        return cls(host, reachable if public is None else public, bool(_switch("INSPECTOR_SHARE_TOKEN")))
+        public = reachable if public is None else public
+        # Anywhere but on a Space, Gradio's login is a mock that signs everyone in as the operator.
+        oauth = on_space and os.environ.get("SYSTEM") == "spaces" and bool(os.environ.get("OAUTH_CLIENT_ID"))
+        return cls(host, public, bool(_switch("INSPECTOR_SHARE_TOKEN")), oauth, Limits.from_environment(public))

@@ -24,7 +24,7 @@ class StorageTab:
         if self._public:
             report = storage.StorageReport(visitor.exports.usage(), None, None, ())
         else:
-            report = storage.report(visitor.exports, visitor.cache)
+            report = storage.report(visitor.exports, visitor.server.cache)
         report = replace(report, uploads=visitor.uploads.usage())
         return {self._panel: render("app", "storage", report, asked, not self._public)}
 
@@ -35,7 +35,7 @@ class StorageTab:
             case ["uploads", _]:
                 visitor.uploads.clear()
             case ["cache", _] if not self._public:
-                storage.clear_cache(visitor.cache)
+                storage.clear_cache(visitor.server.cache)
             case ["repo", str(name)] if not self._public:
                 storage.clear_hub_repo(name)
             case _:

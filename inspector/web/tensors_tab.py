@@ -187,7 +187,12 @@ class TensorsTab:
         return opened.checkpoint.using(job)[opened.name][part]
 
     def _task(self, visitor: Visitor, confirmed: bool = False) -> Task:
-        return Task("view", lambda job: self.show(visitor, job, confirmed), partial(self._failed, visitor))
+        return Task(
+            "view",
+            lambda job: self.show(visitor, job, confirmed),
+            partial(self._failed, visitor),
+            command=_command(visitor, "show"),
+        )
 
     def show(self, visitor: Visitor, job: Job, confirmed: bool = False) -> Iterator[Updates]:
         """Shape and first values at once; the statistics follow."""
@@ -229,8 +234,16 @@ class TensorsTab:
             opened = visitor.require_opened()
             tensor = self._tensor(opened, job, opened.part)
             part = str(tensor.selection or "").replace(":", "-")
-            path = visitor.exports.new_path(export.file_name(opened.checkpoint.title, tensor.name, part, suffix=suffix))
+            name = export.file_name(opened.checkpoint.title, tensor.name, part, suffix=suffix)
+            path = visitor.new_export(name, export.size(tensor, suffix))
             yield {self._saved: BLANK}
-            yield self._page.deliver(path, self._saved, export.save(tensor, path).notes)
+            yield self._page.deliver(visitor, path, self._saved, export.save(tensor, path).notes)
 
-        return Task("export", work, lambda error: {self._saved: notice(error)})
+        command = _command(visitor, "export", "-o", f"tensor{suffix}")
+        return Task("export", work, lambda error: {self._saved: notice(error)}, command=command)
+
+
+def _command(visitor: Visitor, verb: str, *options: str) -> str:
+    opened = visitor.require_opened()
+    view = [f"--slice={opened.part}"] * bool(opened.part) + ["--raw"] * opened.checkpoint.raw
+    return facts.job_command(verb, [opened.typed, opened.name], None, *view, *options)

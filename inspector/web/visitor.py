@@ -6,20 +6,23 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from inspector.checkpoint import Checkpoint
-from inspector.errors import UsageError
+from inspector.errors import QuotaError, UsageError
 from inspector.job import Job
 from inspector.sources.access import Access
-from inspector.sources.cache import Cache
+from inspector.sources.cache import Cache, ScopedCache
 from inspector.storage import Exports
 from inspector.web.browse import NameIndex
+from inspector.web.files import Files
+from inspector.web.gate import Gate
 from inspector.web.settings import Settings
 
-_IDLE_SECONDS = 4 * 3600
+_IDLE_SECONDS, _IDLE_IN_PUBLIC, _TIDY_SECONDS = 24 * 3600, 3600, 30
+_MOST_VISITORS = 2000
 _LOG_LINES = 200
 _LANES_OF_THEIR_OWN = ("compare", "pair", "trace")
 
@@ -46,10 +49,13 @@ class Opened:
 
 
 class Visitor:
-    def __init__(self, settings: Settings, cache: Cache, exports: Exports) -> None:
-        self.settings = settings
-        self.exports = exports
-        self.cache = cache
+    def __init__(self, server: "Visitors") -> None:
+        self.server = server
+        self.settings = server.settings
+        self._id = secrets.token_hex(16)
+        shared = server.files.exports
+        self.exports = Exports(shared.folder / self._id) if server.settings.public else shared
+        self.browser: str | None = None
         self.token: str | None = None
         self.account: str | None = None
         self.opened: Opened | None = None
@@ -59,7 +65,7 @@ class Visitor:
         self.report_stats = False
         self.tab: Callable[[Visitor], Any] | None = None
         """Fills the tab in view, when it is chosen and again when another model opens."""
-        self.uploads = Exports(Exports.default().folder.parent / "weight-inspector-uploads" / secrets.token_hex(16))
+        self.uploads = Exports(server.files.uploads.folder / self._id)
         self._batches = itertools.count(1)
         self.jobs: dict[str, Job] = {}
         """The running job of each lane. A new job takes the lane from the old one."""
@@ -67,9 +73,17 @@ class Visitor:
         self.last_seen = time.monotonic()
 
     @property
+    def owner(self) -> str:
+        """Whose jobs and cached results these are: the login's, or else this page's."""
+        return f"login {self.account}" if self.account else f"page {self._id}"
+
+    @property
     def access(self) -> Access:
-        public, shared = self.settings.public, self.settings.share_token
-        return Access(self.token, public=public, share_token=shared, cache=self.cache, uploads=self.uploads.folder)
+        return replace(self.server.access(self.token, self.owner), uploads=self.uploads.folder)
+
+    def new_export(self, name: str, nbytes: int = 0) -> Path:
+        self.server.files.make_room(nbytes, "export")
+        return self.exports.new_path(name)
 
     def new_upload(self) -> Path:
         return self.uploads.folder / str(next(self._batches))
@@ -110,26 +124,34 @@ class Visitor:
 
 
 class Visitors:
+    """Everyone who is here, and what they share."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._cache = Cache()
-        self._exports = Exports.default()
+        self.cache = Cache()
+        self.files = Files(settings)
+        self.gate = Gate(settings.limits)
         self._present: dict[str, Visitor] = {}
         self._lock = threading.Lock()
 
-    def get(self, session: str | None) -> Visitor:
+    def access(self, token: str | None, owner: str) -> Access:
+        public = self.settings.public
+        cache = ScopedCache(self.cache, owner) if public else self.cache
+        return Access(token, public=public, share_token=self.settings.share_token, cache=cache)
+
+    def get(self, session: str | None, browser: str | None) -> Visitor:
+        """`browser` is our cookie. A session's id travels in URLs, so alone it is not enough to be its visitor."""
         if not session:
             raise UsageError("This request belongs to no page. Reload the page.")
         with self._lock:
-            now = time.monotonic()
-            idle = [
-                key for key, each in self._present.items() if now - each.last_seen > _IDLE_SECONDS and not each.jobs
-            ]
-            visitor = self._present.get(session) or self._present.setdefault(session, self._new())
-            visitor.last_seen = now
-        for key in idle:
-            if key != session:
-                self.forget(key)
+            if not (visitor := self._present.get(session)):
+                if len(self._present) >= _MOST_VISITORS:
+                    raise QuotaError("This server is full. Try again later.")
+                visitor = self._present[session] = Visitor(self)
+                visitor.browser = browser
+        if self.settings.public and visitor.browser not in (None, browser):
+            raise UsageError("This page belongs to another browser. Reload it.")
+        visitor.last_seen = time.monotonic()
         return visitor
 
     def forget(self, session: str | None) -> None:
@@ -138,6 +160,12 @@ class Visitors:
         if visitor:
             visitor.leave()
 
-    def _new(self) -> Visitor:
-        own = Exports(self._exports.folder / secrets.token_hex(8))
-        return Visitor(self.settings, self._cache, own if self.settings.public else self._exports)
+    def keep_tidy(self) -> None:
+        """Runs for as long as the server does."""
+        while True:
+            time.sleep(_TIDY_SECONDS)
+            self.files.expire()
+            for session, visitor in list(self._present.items()):
+                idle = time.monotonic() - visitor.last_seen
+                if idle > (_IDLE_IN_PUBLIC if self.settings.public else _IDLE_SECONDS) and not visitor.jobs:
+                    self.forget(session)

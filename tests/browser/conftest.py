@@ -8,6 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.appserver import running_app
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+QUIET += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 PATIENCE_MS = 60_000
 
 
@@ -29,7 +30,7 @@ def app(chromium, hub_server, tmp_path_factory):
 
 @pytest.fixture
 def visit(chromium, request):
-    """Open the app as a new visitor. No page may throw, or ask another host for anything."""
+    """Open the app as a new visitor. No page may throw, and a report at `url` may load nothing."""
     contexts, problems = [], []
 
     def new_visitor(server=None, url=None, **query):

@@ -1,0 +1,21 @@
+"""Compiles every kernel into Numba's cache, so that no user waits for it: `python -m inspector.warmup`."""
+
+import numpy as np
+
+
+def compile_kernels() -> None:
+    from inspector.compare import kernels as comparing
+    from inspector.quant import kernels as decoding
+    from inspector.stats import kernels as counting
+
+    floats, counts = np.ones((1, 8), np.float32), np.zeros(1 << 16, np.uint32)
+    counting.count_pairs(np.zeros(1, np.uint64), counts)
+    counting.describe(floats[0], counts)
+    decoding.decode(np.zeros((1, 8), np.uint8), floats[0], floats, floats, np.array([8]), floats.copy())
+    for first in (floats, floats.astype(np.uint16)):
+        for second in (floats, floats.astype(np.uint16)):
+            comparing.row_sums(first, second, 0.0, 0.0, np.empty((1, 8)))
+
+
+if __name__ == "__main__":
+    compile_kernels()
