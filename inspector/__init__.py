@@ -1,6 +1,7 @@
 """See what is in a checkpoint, and whether it is right, reading only the bytes that answer the question."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from inspector import budget as _budget
 from inspector import health as _health
@@ -72,11 +73,15 @@ def scan(
     pattern: str | None = None,
     budget: str | int | None = None,
     *,
+    client: Any = None,
     job: Job | None = None,
 ) -> Scan:
-    """Read every tensor once and say what is wrong. With a `budget` such as "200MB", sample instead."""
+    """Read every tensor once and say what is wrong. With a `budget` such as "200MB", sample instead.
+
+    `client` is a Dask client, or a scheduler's address, to spread the work over.
+    """
     limit = _budget.parse(budget)
-    return _health.scan(_opened(source, job or Job()), pattern, limit)
+    return _health.scan(_opened(source, job or Job()), pattern, limit, scheduler=client)
 
 
 def diff(
@@ -87,11 +92,12 @@ def diff(
     *,
     rename: Mapping[str, str] | Iterable[str] = (),
     singular_values: int = 0,
+    client: Any = None,
     job: Job | None = None,
 ) -> Diff:
-    """Compare two checkpoints on their real values. Errors are relative to `a`."""
+    """Compare two checkpoints on their real values. Errors are relative to `a`; `client` is as for `scan`."""
     job, limit, renames = job or Job(), _budget.parse(budget), _parse_renames(rename)
-    return _Comparison(_opened(a, job), _opened(b, job), pattern, limit, renames).run(singular_values)
+    return _Comparison(_opened(a, job), _opened(b, job), pattern, limit, renames).run(singular_values, scheduler=client)
 
 
 def compare_traces(a: SourceLike, b: SourceLike, *, tolerance: float | None = None) -> TraceDiff:

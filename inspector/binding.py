@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,13 +21,11 @@ from inspector.quant.parts import Layout, MismatchError, Parts
 from inspector.quant.weight import Weight
 
 _SIDE_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
-_SCALE_ENDINGS = tuple({ending for layout in LAYOUTS for ending in layout.roles["scale"]})
 _PACKED = re.compile(r"\.(qweight|weight_packed|W_q|trellis|q_weight|codes|_data)$|_blocks$")
 _PEEK_BYTES = 4096
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """The stored names of one weight by role, and the layout or declaration that claims them."""
 
     name: str
@@ -96,6 +94,8 @@ class Binder:
 
     def bind_loaded(self, job: Job) -> None:
         catalog = self._catalog
+        if not catalog.headers_read:
+            return
         todo = [
             group
             for group in self._all_groups()
@@ -193,14 +193,14 @@ class Binder:
     def _all_groups(self) -> list[Group]:
         stored = self._catalog.names
         if self._groups[0] != len(stored):
-            candidates = dict.fromkeys(self._declared_groups())
-            endings = [(ending, layout.ending) for layout in LAYOUTS for ending in layout.roles["scale"]]
-            for name in [name for name in stored if ("." + name).endswith(_SCALE_ENDINGS)]:
-                dotted = "." + name
-                for ending, logical in endings:
-                    if dotted.endswith(ending):
-                        candidates[(dotted[: -len(ending)] + logical)[1:]] = None
-            groups = [group for group in map(self.group, candidates) if group]
+            found, last_parts = dict(self._declared_groups()), {name.rpartition(".")[2] for name in stored}
+            for layout in filter(None, (layout.among(last_parts) for layout in LAYOUTS)):
+                for ending in layout.roles["scale"]:
+                    for scale in [name for name in stored if name.endswith(ending) or name == ending[1:]]:
+                        name = (f".{scale}"[: -len(ending)] + layout.ending)[1:]
+                        if name not in found and (roles := layout.find(name, stored)):
+                            found[name] = Group(name, roles, layout)
+            groups = list(found.values())
             self._claimed = {name: group for group in groups for name in group.roles.values()}
             self._groups = (len(stored), groups)
         return self._groups[1]

@@ -69,12 +69,12 @@ class ByteFile(ABC):
 class MemoryFile(ByteFile):
     def __init__(self, name: str, data: bytes) -> None:
         self.name = name
-        self._data = memoryview(data)
+        self._data = data
 
     def size(self, job: Job) -> int:
         return len(self._data)
 
     def read_into(self, offset: int, buffer: memoryview, job: Job) -> int:
-        part = self._data[offset : offset + len(buffer)]
+        part = memoryview(self._data)[offset : offset + len(buffer)]
         buffer[: len(part)] = part
         return len(part)

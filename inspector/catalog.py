@@ -234,6 +234,8 @@ class Catalog:
             raise SourceError(
                 f"{index} points outside its folder, to {outside[0]}. Shards must lie beside their index."
             )
+        if not weights.prefix and all(file == path for file, path in paths.items()):
+            return weight_map
         return {weights.prefix + name: str(paths[file]) for name, file in weight_map.items()}
 
     def _substitute(self, weights: WeightSet, named: Collection[str], job: Job) -> tuple[str, ...]:

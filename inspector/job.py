@@ -48,7 +48,8 @@ class Job:
         self.before_phase: Callable[[int], None] | None = None
         """Is told how many bytes a phase expects, and may make it wait."""
         self._on_log = on_log
-        self._allowance: int | None = None
+        self.allowance: int | None = None
+        """What is left of a budget."""
         self._phases: list[Progress] = []
         self._lock = threading.Lock()
         self._cancelled = threading.Event()
@@ -79,24 +80,24 @@ class Job:
 
     @property
     def is_limited(self) -> bool:
-        return self._allowance is not None
+        return self.allowance is not None
 
     @contextmanager
     def limited(self, nbytes: int | None) -> Iterator[None]:
         """Refuse, while inside, any read that would bring the total past `nbytes`."""
-        self._allowance = nbytes
+        self.allowance = nbytes
         try:
             yield
         finally:
-            self._allowance = None
+            self.allowance = None
 
     def reserve(self, nbytes: int) -> None:
         """Called before a read, so that threads together cannot overshoot."""
         with self._lock:
-            if self._allowance is not None:
-                if nbytes > self._allowance:
+            if self.allowance is not None:
+                if nbytes > self.allowance:
                     raise BudgetError("That would read more than the budget allows. Raise the budget.")
-                self._allowance -= nbytes
+                self.allowance -= nbytes
 
     def count(self, nbytes: int) -> None:
         """Record bytes that have just arrived. This is also where a stopped transfer ends."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 
 _DIGITS = re.compile(r"[0-9]+")
-_COUNTER = re.compile(r"(?:^|(?<=[./]))[0-9]{1,9}(?=[./]|$)")
+_COUNTER = re.compile(r"(?<![^./])[0-9]{1,9}(?![^./])")
 _MOST_COMPARED = 300
 
 EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|token_embd|embed_in|shared)\.weight$")
@@ -96,7 +96,8 @@ class Family:
 
     @property
     def label(self) -> str:
-        columns = iter(zip(*map(counters, self.members), strict=False))
+        width, found = len(counters(self.members[0])), _COUNTER.findall("/".join(self.members))
+        columns = iter(map(int, set(found[place::width])) for place in range(width))
 
         def fold(match: re.Match[str]) -> str:
             numbers = set(next(columns, ()))
@@ -107,6 +108,10 @@ class Family:
 
 def families(names: Iterable[str]) -> list[Family]:
     grouped: dict[str, list[str]] = defaultdict(list)
+    # Thousands of names share a tail, and a few dozen a head, so each half is folded once.
+    fold = cache(family_of)
     for name in names:
-        grouped[family_of(name)].append(name)
+        parts = name.split(".", 4)
+        tail = parts.pop()
+        grouped[fold(name[: len(name) - len(tail)]) + fold(tail)].append(name)
     return [Family(key, members) for key, members in grouped.items()]

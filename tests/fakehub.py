@@ -38,6 +38,8 @@ class Request:
     token: str | None
     connection: tuple
     sent: int = 0
+    started: float = field(default_factory=time.monotonic)
+    ended: float = 0.0
 
 
 def size_of(content):
@@ -253,6 +255,7 @@ class Handler(BaseHTTPRequestHandler):
                     self.connection.sendfile(file, offset, length)
                 else:
                     self.wfile.write(memoryview(content)[offset : offset + length])
+        self.record.ended = time.monotonic()
 
     def start(self, status, headers, length):
         self.send_response(status)

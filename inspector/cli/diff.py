@@ -19,7 +19,7 @@ from inspector.cli.console import (
     say_json,
     warn,
 )
-from inspector.cli.scan import Output
+from inspector.cli.scan import Output, Scheduler
 from inspector.compare import Comparison
 from inspector.compare.lineage import suggested_base
 from inspector.compare.naming import parse_renames
@@ -37,6 +37,7 @@ def diff(
         int, typer.Option(min=0, max=256, help="This many, for the ten most changed deltas.")
     ] = 0,
     output: Output = None,
+    scheduler: Scheduler = None,
     raw: Raw = False,
     force: Force = False,
     as_json: Json = False,
@@ -53,7 +54,7 @@ def diff(
                 "Name two checkpoints." + (f" This one's base is {base}: try `diff {base} {a}`." if base else "")
             )
         comparison = Comparison(first, open_checkpoint(b, job, raw), pattern, limit, renames)
-        result = comparison.run(singular_values, announce=lambda line: warn([line]))
+        result = comparison.run(singular_values, announce=lambda line: warn([line]), scheduler=scheduler)
     if as_json:
         say_json({"a": result.a, "b": result.b}, job, rendering.document(result))
     else:

@@ -22,6 +22,7 @@ from inspector.cli.console import (
 )
 from inspector.render import health as rendering
 
+Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the work over this Dask cluster.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Also write a .html, .json or .csv report.")]
 
 
@@ -30,6 +31,7 @@ def scan(
     pattern: Pattern = None,
     budget: Budget = None,
     output: Output = None,
+    scheduler: Scheduler = None,
     raw: Raw = False,
     force: Force = False,
     as_json: Json = False,
@@ -39,7 +41,9 @@ def scan(
     if output:
         reports.check_destination(output := output.expanduser(), reports.RESULT_SUFFIXES, force)
     with running() as job:
-        result = health.scan(open_checkpoint(source, job, raw), pattern, limit, announce=lambda line: warn([line]))
+        result = health.scan(
+            open_checkpoint(source, job, raw), pattern, limit, announce=lambda line: warn([line]), scheduler=scheduler
+        )
     if as_json:
         say_json(result.source, job, rendering.document(result))
     else:

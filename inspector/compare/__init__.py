@@ -5,15 +5,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from inspector import budget, names, words
+from inspector import budget, cluster, names, prefetch, words
 from inspector.checkpoint import Checkpoint
 from inspector.compare import delta, diagnosis, folded, lineage, pairing, rounding
 from inspector.compare.architectures import PERMUTATION
 from inspector.compare.measure import Sums, ratio
 from inspector.compare.operand import Match, Operand
 from inspector.compare.result import Diff, Pair, Verdict
-from inspector.compare.streaming import stream
+from inspector.compare.streaming import stream, stream_numbered
 from inspector.errors import BudgetError, FormatError
 from inspector.findings import worst_first
 from inspector.manifest import Finding
@@ -41,7 +43,9 @@ class Comparison:
         self.matches: list[Match] = []
         """In the order of the result's pairs."""
 
-    def run(self, singular_values: int = 0, announce: Callable[[str], None] | None = None) -> Diff:
+    def run(
+        self, singular_values: int = 0, announce: Callable[[str], None] | None = None, scheduler: Any = None
+    ) -> Diff:
         job, sides = self._job, (self._a, self._b)
         for side in sides:
             # All headers come first, so that a budget too small for them can name the least that works.
@@ -50,7 +54,7 @@ class Comparison:
         with job.limited(None if self._limit is None else budget.left_after_headers(self._limit, job.bytes_read)):
             paired = pairing.pair(*sides, self._pattern, self._renames)
             self.matches = sorted(paired.matches, key=lambda match: names.natural_key(f"{match.a.name} {match.a.part}"))
-            self._measure(announce)
+            self._measure(announce, scheduler)
             with job.phase("Judging the differences", whole=True):
                 pairs = self._unfolded(
                     list(job.map(self._judge, range(len(self.matches)), self._workers if self._remote else 1))
@@ -89,7 +93,7 @@ class Comparison:
         first = not match.transform and identity(self._a, match.a)
         return bool(first) and first == identity(self._b, match.b)
 
-    def _measure(self, announce: Callable[[str], None] | None) -> None:
+    def _measure(self, announce: Callable[[str], None] | None, scheduler: Any) -> None:
         todo = [
             n
             for n, match in enumerate(self.matches)
@@ -109,13 +113,19 @@ class Comparison:
         label = f"Comparing {words.size(total)} in {words.plural(len(todo), 'pair')}"
         if announce:
             announce(label)
+        plan = sorted(zip(todo, matches, shares, strict=True), key=lambda each: prefetch.place(each[1].a.tensor))
+        work, prices = partial(stream_numbered, workers=self._workers), dict(zip(todo, costs, strict=True))
         with self._job.phase(label, total):
-            results = stream(list(zip(matches, shares, strict=True)), self._job, self._workers)
-        for number, result in zip(todo, results, strict=True):
-            if isinstance(result, FormatError):
-                self._findings.append(Finding("unreadable-tensor", "error", self.matches[number].a.name, str(result)))
-            else:
-                self._sums[number] = result
+            streamed = cluster.spread(work, plan, lambda each: round(prices[each[0]] * each[2]), self._job, scheduler)
+            for number, result, squares in sorted(streamed, key=lambda each: each[0]):
+                match = self.matches[number]
+                for operand, seen in zip((match.a, match.b), squares, strict=True):
+                    if operand.counter and seen:
+                        operand.counter.squares = seen
+                if isinstance(result, FormatError):
+                    self._findings.append(Finding("unreadable-tensor", "error", match.a.name, str(result)))
+                else:
+                    self._sums[number] = result
 
     def _judge(self, number: int) -> Pair:
         match, sums = self.matches[number], self._sums.get(number)

@@ -9,6 +9,7 @@ from inspector.compare.measure import Sums, measure
 from inspector.compare.operand import Match
 from inspector.errors import BudgetError, FormatError, LimitError, NotFoundError
 from inspector.job import Job
+from inspector.quant.usage import ScaleSquares
 from inspector.windows import Window
 
 _WORTH_COMPILING = 30_000_000
@@ -59,6 +60,17 @@ def stream(plan: Sequence[tuple[Match, float]], job: Job, workers: int) -> list[
             elif isinstance(so_far := results[number], Sums):
                 so_far.merge(sums)
     return results
+
+
+Planned = tuple[int, Match, float]
+Streamed = tuple[int, Sums | FormatError, list[ScaleSquares | None]]
+
+
+def stream_numbered(plan: Sequence[Planned], job: Job, workers: int) -> Iterator[Streamed]:
+    """As `stream`, for a worker elsewhere: each result has its number, and what was seen of the scales."""
+    results = stream([(match, share) for _, match, share in plan], job, workers)
+    for (number, match, _), result in zip(plan, results, strict=True):
+        yield number, result, [operand.counter.squares if operand.counter else None for operand in (match.a, match.b)]
 
 
 def _steps(plan: Sequence[tuple[Match, float]]) -> Iterator[_Step]:

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from typing import Any
 
-from inspector import anatomy, budget, names, words
+from inspector import anatomy, budget, cluster, names, prefetch, words
 from inspector.checkpoint import Checkpoint, TensorList
 from inspector.errors import CancelledError, InspectorError, NetworkError, RateLimitError, TensorNotFoundError
 from inspector.findings import worst_first
@@ -26,9 +27,10 @@ def scan(
     pattern: str | None = None,
     limit: int | None = None,
     announce: Callable[[str], None] | None = None,
+    scheduler: Any = None,
 ) -> Scan:
     """`limit` covers everything that the checkpoint's job has read and will read."""
-    *_, result = Scanner(checkpoint, pattern, limit).run(announce=announce)
+    *_, result = Scanner(checkpoint, pattern, limit).run(announce=announce, scheduler=scheduler)
     return result
 
 
@@ -48,11 +50,15 @@ class Scanner:
         self._failures: list[Finding] = []
         self._vocabulary = cache(partial(vocabulary.load, checkpoint))
 
-    def run(self, live: bool = False, announce: Callable[[str], None] | None = None) -> Iterator[Scan]:
+    def run(
+        self, live: bool = False, announce: Callable[[str], None] | None = None, scheduler: Any = None
+    ) -> Iterator[Scan]:
         """Yields the result; with `live`, also partial results as they grow."""
         job, remote = self._job, self._checkpoint.catalog.is_remote
         with job.limited(self._available):
-            plan = self._plan(remote)
+            plan = sorted(self._plan(remote), key=lambda each: prefetch.place(each[0]))
+            tensors = {tensor.name: tensor for tensor, _ in plan}
+            work = partial(sweep, workers=self._checkpoint.link.workers, remote=remote)
             cost = round(sum(tensor.nbytes * share for tensor, share in plan))
             label = f"Scanning {words.size(cost)} of {words.plural(len(plan), 'tensor')}"
             label += f"; {len(self._profiles):,} more are cached" if self._profiles else ""
@@ -60,9 +66,9 @@ class Scanner:
                 announce(label)
             due, failures_in_a_row = time.monotonic() + 0.5, 0
             with job.phase(label, cost):
-                for name, outcome in sweep(plan, job, self._checkpoint.link.workers, remote):
+                for name, outcome in cluster.spread(work, plan, _cost, job, scheduler):
                     failures_in_a_row = failures_in_a_row + 1 if isinstance(outcome, NetworkError) else 0
-                    self._record(name, outcome, failures_in_a_row)
+                    self._record(tensors[name], outcome, failures_in_a_row)
                     if live and (started := time.monotonic()) > due:
                         yield self.result(finished=False)
                         due = time.monotonic() + max(1, 8 * (time.monotonic() - started))
@@ -84,9 +90,12 @@ class Scanner:
         )
         return [(tensor, share) for tensor, share in zip(todo, shares, strict=True) if share]
 
-    def _record(self, name: str, outcome: Profile | InspectorError | None, failures_in_a_row: int) -> None:
+    def _record(self, tensor: Tensor, outcome: Profile | InspectorError | None, failures_in_a_row: int) -> None:
+        name = tensor.name
         if isinstance(outcome, Profile):
             self._profiles[name] = outcome
+            if outcome.coverage == 1 and (slot := tensor.cache_slot("profile")).key:
+                slot.put(outcome.to_bytes())
         elif isinstance(outcome, RateLimitError | CancelledError) or (outcome and failures_in_a_row >= _OUTAGE):
             raise type(outcome)(f"{outcome} The scan will resume where it stopped.")
         elif outcome:
@@ -140,6 +149,11 @@ class Scanner:
             self._job.bytes_read,
             finished,
         )
+
+
+def _cost(planned: tuple[Tensor, float]) -> int:
+    tensor, share = planned
+    return round(tensor.nbytes * share) + (budget.overhead(tensor) if share < 1 else 0)
 
 
 def _unbound(findings: Sequence[Finding]) -> frozenset[str]:

@@ -33,10 +33,10 @@ class _Step:
 
 
 def sweep(plan: Sequence[tuple[Tensor, float]], job: Job, workers: int, remote: bool) -> Iterator[Outcome]:
-    """`plan` pairs each tensor with the share of it to read."""
+    """`plan` pairs each tensor with the share of it to read, in the order of their bytes."""
     compiled = sum(tensor.count * share for tensor, share in plan) > _WORTH_COMPILING
     yield from ((tensor.name, Profile(Stats(0, l2=0.0))) for tensor, _ in plan if not tensor.count)
-    steps = _steps(sorted((each for each in plan if each[0].count), key=lambda each: prefetch.place(each[0])), compiled)
+    steps = _steps((each for each in plan if each[0].count), compiled)
     batches = prefetch.batches(steps, lambda step: step.nbytes if remote else max(step.nbytes, 32 << 10))
     gathered: Piece | InspectorError | None = None
     seen = 0
@@ -52,7 +52,7 @@ def sweep(plan: Sequence[tuple[Tensor, float]], job: Job, workers: int, remote: 
             elif not isinstance(gathered, InspectorError):
                 gathered = result
             if seen == len(step.profiler.planned):
-                done = _finish(step.profiler, gathered) if isinstance(gathered, Piece) else gathered
+                done = step.profiler.finish(gathered) if isinstance(gathered, Piece) else gathered
                 yield step.profiler.tensor.name, None if isinstance(done, BudgetError) else done
                 gathered, seen = None, 0
 
@@ -72,17 +72,10 @@ def _run(batch: list[_Step]) -> list[tuple[_Step, Profile | Piece | InspectorErr
             raise
         except InspectorError as error:
             return error
-        return _finish(step.profiler, piece) if step.is_all else piece
+        return step.profiler.finish(piece) if step.is_all else piece
 
     whole = [
         step.profiler.tensor for step in batch if step.is_all and step.profiler.count == step.profiler.tensor.count
     ]
     with prefetch.held(whole):
         return [(step, examine(step)) for step in batch]
-
-
-def _finish(profiler: Profiler, piece: Piece) -> Profile:
-    profile = profiler.finish(piece)
-    if profile.coverage == 1 and (slot := profiler.tensor.cache_slot("profile")).key:
-        slot.put(profile.to_bytes())
-    return profile

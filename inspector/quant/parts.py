@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from inspector import words
@@ -154,6 +154,16 @@ class Layout:
     roles: Mapping[str, tuple[str, ...]]
     bind: Callable[[Parts], Weight | None]
     uncertain: bool = False
+
+    def among(self, last_parts: Collection[str]) -> "Layout | None":
+        """Narrowed to the endings that occur, given the last dotted part of every name. None if it cannot apply."""
+
+        def occurs(ending: str) -> bool:
+            last = ending.rpartition(".")[2]
+            return last in last_parts if "." in ending else any(part.endswith(last) for part in last_parts)
+
+        roles = {role: kept for role, endings in self.roles.items() if (kept := tuple(filter(occurs, endings)))}
+        return replace(self, roles=roles) if roles.keys() >= {"codes", "scale"} else None
 
     def find(self, name: str, stored: Collection[str]) -> dict[str, str] | None:
         """The stored names by role, if the weight `name` is stored in this layout."""

@@ -69,6 +69,7 @@ class Client:
     """`token` goes to `token_url`'s origin and nowhere else."""
 
     def __init__(self, token: str | None = None, token_url: str | None = None) -> None:
+        self.credentials = (token, token_url)
         self._token = token
         self._token_origin = origin(token_url) if token_url else None
         self._http = httpx2.Client(

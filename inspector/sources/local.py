@@ -21,7 +21,7 @@ class LocalFile(ByteFile):
 
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
-        self._path = path
+        self.path = path
         self._version: tuple[int, int] | None = None
 
     def size(self, job: Job) -> int:
@@ -40,7 +40,7 @@ class LocalFile(ByteFile):
 
     def _opened(self) -> io.FileIO:
         try:
-            file = io.FileIO(self._path)
+            file = io.FileIO(self.path)
         except OSError as error:
             raise self._unreadable(error) from error
         status = os.fstat(file.fileno())

@@ -58,6 +58,9 @@ class Files:
 
     def start_clean(self) -> None:
         """No page outlives the process, so on a public server nothing left on disk has an owner."""
+        for arriving in self.root.glob("tmp*") if self._settings.public else ():
+            with suppress(OSError):
+                arriving.unlink()
         for folder in self._folders():
             if self._settings.public:
                 folder.clear()

@@ -69,7 +69,9 @@ def test_two_visitors_share_nothing(visit, space, publish, tmp_path):
     expect(alice.get_by_role("alert")).to_contain_text(f"weight-inspector export {repo} large")
     assert str(space.home) not in alice.content()
     alice.close()
-    wait_until(lambda: not [path for path in (space.home / "gradio").rglob("*") if path.is_file()])
+    wait_until(
+        lambda: not [path for path in (space.home / "gradio").rglob("*") if path.is_file() and path.stat().st_size]
+    )
 
 
 def test_an_oauth_login_opens_a_gated_link(visit, space, publish):

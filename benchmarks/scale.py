@@ -1,0 +1,113 @@
+"""Filling a link, the 92,000-tensor model, and a cluster."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import httpx2
+import ml_dtypes
+import numpy as np
+
+import inspector
+from benchmarks.measure import INSPECTOR, Row, giant_model, process, seconds, write_shard
+from inspector.checkpoint import Checkpoint
+from inspector.headline import headline
+from inspector.render.html import render
+from inspector.sources.access import Access
+from inspector.sources.cache import Cache
+from inspector.web.browse import NameIndex
+from tests.daskcluster import running_cluster
+from tests.fakehub import FakeHub
+
+LINK = 200e6
+
+
+def _publish(hub: FakeHub, folder: Path, name: str, tensors: int, shape: tuple[int, int], seed: int = 0) -> str:
+    # An odd length, so that no two tensors come out the same.
+    fill = np.random.default_rng(seed).standard_normal(4_000_037, np.float32).astype(ml_dtypes.bfloat16).tobytes()
+    path = folder / name / "model.safetensors"
+    write_shard(
+        path, {f"model.layers.{n // 100}.experts.{n % 100}.weight": ("BF16", shape) for n in range(tensors)}, fill
+    )
+    hub.add(f"bench/{name}", path.parent)
+    return f"bench/{name}"
+
+
+def _link(hub: FakeHub, folder: Path) -> Iterator[Row]:
+    hub.connection_rate, hub.link_rate = 25e6, LINK
+    for label, tensors, shape in (
+        ("16 tensors of 134 MB", 16, (8192, 8192)),
+        ("20,000 tensors of 131 KB", 20_000, (256, 256)),
+    ):
+        a, b = (_publish(hub, folder, name, tensors, shape, seed) for seed, name in enumerate("ab"))
+        for verb, sources in (("scan", [a]), ("diff", [a, b])):
+            hub.requests.clear()
+            done = process([*INSPECTOR, verb, *sources], [0, 1], HF_ENDPOINT=hub.endpoint)
+            # From the first request for tensor data to the last: start-up and the verdict are not the link's.
+            data = [
+                request for request in hub.seen("cdn") if not request.range.startswith(("bytes=0-", "bytes=32768-"))
+            ]
+            share = sum(each.sent for each in data) / (max(each.ended for each in data) - data[0].started) / LINK
+            measured = (
+                f"{share:.0%} of the link; {hub.sent / done.seconds / LINK:.0%} over the whole process; "
+                f"{done.mebibytes:.0f} MiB"
+            )
+            yield Row(f"`{verb}`, {label}", measured, "90 %", share >= 0.9)
+    hub.connection_rate = hub.link_rate = None
+
+
+def _giant(hub: FakeHub, folder: Path) -> Iterator[Row]:
+    hub.add("bench/giant", giant_model(folder / "giant"))
+    hub.add("bench/tenth", giant_model(folder / "tenth", layers=6, shards=16))
+
+    def names_on_screen() -> None:
+        model = Checkpoint.open("bench/giant", Access(endpoint=hub.endpoint, cache=Cache(limit=0)), inspector.Job())
+        render("app", "names", NameIndex(model.names).page("", 0), model.known_info, model.binder.has_groups)
+        headline(model)
+
+    index = f"{hub.endpoint}/bench/giant/resolve/main/model.safetensors.index.json"
+    ours, peer = seconds(names_on_screen, lambda: json.loads(httpx2.get(index).content), times=3)
+    yield Row(
+        "The app's names of 92,160 tensors",
+        f"{ours / peer:.1f} × fetching and parsing the index ({ours:.2f} s, {peer:.2f} s)",
+        "3 ×",
+        ours <= 3 * peer,
+    )
+    tenth = process([*INSPECTOR, "scan", "bench/tenth", "--budget", "100MB"], [0, 1], HF_ENDPOINT=hub.endpoint)
+    hub.requests.clear()
+    whole = process([*INSPECTOR, "scan", "bench/giant", "--budget", "1GB"], [0, 1], HF_ENDPOINT=hub.endpoint)
+    resolves, calls = len(hub.seen("resolve")), len(hub.seen("api"))
+    measured = f"{hub.sent / 1e6:.0f} MB, {whole.mebibytes:.0f} MiB, {resolves} resolves, {calls} API call"
+    yield Row(
+        "`scan --budget 1GB` of it",
+        measured,
+        "1 GB, 600 MiB, 3,000, 500",
+        hub.sent <= 1e9 and whole.mebibytes <= 600 and resolves <= 3000,
+    )
+    growth = whole.seconds / tenth.seconds, whole.mebibytes / tenth.mebibytes
+    measured = f"{growth[0]:.1f} × the time ({whole.seconds:.0f} s), {growth[1]:.1f} × the memory"
+    yield Row("The same against a tenth of the model and budget", measured, "10 ×", max(growth) <= 10)
+
+
+def _cluster(hub: FakeHub, folder: Path) -> Iterator[Row]:
+    # A worker has 16 connections, so this caps each worker at 16 MB/s.
+    hub.connection_rate, times = 1e6, []
+    for workers in (1, 4):
+        source = _publish(hub, folder, f"for{workers}", 384, (1024, 1024))
+        with running_cluster(folder, workers) as client:
+            client.run(__import__, "inspector.health")
+            model = Checkpoint.open(source, Access(endpoint=hub.endpoint, cache=Cache(limit=0)), inspector.Job())
+            started = time.perf_counter()
+            inspector.scan(model, client=client)
+            times.append(time.perf_counter() - started)
+    measured = f"{times[0] / times[1]:.1f} × as fast as one ({times[1]:.1f} s, {times[0]:.1f} s)"
+    yield Row("Four Dask workers, each capped at 16 MB/s", measured, "3 ×", times[0] >= 3 * times[1])
+
+
+def run(folder: Path) -> Iterator[Row]:
+    with closing(FakeHub()) as hub:
+        hub.latency = 0.05
+        for part in (_link, _giant, _cluster):
+            yield from part(hub, folder)

@@ -1,0 +1,99 @@
+import io
+import threading
+from dataclasses import replace
+
+import pytest
+from safetensors.torch import save
+
+import inspector
+from inspector import cluster, errors
+from tests.appserver import free_port
+from tests.browser.steps import transfer_ended, wait_until
+from tests.daskcluster import running_cluster
+from tests.helpers import DATA, model_files, randn, write
+
+LARGE = model_files({f"layers.{number}.weight": randn(500, 600, seed=number) for number in range(16)}, shards=2)
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    with running_cluster(tmp_path_factory.mktemp("dask"), 3) as connected:
+        yield connected
+
+
+def same(first, second):
+    return replace(first, bytes_read=0) == replace(second, bytes_read=0)
+
+
+def once_bytes_flow(hub, act):
+    before = hub.sent
+    thread = threading.Thread(target=lambda: (wait_until(lambda: hub.sent > before + 3_000_000), act()))
+    thread.start()
+    return thread
+
+
+@pytest.mark.parametrize(
+    "source", ["demo-damaged", DATA / "quantised/bnb-nf4", DATA / "conversion/llama-q4_k_m.gguf"], ids=str
+)
+def test_a_scan_equals_the_local_one(client, source):
+    assert same(inspector.scan(source, client=client), inspector.scan(source))
+
+
+def test_a_diff_equals_the_local_one(client, publish, run):
+    sides = publish(DATA / "conversion/llama"), publish({"m.gguf": DATA / "conversion/llama-q4_k_m.gguf"})
+    assert (
+        run("diff", *sides, "--scheduler", client.address, "--json").json["pairs"]
+        == run("diff", *sides, "--json").json["pairs"]
+    )
+
+
+def test_workers_do_the_reading_within_the_budget_and_show_no_token(client, publish, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_alice")
+    monkeypatch.setattr("inspector.health.profile.Profiler.examine", None)
+    result = inspector.scan(publish(LARGE, private=True, readers=("alice",)), budget="9MB", client=client)
+    assert 7e6 < result.bytes_read == hub.sent <= 9e6
+    seen = client.run_on_scheduler(lambda dask_scheduler: repr(dask_scheduler.transition_log))
+    assert "inspector-" in seen
+    assert "hf_alice" not in seen + client.log.read_text() + repr(cluster._Parcel(b"hf_alice", None, ""))
+
+
+def test_stop_ends_the_workers_transfers_and_the_scan_resumes(client, publish, hub):
+    repo, job = publish(LARGE), inspector.Job()
+    hub.connection_rate = 1_000_000
+    stopper = threading.Thread(target=lambda: (wait_until(lambda: job.bytes_read > 3_000_000), job.cancel()))
+    stopper.start()
+    with pytest.raises(errors.CancelledError):
+        inspector.scan(repo, client=client, job=job)
+    stopper.join()
+    wait_until(lambda: transfer_ended(hub))
+    assert hub.sent < 15e6
+    hub.connection_rate = None
+    resumed = inspector.scan(repo, client=client)
+    assert (resumed.coverage, resumed.bytes_read < 18e6) == (1, True)
+
+
+def test_what_only_this_process_can_read_is_read_here(client):
+    assert inspector.scan(io.BufferedReader(io.BytesIO(save({"w": randn(9)}))), client=client).coverage == 1
+
+
+def test_a_path_that_a_worker_lacks(client, tmp_path, monkeypatch):
+    path, pack = write(tmp_path / "m", {"w": randn(9)}), cluster._pack
+    monkeypatch.setattr(cluster, "_pack", lambda content: (pack(content), path.unlink())[0])
+    with pytest.raises(errors.SourceError, match="worker does not have"):
+        inspector.scan(path, client=client)
+
+
+def test_an_unreachable_scheduler(run, monkeypatch):
+    monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 1)
+    outcome = run("scan", "demo", "--scheduler", f"tcp://127.0.0.1:{free_port()}")
+    assert (outcome.status, "No Dask scheduler answers" in outcome.err) == (2, True)
+
+
+def test_a_killed_worker_changes_nothing(client, publish, hub):
+    expected = inspector.scan(publish(LARGE))
+    hub.connection_rate = 3_000_000
+    killer = once_bytes_flow(hub, client.processes[0].kill)
+    result = inspector.scan(publish(LARGE), client=client)
+    killer.join()
+    assert (result.tensors, result.findings, result.coverage) == (expected.tensors, expected.findings, 1)
+    assert len(client.nthreads()) == 2
