@@ -95,7 +95,7 @@ def _cluster(hub: FakeHub, folder: Path) -> Iterator[Row]:
     # A worker has 16 connections, so this caps each worker at 16 MB/s.
     hub.connection_rate, times = 1e6, []
     for workers in (1, 4):
-        source = _publish(hub, folder, f"for{workers}", 384, (1024, 1024))
+        source = _publish(hub, folder, f"for{workers}", 256, (1024, 1024))
         with running_cluster(folder, workers) as client:
             client.run(__import__, "inspector.health")
             model = Checkpoint.open(source, Access(endpoint=hub.endpoint, cache=Cache(limit=0)), inspector.Job())
@@ -109,5 +109,5 @@ def _cluster(hub: FakeHub, folder: Path) -> Iterator[Row]:
 def run(folder: Path) -> Iterator[Row]:
     with closing(FakeHub()) as hub:
         hub.latency = 0.05
-        for part in (_link, _giant, _cluster):
+        for part in (_giant, _cluster, _link):
             yield from part(hub, folder)

@@ -65,15 +65,18 @@ def shares(costs: Sequence[int], overheads: Sequence[int], available: int, remot
     return result
 
 
-def sample(name: str, shape: Sequence[int], pace: Pace, share: float, nbytes: int) -> list[Window]:
-    """Windows spread over the tensor that hold at most `share` of it. The same name gets the same windows."""
+def sample(name: str, shape: Sequence[int], pace: Pace, share: float, nbytes: int, among: int) -> list[Window]:
+    """Windows spread over the tensor that hold at most `share` of it. The same name gets the same windows.
+
+    Each window is a request, so the more tensors it is `among`, the fewer and longer its windows are.
+    """
     whole = windows.whole(shape)
     if share >= 1:
         return list(windows.split(whole, pace.chunk_values, pace.order))
     wanted = int(share * math.prod(shape))
     if not wanted:
         return []
-    pieces = min(max(int(share * nbytes) // _LEAST_REMOTE, 1), _MOST_WINDOWS)
+    pieces = min(max(int(share * nbytes) // _LEAST_REMOTE, 1), _MOST_WINDOWS, max(_MOST_REMOTE_TENSORS // among, 1))
     tile = windows.tile_for(whole, min(max(wanted // pieces, 1), pace.chunk_values), pace.order)
     total, taken = windows.tile_count(whole, tile), wanted // math.prod(tile)
     start = zlib.crc32(name.encode(errors="replace")) / 2**32

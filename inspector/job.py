@@ -47,6 +47,7 @@ class Job:
         """A server's limit on the bytes of one job. Unlike a budget, it ends the job."""
         self.before_phase: Callable[[int], None] | None = None
         """Is told how many bytes a phase expects, and may make it wait."""
+        self.most_workers: int | None = None
         self._on_log = on_log
         self.allowance: int | None = None
         """What is left of a budget."""
@@ -136,7 +137,7 @@ class Job:
 
     def map(self, work: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
         """Apply `work` on threads and yield in order, holding a bounded number of results."""
-        remaining = iter(items)
+        remaining, workers = iter(items), min(workers, self.most_workers or workers)
         head = list(islice(remaining, 2))
         if workers <= 1 or len(head) < 2:
             for item in chain(head, remaining):

@@ -26,6 +26,11 @@ def place(tensor: Tensor) -> tuple[str, int]:
     return tensor.entries[0].file, (span(tensor.entries[0]) or (0, 0))[0]
 
 
+def weight(nbytes: int, whole: bool) -> int:
+    """What a read counts for in a batch. A window of a tensor takes a request of its own, however short it is."""
+    return nbytes if whole else max(nbytes, BATCH_BYTES // 2)
+
+
 def batches(items: Iterable[Item], size: Callable[[Item], int], most: int = BATCH_BYTES) -> Iterator[list[Item]]:
     batch: list[Item] = []
     total = 0
@@ -40,9 +45,12 @@ def batches(items: Iterable[Item], size: Callable[[Item], int], most: int = BATC
 
 
 @contextmanager
-def held(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """While inside, reads of these tensors are served from memory, where they lie side by side."""
-    spans = defaultdict(list)
+def held(tensors: Sequence[Tensor]) -> Iterator[bool]:
+    """While inside, reads of these tensors are served from memory, where they lie side by side.
+
+    Yields whether that covers all of them.
+    """
+    spans, covered = defaultdict(list), 0
     for tensor in tensors:
         files = {file.name: file for file in tensor.files}
         for entry in tensor.entries:
@@ -56,7 +64,8 @@ def held(tensors: Sequence[Tensor]) -> Iterator[None]:
                     # If this fails, each tensor meets the failure itself, and only those that it concerns.
                     with suppress(SourceError, BudgetError):
                         stack.enter_context(file.holding(start, stop - start, job))
-        yield
+                        covered += count
+        yield covered == sum(len(tensor.entries) for tensor in tensors)
 
 
 def _merged(spans: list[tuple[int, int]], gap: int) -> list[list[int]]:

@@ -114,7 +114,10 @@ class Comparison:
         if announce:
             announce(label)
         plan = sorted(zip(todo, matches, shares, strict=True), key=lambda each: prefetch.place(each[1].a.tensor))
-        work, prices = partial(stream_numbered, workers=self._workers), dict(zip(todo, costs, strict=True))
+        work, prices = (
+            partial(stream_numbered, workers=self._workers, among=len(plan)),
+            dict(zip(todo, costs, strict=True)),
+        )
         with self._job.phase(label, total):
             streamed = cluster.spread(work, plan, lambda each: round(prices[each[0]] * each[2]), self._job, scheduler)
             for number, result, squares in sorted(streamed, key=lambda each: each[0]):

@@ -58,7 +58,7 @@ class Scanner:
         with job.limited(self._available):
             plan = sorted(self._plan(remote), key=lambda each: prefetch.place(each[0]))
             tensors = {tensor.name: tensor for tensor, _ in plan}
-            work = partial(sweep, workers=self._checkpoint.link.workers, remote=remote)
+            work = partial(sweep, workers=self._checkpoint.link.workers, among=len(plan))
             cost = round(sum(tensor.nbytes * share for tensor, share in plan))
             label = f"Scanning {words.size(cost)} of {words.plural(len(plan), 'tensor')}"
             label += f"; {len(self._profiles):,} more are cached" if self._profiles else ""

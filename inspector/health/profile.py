@@ -4,7 +4,7 @@ import json
 import math
 import zlib
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,7 @@ class Profile:
     saturation_limit: float = 1.0
 
     def to_bytes(self) -> bytes:
-        return json.dumps(asdict(self), default=list).encode()
+        return json.dumps(self, default=lambda value: vars(value) if is_dataclass(value) else value.tolist()).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Profile":

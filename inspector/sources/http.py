@@ -1,7 +1,9 @@
 """HTTP with our rules: no cookies, redirects by hand, the token for one origin, retries that can be stopped."""
 
+import ssl
 import weakref
 from collections.abc import Callable
+from functools import cache
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import TypeVar
 
@@ -65,6 +67,12 @@ def retrying(attempt: Callable[[], Result], url: str, job: Job) -> Result:
         failures += 1
 
 
+@cache
+def _trusted_certificates() -> ssl.SSLContext:
+    """Loading them takes longer than a small request."""
+    return httpx2.create_ssl_context()
+
+
 class Client:
     """`token` goes to `token_url`'s origin and nowhere else."""
 
@@ -73,6 +81,7 @@ class Client:
         self._token = token
         self._token_origin = origin(token_url) if token_url else None
         self._http = httpx2.Client(
+            verify=_trusted_certificates(),
             cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
             headers={"User-Agent": "weight-inspector"},
             timeout=httpx2.Timeout(30, connect=8, pool=None),

@@ -1,6 +1,7 @@
 """Exact statistics: from counted bit patterns, or from all the values."""
 
 import math
+import sys
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -21,6 +22,8 @@ class CodeTable:
     values: Array
     nan: Array
     inf: Array
+    places: Array
+    """For each pattern its place in `finite`, or -1."""
 
 
 @cache
@@ -28,13 +31,20 @@ def code_table(numpy: np.dtype[Any]) -> CodeTable:
     values = dtypes.to_real(np.arange(256**numpy.itemsize, dtype=f"u{numpy.itemsize}").view(numpy))
     finite = np.flatnonzero(np.isfinite(values))
     finite = finite[np.argsort(values[finite], kind="stable")]
-    return CodeTable(finite, values[finite], np.flatnonzero(np.isnan(values)), np.flatnonzero(np.isinf(values)))
+    places = np.full(len(values), -1, np.int32)
+    places[finite] = np.arange(len(finite))
+    return CodeTable(finite, values[finite], np.flatnonzero(np.isnan(values)), np.flatnonzero(np.isinf(values)), places)
+
+
+def kernels_loaded() -> bool:
+    """Once the compiler's half second is paid, as on a server, the compiled loops win at any size."""
+    return "inspector.stats.kernels" in sys.modules
 
 
 def count_codes(flat: Array, compiled: bool) -> Array:
     """How often each bit pattern occurs in contiguous values of one or two bytes."""
     codes = flat.view(f"u{flat.itemsize}")
-    if not compiled or flat.nbytes < 1 << 16 or not flat.flags.aligned:
+    if not (compiled or kernels_loaded()) or flat.nbytes < 1 << 16 or not flat.flags.aligned:
         return np.bincount(codes, minlength=256**flat.itemsize)
     from inspector.stats import kernels
 
@@ -79,9 +89,10 @@ class CodeCounts:
 
     def stats(self) -> Stats:
         table = code_table(self.numpy)
-        counts = self.counts[table.finite]
-        used = np.flatnonzero(counts)
-        return _describe(table.values[used], counts[used].astype(np.int64), self.nan, self.inf)
+        # Few of the patterns occur, so sorting those is quicker than gathering all in order.
+        places = table.places[(self.counts != 0).nonzero()[0]]
+        used = np.sort(places[places >= 0])
+        return _describe(table.values[used], self.counts[table.finite[used]].astype(np.int64), self.nan, self.inf)
 
 
 @dataclass
@@ -122,9 +133,6 @@ def _describe(values: Array, weights: Array | None, nan: int, inf: int) -> Stats
         return Stats(nan + inf, nan=nan, inf=inf, l2=None if nan + inf else 0.0)
     before = None if weights is None else np.concatenate([[0], np.cumsum(weights)])
 
-    def at_rank(rank: int) -> Any:
-        return values[rank if before is None else np.searchsorted(before, rank, side="right") - 1].item()
-
     def count_before(places: Any) -> Any:
         return places if before is None else before[places]
 
@@ -132,10 +140,15 @@ def _describe(values: Array, weights: Array | None, nan: int, inf: int) -> Stats
     count, low, high = moments.count, values[0].item(), values[-1].item()
     zero = values.dtype.type(0)
     zeros = int(count_before(values.searchsorted(zero, side="right")) - count_before(values.searchsorted(zero)))
-    percentiles: dict[str, float | None] = {}
-    for percent in PERCENTILES:
-        lower, upper, share = percentile_ranks(percent, count)
-        percentiles[str(percent)] = between(float(at_rank(lower)), float(at_rank(upper)), share)
+    wanted = [percentile_ranks(percent, count) for percent in PERCENTILES]
+    ranks = np.array([each[:2] for each in wanted])
+    neighbours = (
+        values[ranks if before is None else before.searchsorted(ranks, side="right") - 1].astype(float).tolist()
+    )
+    percentiles = {
+        str(percent): between(lower, upper, share)
+        for percent, (lower, upper), (_, _, share) in zip(PERCENTILES, neighbours, wanted, strict=True)
+    }
     edges = bin_edges(low, high)
     return Stats(
         count=count + nan + inf,

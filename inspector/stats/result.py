@@ -13,6 +13,7 @@ from inspector.manifest import Shape
 
 PERCENTILES = (1, 25, 50, 75, 99)
 BINS = 64
+_BIN_SHARES = np.arange(BINS + 1) / BINS
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,14 @@ def bin_edges(low: float, high: float) -> Array:
     if float(low) == float(high):
         return np.array([low, high], np.float64)
     # In halves, because high - low can overflow.
-    edges = 2 * np.linspace(low / 2, high / 2, BINS + 1)
+    edges = 2 * np.minimum(low / 2 + _BIN_SHARES * (high / 2 - low / 2), high / 2)
     edges[0], edges[-1] = low, high
-    return np.unique(np.clip(edges, float(low), float(high)))
+    return edges if (edges[1:] > edges[:-1]).all() else np.unique(edges.clip(float(low), float(high)))
 
 
 def histogram_from(edges: Array, below_inner_edges: Array, count: int) -> Histogram:
-    counts = np.diff(np.concatenate([[0], below_inner_edges, [count]]).astype(np.int64))
+    below = np.concatenate([[0], below_inner_edges, [count]]).astype(np.int64)
+    counts = below[1:] - below[:-1]
     return Histogram(array("d", edges.tobytes()), array("q", counts.tobytes()))
 
 

@@ -11,6 +11,8 @@ from inspector.web.settings import Limits
 
 HEAVY_BYTES = 100_000_000
 _MOST_JOBS = 200
+_HEAVY_WORKERS = 4
+"""Every busy thread is one more that a light job may have to wait behind for the interpreter."""
 
 
 class Gate:
@@ -48,6 +50,7 @@ class Gate:
         def weigh(nbytes: int) -> None:
             if self._limits.heavy_jobs is not None and nbytes > HEAVY_BYTES and job not in self._heavy:
                 self._wait_for_a_slot(owner, job)
+                job.most_workers = _HEAVY_WORKERS
 
         return weigh
 
