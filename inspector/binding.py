@@ -156,7 +156,7 @@ class Binder:
     def config(self, file: str, job: Job) -> Mapping[str, Any]:
         folder = posixpath.dirname(file)
         if folder not in self._configs:
-            self._configs[folder] = self._read_config(folder, job)
+            self._configs[folder] = _with_whole_numbers(self._read_config(folder, job))
         return self._configs[folder]
 
     def _read_config(self, folder: str, job: Job) -> Mapping[str, Any]:
@@ -255,6 +255,15 @@ class Binder:
             if len(data) == entry.nbytes and not entry.dtype.unpack:
                 return np.frombuffer(data, entry.dtype.numpy).reshape(entry.shape)
         return self._catalog.values(entry).read(windows.whole(entry.shape), job)
+
+
+def _with_whole_numbers(value: Any) -> Any:
+    """Some tools write a block size as 128.0."""
+    if isinstance(value, dict):
+        return {key: _with_whole_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_whole_numbers, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _stored_instead(check: str, name: str, cause: str) -> Finding:

@@ -138,6 +138,12 @@ def test_tokens_are_named_and_spare_ones_are_notes(tmp_path, publish, hub):
     assert (note.severity, "281..299" in note.message) == ("note", True)
 
 
+def test_a_stray_file_is_not_held_to_the_config_beside_it(tmp_path):
+    tensors, config = tiny_llama()
+    write_all(tmp_path, model_files(tensors, config | {"tie_word_embeddings": False}))
+    assert inspector.scan(write(tmp_path / "debug.pt", torch_bytes(randn(40, 40)))).findings == ()
+
+
 def test_stacked_experts_are_named(tmp_path):
     tensors = {f"mlp.experts.{role}_proj": randn(8, 32, 16) for role in ("up", "down")}
     tensors["mlp.experts.up_proj"][5, 1, 2], tensors["mlp.experts.down_proj"][6] = torch.nan, 0

@@ -75,20 +75,20 @@ class Scanner:
             yield self.result(finished=True)
 
     def _plan(self, remote: bool) -> list[tuple[Tensor, float]]:
-        todo = []
+        todo, overheads = [], []
         for name in self._chosen:
             if not self._infos[name].problem:
                 tensor = self._checkpoint[name]
                 if remote and (cached := tensor.cache_slot("profile").get()):
                     self._profiles[name] = Profile.from_bytes(cached)
                 else:
-                    todo.append(tensor)
-        if self._available is None:
-            return [(tensor, 1.0) for tensor in todo]
-        shares = budget.shares(
-            [each.nbytes for each in todo], list(map(budget.overhead, todo)), self._available, remote
-        )
-        return [(tensor, share) for tensor, share in zip(todo, shares, strict=True) if share]
+                    # Only the name is kept: a budget may reach few of 100,000 tensors.
+                    todo.append(name)
+                    overheads.append(budget.overhead(tensor))
+        shares = [1.0] * len(todo)
+        if self._available is not None:
+            shares = budget.shares([self._infos[name].nbytes for name in todo], overheads, self._available, remote)
+        return [(self._checkpoint[name], share) for name, share in zip(todo, shares, strict=True) if share]
 
     def _record(self, tensor: Tensor, outcome: Profile | InspectorError | None, failures_in_a_row: int) -> None:
         name = tensor.name

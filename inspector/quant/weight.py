@@ -124,15 +124,11 @@ def _decode_in_runs(
 
 @dataclass(frozen=True)
 class Weight:
-    """A quantised weight, bound to its parts. `core` is the transpose of it where the layout stores it that way.
-
-    `symmetric_zero` is the zero point that the config promises.
-    """
+    """A quantised weight, bound to its parts. `core` is the transpose of it where the layout stores it that way."""
 
     scheme: str
     core: Dequantised
     transposed: bool = False
-    symmetric_zero: int | None = None
 
     def values(self, observer: Observer | None = None) -> Values:
         """With an `observer` they are for one pass, and keep what they read of the scales for that long only."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from inspector import names, words
 
 _MOST_ROWS, _MOST_COLUMNS = 80, 400
+_WIDEST_RANGE = 1e4
 _KIND_HUES = (235, 28, 150, 320, 190, 60, 0, 275)
 
 
@@ -82,13 +83,13 @@ def of_kinds(
 def of_numbers(values: Mapping[str, float], by_expert: bool = False) -> LayerMap | None:
     """On a logarithmic scale. Where several tensors share a cell, the largest shows."""
     sizes = [value for name, value in values.items() if 0 < value < math.inf and names.counters(name)] or [1.0]
-    low, high = math.log(min(sizes)), math.log(max(sizes))
+    low, high = math.log(max(min(sizes), max(sizes) / _WIDEST_RANGE)), math.log(max(sizes))
 
     def colour(value: float) -> str:
         if not math.isfinite(value):
             return "rgb(224 40 235)"
         share = 0 if value <= 0 else 0.15 + 0.85 * ((math.log(value) - low) / (high - low) if high > low else 0.5)
-        return f"rgb(99 102 241 / {max(share, 0.04):.0%})"
+        return f"rgb(99 102 241 / {max(share, 0.1 if value > 0 else 0.04):.0%})"
 
     steps = dict.fromkeys(math.exp(low + (high - low) * step / 4) for step in range(5))
     legend = [(colour(value), words.number(value, 2)) for value in (steps if any(values.values()) else [0.0])]

@@ -39,7 +39,7 @@ class CompareTab:
         self._page = page
         self._boxes = source_boxes(page, "compare", "A: the original or base", "B: the conversion or fine-tune")
         with gr.Row(elem_classes="inline"):
-            hints = ("All tensors, or a pattern", "No budget, or such as 20MB", "Renames: OLD=NEW …")
+            hints = ("All tensors, or a pattern", "Budget, e.g. 20MB", "Renames: OLD=NEW …")
             self._boxes += [
                 page.search_box(f"compare-{name}", hint) for name, hint in zip(FIELDS[2:], hints, strict=True)
             ]

@@ -26,7 +26,7 @@ class HealthTab:
     def __init__(self, page: Page, tab: gr.Tab) -> None:
         with gr.Row(elem_classes="inline"):
             pattern = page.search_box("scan-pattern", "All tensors, or a pattern", scale=2)
-            limit = page.search_box("scan-budget", "No budget, or such as 200MB")
+            limit = page.search_box("scan-budget", "Budget, e.g. 200MB")
             start = gr.Button("Scan", variant="primary", size="md", scale=0, min_width=90)
         self._verdict = page.panel("verdict", self._invitation(None))
         with gr.Column(elem_classes="wi-when"):

@@ -42,7 +42,7 @@ def download_buttons(page: Page, suffixes: tuple[str, ...], make: MakeReport, wh
         return Task("export", work, lambda error: {where(): notice(error)}, command=command)
 
     for suffix in suffixes:
-        button = gr.Button(f"Download {suffix[1:].upper()}", size="md", scale=0, min_width=135)
+        button = gr.Button(f"Download {suffix[1:].upper()}", size="md", scale=0, min_width=145)
         page.on([button.click], partial(download, suffix))
 
 

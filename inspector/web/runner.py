@@ -12,7 +12,7 @@ from typing import Any
 from inspector import words
 from inspector.errors import CancelledError, InspectorError, QuotaError
 from inspector.job import Job
-from inspector.web.visitor import Visitor
+from inspector.web.visitor import LANES_OF_THEIR_OWN, Visitor
 
 Updates = dict[Any, Any]
 """New values by component."""
@@ -94,7 +94,7 @@ async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updat
         outcome = "Stopped" if job.cancelled else "Failed" if message else "Done"
         resting = f"{outcome}: read {words.size(job.bytes_read)} in {time.monotonic() - started:.1f} s"
         visitor.note(resting if not message or job.cancelled else f"Failed: {message}")
-        if visitor.opened:
+        if visitor.opened and task.lane not in LANES_OF_THEIR_OWN:
             visitor.opened.bytes_read += job.bytes_read
         yield updates | (task.failed(message) if message else {}) | dock(visitor, resting)
         if not message and task.then:

@@ -24,7 +24,8 @@ from inspector.web.settings import Settings
 _IDLE_SECONDS, _IDLE_IN_PUBLIC, _TIDY_SECONDS = 24 * 3600, 3600, 30
 _MOST_VISITORS = 2000
 _LOG_LINES = 200
-_LANES_OF_THEIR_OWN = ("compare", "pair", "trace")
+LANES_OF_THEIR_OWN = ("compare", "pair", "trace")
+"""Jobs that have nothing to do with the open model."""
 
 
 @dataclass(eq=False)
@@ -103,7 +104,7 @@ class Visitor:
     def close_model(self, keep: Job | None = None) -> None:
         """End every job on the open model, and let none of them draw on the page again."""
         for lane, job in list(self.jobs.items()):
-            if job is not keep and lane not in _LANES_OF_THEIR_OWN:
+            if job is not keep and lane not in LANES_OF_THEIR_OWN:
                 self.jobs.pop(lane, job).cancel()
         opened, self.opened = self.opened, None
         if opened:

@@ -296,6 +296,11 @@ def test_a_budget_samples_both_sides_alike_and_says_so(publish, hub, run, tmp_pa
     assert outcome.json["rel_error"] == pytest.approx(inspector.diff(a, b).rel_error, rel=0.1)
 
 
+@pytest.mark.parametrize("case", sorted((DATA / "quantised").glob("*.npz")), ids=lambda path: path.name)
+def test_quantised_weights_are_compared_on_their_real_values(case):
+    assert not inspector.diff(case, case.with_name(case.name.split(".")[0])).differs
+
+
 @pytest.mark.hub
 def test_onnxs_anonymous_weights_pair_with_their_originals():
     result = inspector.diff(

@@ -154,6 +154,13 @@ def test_what_cannot_be_known_is_shown_as_stored_and_says_so(model_of, run, case
     assert "not with its real values" in run("show", model.source, f"{NAME}.{codes}").out
 
 
+def test_a_block_size_written_as_a_float(model_of):
+    expected = np.load(DATA / "quantised/fp8-block.expected.npz")[f"{NAME}.weight"]
+    assert_windows(
+        model_of(sample("fp8-block"), {**BLOCKS, "weight_block_size": [128.0, 128.0]})[f"{NAME}.weight"], expected, 1e-6
+    )
+
+
 def test_an_ordinary_tensor_called_scale_is_left_alone(model_of):
     model = model_of({"a.weight": randn(4, 4), "a.scale": randn(1), "logit": randn(2), "logit_scale": randn(1)})
     assert (len(model), model.findings) == (4, ())

@@ -106,7 +106,12 @@ def _missing_layers(prefix: str, stack: Stack, expected: int | None) -> Iterator
 
 def missing_ends(evidence: Evidence) -> Iterator[Finding]:
     config, tensors = evidence.config, evidence.tensors
-    if not evidence.whole or evidence.as_stored:
+    # A file with no layers, such as an optimiser's state, may merely lie beside a model's config.
+    if (
+        not evidence.whole
+        or evidence.as_stored
+        or (not any(map(_ESSENTIAL.search, tensors)) and not any(map(names.EMBEDDING.search, tensors)))
+    ):
         return
     speaks = re.search("CausalLM|LMHead|ConditionalGeneration", str(config.get("architectures")))
     if (

@@ -64,7 +64,7 @@ def _gptq(parts: Parts) -> Weight:
     zeros = replace(scale, part=Remembered(Transposed(_gptq_zeros(parts, bits, outputs, form == "gptq"))))
     core = Dequantised(Unpacked(Transposed(parts.view(codes)), bits, inputs), integer_levels(bits), scale, zeros)
     scheme = f"GPTQ {bits}-bit, {granularity(scale)}" + (", act-order" if parts.config.get("desc_act") else "")
-    return Weight(scheme, core, symmetric_zero=1 << (bits - 1) if parts.config.get("sym") is True else None)
+    return Weight(scheme, core)
 
 
 def _gptq_zeros(parts: Parts, bits: int, outputs: int, stored_less_one: bool) -> Values:
