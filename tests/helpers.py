@@ -171,6 +171,7 @@ def tiny_llama(layers=6, hidden=64, vocabulary=300):
         for seed, (name, shape) in enumerate(named.items())
     }
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "tie_word_embeddings": True}
+    config["transformers.js_config"] = {"kv_cache_dtype": "float16"}
     config |= {"hidden_size": hidden, "intermediate_size": 160, "vocab_size": vocabulary, "num_hidden_layers": layers}
     return tensors, config | {"num_attention_heads": 4, "num_key_value_heads": 2}
 

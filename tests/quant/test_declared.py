@@ -112,5 +112,6 @@ def test_minilm_comes_out_close_to_its_original():
     assert (len(weights), quantised.findings) == (39, ())
     for name in weights:
         ours, theirs = quantised[name].numpy(), original[name].numpy()
-        half_a_step = np.abs(theirs).max() / 254
+        # The matrices were quantised to seven bits.
+        half_a_step = np.abs(theirs).max() / 127
         assert np.abs(ours - theirs).max() <= 1.01 * half_a_step, name

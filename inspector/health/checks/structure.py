@@ -13,6 +13,7 @@ _ESSENTIAL = re.compile(
     r"(^|\.)([qkvo]_proj|(gate|up|down)_proj|(input|post_attention)_layernorm|c_(attn|proj|fc)|ln_[12]"
     r"|attn_(q|k|v|output)|ffn_(gate|up|down|norm))\.weight$"
 )
+_SIZES_OF_A_TOWER = {"model_type", "hidden_size", "num_hidden_layers"}
 _ADVICE = "A loader would fill the gap with random values. Save or convert the model again."
 
 Stack = dict[int, dict[str, Shape]]
@@ -42,9 +43,8 @@ def missing(evidence: Evidence) -> Iterator[Finding]:
 
 def _text_config(evidence: Evidence) -> Mapping[str, object]:
     """The config, unless it describes several towers, of which a number could mean any."""
-    several = evidence.config.get("is_encoder_decoder") or any(
-        key.endswith("_config") and "quant" not in key and "compress" not in key for key in evidence.config
-    )
+    towers = (value for value in evidence.config.values() if isinstance(value, dict))
+    several = evidence.config.get("is_encoder_decoder") or any(tower.keys() & _SIZES_OF_A_TOWER for tower in towers)
     return {} if several else evidence.config
 
 
