@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ def _peer() -> Path:
 
 
 def _tenfold(model: Path, folder: Path) -> Path:
+    folder.mkdir()
     weights = load_file(model / "model.safetensors")
     for copy in range(10):
         renamed = {re.sub(r"^model\.", f"model{copy}.", name): tensor for name, tensor in weights.items()}
@@ -30,19 +32,20 @@ def _tenfold(model: Path, folder: Path) -> Path:
 
 
 def run(folder: Path) -> Iterator[Row]:
-    tuned, sft = snapshot(SMOLLM), _peer()
+    # Copied, because sft follows the links of a snapshot and then misses the file's ending.
+    tuned, sft = shutil.copytree(snapshot(SMOLLM), folder / "tuned"), _peer()
     ours, theirs = typical(
         lambda: process([*INSPECTOR, "scan", tuned]), lambda: process([sft, "stat", tuned / "model.safetensors"])
     )
     ratio = ours.seconds / theirs.seconds
     measured = f"{ratio:.2f} of `sft stat` ({ours.seconds:.2f} s, {theirs.seconds:.2f} s); {ours.mebibytes:.0f} MiB"
     yield Row("Scan SmolLM2-135M", measured, "0.4; 400 MiB", ratio <= 0.4 and ours.mebibytes <= 400)
-    large = process([*INSPECTOR, "scan", _tenfold(tuned, folder)])
+    large = process([*INSPECTOR, "scan", _tenfold(tuned, folder / "large")])
     yield Row(
         "Scan ten times that", f"{large.seconds:.2f} s; {large.mebibytes:.0f} MiB", "400 MiB", large.mebibytes <= 400
     )
 
-    base = snapshot("HuggingFaceTB/SmolLM2-135M")
+    base = shutil.copytree(snapshot("HuggingFaceTB/SmolLM2-135M"), folder / "base")
     files = [model / "model.safetensors" for model in (base, tuned)]
     ours, theirs = typical(
         lambda: process([*INSPECTOR, "diff", base, tuned, "--json"], [1]),

@@ -135,35 +135,36 @@ class Tensor:
         return replace(self, full=self.weight.values(counter)), counter
 
     def stats(self) -> Stats:
-        return self.survey(picture=False).stats
+        return self.survey(picture=False, usage=False).stats
 
-    def survey(self, *, picture: bool = True) -> Survey:
-        """The statistics and the heatmap, from one pass or from the cache."""
-        if cached := self.cached_survey(picture=picture):
+    def survey(self, *, picture: bool = True, usage: bool = True) -> Survey:
+        """The statistics, the heatmap and the use of codes, from one pass or from the cache."""
+        if cached := self.cached_survey(picture=picture, usage=usage):
             return cached
-        watched, counter = self.observed()
+        watched, counter = self.observed() if usage else (self, None)
         with self.job.phase(f"Reading {words.size(self.nbytes)} of {self.name}", self.nbytes):
             stats, heatmap = survey(watched.values, self.job, picture=picture)
         nan_at, inf_at = (tuple(map(self.indices.full_index, found)) for found in (stats.nan_at, stats.inf_at))
         stats = replace(stats, nan_at=nan_at, inf_at=inf_at)
-        usage = counter.usage(stats.sparsity, self.job) if counter else None
+        used = counter.usage(stats.sparsity, self.job) if counter else None
         if (slot := self.cache_slot("survey")).key:
             cells = heatmap.cells.tolist() if heatmap else None
             slot.put(
                 json.dumps(
-                    {"stats": asdict(stats), "cells": cells, "usage": usage and asdict(usage)}, default=list
+                    {"stats": asdict(stats), "cells": cells, "usage": used and asdict(used)}, default=list
                 ).encode()
             )
-        return Survey(stats, heatmap, usage)
+        return Survey(stats, heatmap, used)
 
     def cache_slot(self, kind: str) -> Slot:
         """Keyed by everything that a result about these values depends on."""
         topic = repr((kind, _RESULTS_VERSION, self.info, self.full, str(self.selection)))
         return self.cache.slot(topic, self.files, self.job)
 
-    def cached_survey(self, *, picture: bool = True) -> Survey | None:
+    def cached_survey(self, *, picture: bool = True, usage: bool = True) -> Survey | None:
         data = self.cache_slot("survey").get()
-        if data is None or (not (stored := json.loads(data))["cells"] and picture):
+        stored = json.loads(data) if data else None
+        if not stored or (picture and not stored["cells"]) or (usage and self.weight and not stored["usage"]):
             return None
         self.job.log(f"Took the statistics of {self.name} from the cache")
         heatmap = stored["cells"] and Heatmap(Grid(self.shape), np.array(stored["cells"]))
