@@ -1,7 +1,6 @@
 """From chunks of values to statistics and pictures."""
 
 import math
-from dataclasses import replace
 from functools import reduce
 from itertools import islice
 
@@ -23,9 +22,6 @@ def survey(values: Values, job: Job, *, picture: bool = False) -> tuple[Stats, H
     """Everything in one pass over the bytes."""
     total, pace = math.prod(values.shape), values.pace()
     grid = Grid(values.shape)
-    if values.dtype.numpy.itemsize == 2 and not picture and total > 32 * pace.chunk_values:
-        # Each chunk makes and merges a table of 65,536 counts, which is felt beside a loop this fast.
-        pace = replace(pace, chunk_values=2 * pace.chunk_values)
 
     def examine(window: Window) -> Partial:
         chunk = values.read(window, job)
@@ -36,7 +32,7 @@ def survey(values: Values, job: Job, *, picture: bool = False) -> tuple[Stats, H
         return Stats(0, l2=0.0), None
     # Handing a result to another thread costs a third as much as counting a chunk, so each takes several in a row.
     run_length = min(max(total // pace.chunk_values // (4 * pace.workers), 1), _LONGEST_RUN)
-    chunks = windows.split(windows.whole(values.shape), pace.chunk_values, pace.order)
+    chunks = windows.chunks(values)
     runs = iter(lambda: list(islice(chunks, run_length)), [])
     summary, cells = reduce(_merged, job.map(lambda run: reduce(_merged, map(examine, run)), runs, pace.workers))
     return summary.stats(), None if cells is None else Heatmap(grid, cells)
