@@ -14,6 +14,11 @@ class Link:
 
     workers: int
     chunk_bytes: int
+    waits: bool = False
+
+    def workers_for(self, sampled: bool) -> int:
+        """Samples are short, so a network spends its time on waiting for them rather than on their bytes."""
+        return self.workers * (2 if sampled and self.waits else 1)
 
 
 def _usable_cores() -> int:
@@ -21,7 +26,7 @@ def _usable_cores() -> int:
 
 
 LOCAL_LINK = Link(workers=min(_usable_cores(), 8), chunk_bytes=4 << 20)
-REMOTE_LINK = Link(workers=16, chunk_bytes=4 << 20)
+REMOTE_LINK = Link(workers=16, chunk_bytes=4 << 20, waits=True)
 
 
 class ByteFile(ABC):

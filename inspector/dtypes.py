@@ -14,7 +14,7 @@ Array = NDArray[Any]
 Kind = Literal["float", "int", "bool", "complex", "unknown"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class DType:
     """`block_values` values take `block_bytes` bytes; `unpack` turns whole blocks into `numpy` values."""
 
@@ -24,7 +24,7 @@ class DType:
     block_values: int
     block_bytes: int
     torch: str | None = None
-    unpack: Callable[[Array], Array] | None = field(default=None, compare=False, repr=False)
+    unpack: Callable[[Array], Array] | None = field(default=None, compare=False)
 
     @property
     def bits(self) -> float:
@@ -37,7 +37,7 @@ class DType:
     def nbytes(self, count: int) -> int:
         return -(-count * self.block_bytes // self.block_values)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return self.name
 
 

@@ -36,3 +36,7 @@ def folded(findings: Iterable[Finding]) -> list[tuple[Finding, str]]:
         label = names.Family("", [other.tensor or "" for other in others]).label if others else ""
         lines.append((first, f"The same in {len(others):,} more: {label}." if others else ""))
     return lines
+
+
+def lines_of(findings: Iterable[Finding]) -> list[str]:
+    return [f"{finding.severity}: {finding.message} {others}".rstrip() for finding, others in folded(findings)]

@@ -26,16 +26,11 @@ def place(tensor: Tensor) -> tuple[str, int]:
     return tensor.entries[0].file, (span(tensor.entries[0]) or (0, 0))[0]
 
 
-def weight(nbytes: int, whole: bool) -> int:
-    """What a read counts for in a batch. A window of a tensor takes a request of its own, however short it is."""
-    return nbytes if whole else max(nbytes, BATCH_BYTES // 2)
-
-
-def batches(items: Iterable[Item], size: Callable[[Item], int], most: int = BATCH_BYTES) -> Iterator[list[Item]]:
+def batches(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
     batch: list[Item] = []
     total = 0
     for item in items:
-        if batch and (total + size(item) > most or len(batch) == _MOST_IN_A_BATCH):
+        if batch and (total + size(item) > BATCH_BYTES or len(batch) == _MOST_IN_A_BATCH):
             yield batch
             batch, total = [], 0
         batch.append(item)

@@ -15,7 +15,7 @@ from inspector.errors import LimitError
 from inspector.job import Job
 from inspector.manifest import Entry, Finding, Shape
 from inspector.quant.usage import Usage, UsageCounter
-from inspector.quant.weight import Weight
+from inspector.quant.weight import Observer, Weight
 from inspector.slicing import Selection, SlicedValues
 from inspector.sources.cache import Cache, Slot
 from inspector.stats import survey
@@ -26,7 +26,7 @@ from inspector.windows import Values
 if TYPE_CHECKING:
     import torch
 
-_RESULTS_VERSION = 1
+RESULTS_VERSION = 1
 """Raise this when a fix changes any value or statistic, so that cached results are dropped."""
 
 
@@ -127,12 +127,14 @@ class Tensor:
     def using(self, job: Job) -> "Tensor":
         return replace(self, job=job)
 
-    def observed(self) -> tuple["Tensor", UsageCounter | None]:
-        """The same tensor, with a counter that sees the codes and scales of whatever is read from it."""
-        if not self.weight:
-            return self, None
-        counter = UsageCounter(self.weight)
-        return replace(self, full=self.weight.values(counter)), counter
+    def observed(self, observer: Observer | None) -> Values:
+        """Its values. If it is quantised, `observer` is shown the codes and scales of whatever is read."""
+        return replace(self, full=self.weight.values(observer)).values if self.weight and observer else self.values
+
+    def forget(self) -> None:
+        """Free the scales that were kept from one window to the next. Over a whole model they come to gigabytes."""
+        if self.weight:
+            self.weight.forget()
 
     def stats(self) -> Stats:
         return self.survey(picture=False, usage=False).stats
@@ -141,13 +143,14 @@ class Tensor:
         """The statistics, the heatmap and the use of codes, from one pass or from the cache."""
         if cached := self.cached_survey(picture=picture, usage=usage):
             return cached
-        watched, counter = self.observed() if usage else (self, None)
+        counter = UsageCounter(self.weight) if usage and self.weight else None
         with self.job.phase(f"Reading {words.size(self.nbytes)} of {self.name}", self.nbytes):
-            stats, heatmap = survey(watched.values, self.job, picture=picture)
+            stats, heatmap = survey(self.observed(counter), self.job, picture=picture)
+        self.forget()
         nan_at, inf_at = (tuple(map(self.indices.full_index, found)) for found in (stats.nan_at, stats.inf_at))
         stats = replace(stats, nan_at=nan_at, inf_at=inf_at)
         used = counter.usage(stats.sparsity, self.job) if counter else None
-        if (slot := self.cache_slot("survey")).key:
+        if (slot := self._cache_slot()).key:
             cells = heatmap.cells.tolist() if heatmap else None
             slot.put(
                 json.dumps(
@@ -156,13 +159,16 @@ class Tensor:
             )
         return Survey(stats, heatmap, used)
 
-    def cache_slot(self, kind: str) -> Slot:
-        """Keyed by everything that a result about these values depends on."""
-        topic = repr((kind, _RESULTS_VERSION, self.info, self.full, str(self.selection)))
-        return self.cache.slot(topic, self.files, self.job)
+    @property
+    def recipe(self) -> tuple[object, ...]:
+        """Its repr says everything that these values depend on, but for the bytes of the files."""
+        return self.info, self.full, str(self.selection)
+
+    def _cache_slot(self) -> Slot:
+        return self.cache.slot(repr(("survey", RESULTS_VERSION, self.recipe)), self.files, self.job)
 
     def cached_survey(self, *, picture: bool = True, usage: bool = True) -> Survey | None:
-        data = self.cache_slot("survey").get()
+        data = self._cache_slot().get()
         stored = json.loads(data) if data else None
         if not stored or (picture and not stored["cells"]) or (usage and self.weight and not stored["usage"]):
             return None
@@ -186,7 +192,8 @@ class Tensor:
         """Every value once, in storage order, as windows of bounded size."""
         values = self.values
         todo = windows.chunks(values) if self.count else [windows.whole(self.shape)]
-        return self.job.map(lambda window: (window, values.read(window, self.job)), todo, values.pace().workers)
+        yield from self.job.map(lambda window: (window, values.read(window, self.job)), todo, values.pace().workers)
+        self.forget()
 
     def numpy(self, *, widen: bool = True) -> Array:
         """BF16, FP8 and FP4 come as float32, which holds them exactly; `widen=False` gives their ml_dtypes type."""

@@ -7,6 +7,7 @@ from safetensors.torch import save
 
 import inspector
 from inspector import cluster, errors
+from inspector.cluster.worker import Parcel
 from tests.appserver import free_port
 from tests.browser.steps import transfer_ended, wait_until
 from tests.daskcluster import running_cluster
@@ -39,7 +40,8 @@ def test_a_scan_equals_the_local_one(client, source):
     assert same(inspector.scan(source, client=client), inspector.scan(source))
 
 
-def test_a_diff_equals_the_local_one(client, publish, run):
+def test_a_diff_equals_the_local_one(client, publish, run, monkeypatch):
+    monkeypatch.setenv("INSPECTOR_CACHE_MB", "0")
     sides = publish(DATA / "conversion/llama"), publish({"m.gguf": DATA / "conversion/llama-q4_k_m.gguf"})
     assert (
         run("diff", *sides, "--scheduler", client.address, "--json").json["pairs"]
@@ -54,22 +56,34 @@ def test_workers_do_the_reading_within_the_budget_and_show_no_token(client, publ
     assert 7e6 < result.bytes_read == hub.sent <= 9e6
     seen = client.run_on_scheduler(lambda dask_scheduler: repr(dask_scheduler.transition_log))
     assert "inspector-" in seen
-    assert "hf_alice" not in seen + client.log.read_text() + repr(cluster._Parcel(b"hf_alice", None, ""))
+    assert "hf_alice" not in seen + client.log.read_text() + repr(Parcel(b"hf_alice", None, ""))
 
 
-def test_stop_ends_the_workers_transfers_and_the_scan_resumes(client, publish, hub):
-    repo, job = publish(LARGE), inspector.Job()
+@pytest.mark.parametrize("verb", [inspector.scan, inspector.diff])
+def test_progress_moves_within_a_task_and_what_was_finished_outlasts_a_stop(client, publish, hub, verb):
+    # Each worker's one task has a tensor of 0.2 MB, which finishes long before the two of 4 MB after it.
+    sides = [
+        publish(model_files({f"t{n}": randn(1040 if n % 3 else 50, 1000, seed=n + side) for n in range(9)}))
+        for side in range(1 if verb is inspector.scan else 2)
+    ]
+    job, total = inspector.Job(), len(sides) * 25_560_000
     hub.connection_rate = 1_000_000
-    stopper = threading.Thread(target=lambda: (wait_until(lambda: job.bytes_read > 3_000_000), job.cancel()))
+    stopper = threading.Thread(target=lambda: (wait_until(lambda: job.bytes_read > 12e6), job.cancel()))
     stopper.start()
     with pytest.raises(errors.CancelledError):
-        inspector.scan(repo, client=client, job=job)
+        verb(*sides, client=client, job=job)
     stopper.join()
     wait_until(lambda: transfer_ended(hub))
-    assert hub.sent < 15e6
+    assert hub.sent < 0.9 * total
     hub.connection_rate = None
-    resumed = inspector.scan(repo, client=client)
-    assert (resumed.coverage, resumed.bytes_read < 18e6) == (1, True)
+    resumed = verb(*sides, client=client)
+    assert (resumed.coverage, resumed.bytes_read < total - 190_000) == (1, True)
+
+
+def test_all_tasks_of_a_diff_use_the_same_arithmetic(client, tmp_path, monkeypatch):
+    monkeypatch.setattr("inspector.compare.streaming._WORTH_COMPILING", 1_000_000)
+    a, b = (write(tmp_path / str(side), {f"t{n}": randn(500, 600, seed=n + side) for n in range(6)}) for side in (0, 9))
+    assert same(inspector.diff(a, b, client=client), inspector.diff(a, b))
 
 
 def test_what_only_this_process_can_read_is_read_here(client):
@@ -77,8 +91,8 @@ def test_what_only_this_process_can_read_is_read_here(client):
 
 
 def test_a_path_that_a_worker_lacks(client, tmp_path, monkeypatch):
-    path, pack = write(tmp_path / "m", {"w": randn(9)}), cluster._pack
-    monkeypatch.setattr(cluster, "_pack", lambda content: (pack(content), path.unlink())[0])
+    path, pack = write(tmp_path / "m", {"w": randn(9)}), cluster.pack
+    monkeypatch.setattr(cluster, "pack", lambda content: (pack(content), path.unlink())[0])
     with pytest.raises(errors.SourceError, match="worker does not have"):
         inspector.scan(path, client=client)
 

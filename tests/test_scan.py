@@ -7,8 +7,6 @@ import torch
 from safetensors.torch import load_file
 
 import inspector
-from inspector.errors import CancelledError
-from inspector.health import Scanner
 from tests.helpers import DATA, as_json, assert_stats, model_files, randn, tiny_llama, torch_bytes, write, write_all
 
 UP, EMBEDDING = "model.layers.3.mlp.up_proj.weight", "model.embed_tokens.weight"
@@ -227,17 +225,3 @@ def test_small_neighbours_share_a_request(publish, hub, format):
     hub.requests.clear()
     assert inspector.scan(model).coverage == 1
     assert len(hub.seen("cdn")) == 1
-
-
-def test_a_stopped_remote_scan_resumes(publish, hub, monkeypatch):
-    monkeypatch.setattr("inspector.checkpoint.REMOTE_LINK", inspector.bytefile.Link(1, 4 << 20))
-    files = model_files({f"t{number}": randn(1000, 1000, seed=number) for number in range(6)})
-    repo, job = publish(files), inspector.Job()
-    monkeypatch.setattr(
-        job, "check", lambda: (_ for _ in ()).throw(CancelledError()) if job.bytes_read > 13e6 else None
-    )
-    with pytest.raises(CancelledError):
-        list(Scanner(inspector.open(repo, job=job)).run())
-    resumed = inspector.scan(repo)
-    assert 11e6 < resumed.bytes_read < 13e6
-    assert resumed.tensors == inspector.scan(publish(files)).tensors

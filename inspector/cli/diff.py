@@ -10,8 +10,10 @@ from inspector.cli.console import (
     Budget,
     Force,
     Json,
+    Output,
     Pattern,
     Raw,
+    Scheduler,
     Source,
     open_checkpoint,
     running,
@@ -19,7 +21,6 @@ from inspector.cli.console import (
     say_json,
     warn,
 )
-from inspector.cli.scan import Output, Scheduler
 from inspector.compare import Comparison
 from inspector.compare.lineage import suggested_base
 from inspector.compare.naming import parse_renames

@@ -1,8 +1,5 @@
 """The verb `scan`."""
 
-from pathlib import Path
-from typing import Annotated
-
 import typer
 
 from inspector import budget as budgets
@@ -11,8 +8,10 @@ from inspector.cli.console import (
     Budget,
     Force,
     Json,
+    Output,
     Pattern,
     Raw,
+    Scheduler,
     Source,
     open_checkpoint,
     running,
@@ -21,9 +20,6 @@ from inspector.cli.console import (
     warn,
 )
 from inspector.render import health as rendering
-
-Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the work over this Dask cluster.")]
-Output = Annotated[Path | None, typer.Option("--output", "-o", help="Also write a .html, .json or .csv report.")]
 
 
 def scan(

@@ -34,7 +34,8 @@ def _apart(a: Array, b: Array) -> float:
 
 
 def _close(match: Match, a: Array, b: Array) -> bool:
-    allowed = rounding.tolerance(match, float((a**2).sum()), a.size)
+    """`a` and `b` are what was last read from the match."""
+    allowed = rounding.tolerance(match, float((a**2).sum()), a.size, match.squared_scales)
     return bool(a.any()) and _apart(a, b) <= min(2 * allowed, 0.7)
 
 
@@ -71,7 +72,7 @@ def of_values(match: Match, sums: Sums, job: Job) -> Cause | None:
     moved_exactly = match.a.tensor.dtype == match.b.tensor.dtype and not any(
         map(rounding.is_quantised, (match.a, match.b))
     )
-    allowed = 1e-9 if moved_exactly else rounding.tolerance(match, sums.aa, sums.count)
+    allowed = 1e-9 if moved_exactly else rounding.tolerance(match, sums.aa, sums.count, sums.squared_scales)
     # Moving values about keeps their norm, which rules it out for nearly every pair without another read.
     if not sums.aa or (abs(math.sqrt(sums.bb / sums.aa) - 1) > allowed if whole else sums.rel_error < 0.5):
         return None
@@ -96,7 +97,7 @@ def _by_a_constant(match: Match, sums: Sums) -> Cause | None:
     factor, shift = sums.ab / sums.aa, sums.d / sums.count
     left = {"scaled": sums.bb - factor * sums.ab, "offset": sums.dd - shift * sums.d}
     name = min(left, key=left.__getitem__)
-    allowed = rounding.tolerance(match, sums.bb, sums.count)
+    allowed = rounding.tolerance(match, sums.bb, sums.count, sums.squared_scales)
     # Rounding is relative to the larger side for an offset, and scales along with a factor.
     against = sums.bb if name == "scaled" else max(sums.aa, sums.bb)
     if ratio(left[name], against) > max(allowed, 1e-6) or left[name] > 0.2 * sums.dd:

@@ -1,5 +1,6 @@
 """Sums over a pair of windows, in float64. Every metric follows from them, and they merge by addition."""
 
+import json
 import math
 from dataclasses import dataclass, replace
 
@@ -23,6 +24,7 @@ class Sums:
 
     `beyond` counts differences larger than a float's rounding. `unlike` counts positions where a side is not
     finite and the other is not the same. `worst_row` is the largest error of a row, relative to a usual row.
+    `a_scales` and `b_scales` add up the squared scale of each value, where a side is quantised.
     """
 
     count: int = 0
@@ -38,15 +40,30 @@ class Sums:
     worst_row: float = 0.0
     unlike: int = 0
     unlike_at: Shape | None = None
+    a_scales: float = 0.0
+    b_scales: float = 0.0
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(vars(self)).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Sums":
+        sums = cls(**json.loads(data))
+        sums.max_at, sums.unlike_at = (None if at is None else tuple(at) for at in (sums.max_at, sums.unlike_at))
+        return sums
 
     def merge(self, other: "Sums") -> None:
         self.count += other.count
-        for name in _COLUMNS:
+        for name in (*_COLUMNS, "a_scales", "b_scales"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         if other.max_abs > self.max_abs:
             self.max_abs, self.max_at = other.max_abs, other.max_at
         self.worst_row = max(self.worst_row, other.worst_row)
         self.unlike, self.unlike_at = self.unlike + other.unlike, self.unlike_at or other.unlike_at
+
+    @property
+    def squared_scales(self) -> tuple[float, float]:
+        return self.a_scales / max(self.count, 1), self.b_scales / max(self.count, 1)
 
     @property
     def rel_error(self) -> float:

@@ -1,5 +1,6 @@
 """One side of a pair: a stored tensor, or a part of it, seen through the transforms that bring it into line."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,6 @@ from inspector import dtypes, windows
 from inspector.dtypes import Array, DType
 from inspector.job import Job
 from inspector.manifest import Shape
-from inspector.quant.usage import UsageCounter
 from inspector.quant.views import Mapped, View, as_float32
 from inspector.slicing import Selection, SlicedValues
 from inspector.tensor import Tensor
@@ -49,11 +49,24 @@ class Computed(Mapped):
         return self.yields
 
 
+class ScaleWatch(threading.local):
+    """The mean square of the scales in the window that this thread read last. It says what rounding should cost."""
+
+    squared = 0.0
+
+    def __call__(self, codes: Array | None, scales: Array) -> None:
+        finite = scales[np.isfinite(scales)]
+        self.squared = float(np.square(finite, dtype=float).sum()) / max(finite.size, 1)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return ScaleWatch, ()
+
+
 @dataclass(frozen=True)
 class Operand:
     tensor: Tensor
     values: Values
-    counter: UsageCounter | None = None
+    scales: ScaleWatch | None = None
     transforms: tuple[str, ...] = ()
     part: str = ""
     """Which part of the tensor this is, if not all of it."""
@@ -62,8 +75,8 @@ class Operand:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Operand":
-        watched, counter = tensor.observed()
-        return cls(tensor, watched.values, counter)
+        scales = ScaleWatch() if tensor.weight else None
+        return cls(tensor, tensor.observed(scales), scales)
 
     @property
     def name(self) -> str:
@@ -115,6 +128,24 @@ class Match:
     b: Operand
     how: str | None = None
     heads: int | None = None
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.a.source or self.a.tensor, self.b.source or self.b.tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.a.nbytes + (0 if self.b.values is self.a.values else self.b.nbytes)
+
+    @property
+    def squared_scales(self) -> tuple[float, float]:
+        """Of what this thread has just read from each side."""
+        a, b = (each.scales.squared if each.scales else 0.0 for each in (self.a, self.b))
+        return a, b
+
+    def forget(self) -> None:
+        for tensor in self.tensors:
+            tensor.forget()
 
     @property
     def transform(self) -> str | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from inspector import words
-from inspector.findings import folded
+from inspector.findings import lines_of
 from inspector.manifest import Finding, Shape
 
 Verdict = Literal["identical", "rounded", "changed", "broken"]
@@ -97,7 +97,4 @@ class Diff:
         return f"Compared {words.percent(self.coverage)} of the bytes{', sampled' * sampled} · {error} over all pairs"
 
     def __repr__(self) -> str:
-        lines = [
-            f"{finding.severity}: {finding.message} {others}".rstrip() for finding, others in folded(self.findings)
-        ]
-        return "\n".join(map(words.printable, [self.verdict, self.figures, *lines]))
+        return "\n".join(map(words.printable, [self.verdict, self.figures, *lines_of(self.findings)]))

@@ -63,17 +63,19 @@ def float_slack(match: Match) -> tuple[float, float]:
     return relative, absolute
 
 
-def tolerance(match: Match, squares: float, count: int) -> float:
+def tolerance(match: Match, squares: float, count: int, squared_scales: tuple[float, float]) -> float:
     """The relative error that the two types can explain, for values with this sum of `squares`."""
     errors = [float_slack(match)[0] / 2]
-    for operand in filter(is_quantised, (match.a, match.b)):
+    for operand, squared_scale in zip((match.a, match.b), squared_scales, strict=True):
+        if not is_quantised(operand):
+            continue
         kind = operand.tensor.info.kind
         if named := _NAMED.search(kind):
             errors.append(_MARGIN * _GAUSSIAN_ERROR[named[0]])
-        elif operand.counter:
+        elif operand.scales:
             margin = _MARGIN_WHEN_CALIBRATED if re.search("GPTQ|AWQ|packed", kind) else _MARGIN
             # Rounding to steps of s leaves an error of s / √12. Past 0.7 nothing of the weight is left to call rounded.
-            errors.append(min(margin * ratio(operand.counter.mean_square_scale * count / 12, squares), 0.7))
+            errors.append(min(margin * ratio(squared_scale * count / 12, squares), 0.7))
     return math.hypot(*errors)
 
 
@@ -82,7 +84,7 @@ def explains(match: Match, sums: Sums) -> bool:
         return False
     if not is_quantised(match.a) and not is_quantised(match.b):
         return not sums.beyond
-    return within(sums, tolerance(match, min(sums.aa, sums.bb), sums.count))
+    return within(sums, tolerance(match, min(sums.aa, sums.bb), sums.count, sums.squared_scales))
 
 
 def within(sums: Sums, allowed: float) -> bool:

@@ -1,89 +1,53 @@
-"""Streams the same windows of both sides of many pairs, with a bounded number of bytes in flight."""
+"""Reads the same windows of both sides of many pairs, and sums their differences."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from inspector import budget, prefetch, windows
+from inspector import budget
 from inspector.compare import rounding
 from inspector.compare.measure import Sums, measure
 from inspector.compare.operand import Match
-from inspector.errors import BudgetError, FormatError, LimitError, NotFoundError
+from inspector.errors import BudgetError, InspectorError
 from inspector.job import Job
-from inspector.quant.usage import ScaleSquares
+from inspector.sweep import Planned, Reading, sweep
 from inspector.windows import Window
 
 _WORTH_COMPILING = 30_000_000
 _CHUNK_VALUES = 1 << 20
 
 
-@dataclass(frozen=True)
-class _Step:
-    number: int
-    match: Match
-    window: Window
-
-    @property
-    def is_whole(self) -> bool:
-        return windows.count_of(self.window) == self.match.a.count
-
-    @property
-    def nbytes(self) -> int:
-        return max(self.match.a.nbytes, self.match.b.nbytes) * windows.count_of(self.window) // self.match.a.count
+def worth_compiling(plan: Sequence[Planned[Match]]) -> bool:
+    """Ask once for the whole job: the compiled loop adds in another order, which shows in the last digits."""
+    return sum(each.subject.a.count * each.share for each in plan) > _WORTH_COMPILING
 
 
-def stream(plan: Sequence[tuple[Match, float]], job: Job, workers: int, among: int = 1) -> list[Sums | FormatError]:
-    """For each match and the share of it to read, its sums, or why it cannot be read."""
-    compiled = sum(match.a.count * share for match, share in plan) > _WORTH_COMPILING
-    results: list[Sums | FormatError] = [Sums() for _ in plan]
+def stream(
+    plan: Sequence[Planned[Match]], job: Job, workers: int, among: int = 1, compiled: bool = False
+) -> Iterator[tuple[int, Sums | InspectorError]]:
+    """`plan` may be a part of the whole comparison, which has `among` pairs."""
+    yield from ((each.number, Sums()) for each in plan if not each.subject.a.count)
+    yield from sweep((_Summing(each, job, among, compiled) for each in plan if each.subject.a.count), job, workers)
 
-    def compare(step: _Step) -> Sums | FormatError:
-        match = step.match
+
+class _Summing(Reading[Sums, Sums]):
+    def __init__(self, planned: Planned[Match], job: Job, among: int, compiled: bool) -> None:
+        self.number, self._match, self._job, self._compiled = planned.number, planned.subject, job, compiled
+        a, b = self._match.a, self._match.b
+        self.tensors, self.count, self.nbytes = self._match.tensors, a.count, max(a.nbytes, b.nbytes)
+        pace = a.values.pace()
+        pace = replace(pace, chunk_values=min(pace.chunk_values, _CHUNK_VALUES))
+        self.planned = budget.sample(a.name, a.shape, pace, planned.share, a.nbytes, among)
+
+    def examine(self, window: Window) -> Sums:
+        match = self._match
         try:
-            a = match.a.values.read(step.window, job)
-            b = a if match.b.values is match.a.values else match.b.values.read(step.window, job)
+            a = match.a.values.read(window, self._job)
+            b = a if match.b.values is match.a.values else match.b.values.read(window, self._job)
         except BudgetError:
             return Sums()
-        except (FormatError, NotFoundError, LimitError) as error:
-            return FormatError(str(error))
-        return measure(a, b, step.window, rounding.float_slack(match), compiled)
+        sums = measure(a, b, window, rounding.float_slack(match), self._compiled)
+        sums.a_scales, sums.b_scales = (square * sums.count for square in match.squared_scales)
+        return sums
 
-    def run(batch: list[_Step]) -> list[tuple[int, Sums | FormatError]]:
-        operands = [
-            each
-            for step in batch
-            for each in (step.match.a, step.match.b)
-            if windows.count_of(step.window) == each.tensor.count
-        ]
-        with prefetch.held([operand.tensor for operand in operands]):
-            return [(step.number, compare(step)) for step in batch]
-
-    for done in job.map(
-        run, prefetch.batches(_steps(plan, among), lambda step: prefetch.weight(step.nbytes, step.is_whole)), workers
-    ):
-        for number, sums in done:
-            if isinstance(sums, FormatError):
-                results[number] = sums
-            elif isinstance(so_far := results[number], Sums):
-                so_far.merge(sums)
-    return results
-
-
-Planned = tuple[int, Match, float]
-Streamed = tuple[int, Sums | FormatError, list[ScaleSquares | None]]
-
-
-def stream_numbered(plan: Sequence[Planned], job: Job, workers: int, among: int = 1) -> Iterator[Streamed]:
-    """As `stream`, for a worker elsewhere: each result has its number, and what was seen of the scales."""
-    results = stream([(match, share) for _, match, share in plan], job, workers, among)
-    for (number, match, _), result in zip(plan, results, strict=True):
-        yield number, result, [operand.counter.squares if operand.counter else None for operand in (match.a, match.b)]
-
-
-def _steps(plan: Sequence[tuple[Match, float]], among: int) -> Iterator[_Step]:
-    for number in sorted(range(len(plan)), key=lambda number: prefetch.place(plan[number][0].a.tensor)):
-        match, share = plan[number]
-        pace = match.a.values.pace()
-        pace = replace(pace, chunk_values=min(pace.chunk_values, _CHUNK_VALUES))
-        if match.a.count:
-            planned = budget.sample(match.a.name, match.a.shape, pace, share, match.a.nbytes, among)
-            yield from (_Step(number, match, window) for window in planned)
+    def finish(self, piece: Sums) -> Sums:
+        return piece

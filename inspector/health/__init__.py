@@ -7,15 +7,16 @@ from typing import Any
 
 from inspector import anatomy, budget, cluster, names, prefetch, words
 from inspector.checkpoint import Checkpoint, TensorList
-from inspector.errors import CancelledError, InspectorError, NetworkError, RateLimitError, TensorNotFoundError
+from inspector.errors import BudgetError, InspectorError, NetworkError, RateLimitError, TensorNotFoundError
 from inspector.findings import worst_first
 from inspector.health import vocabulary
 from inspector.health.checks import CHECKS
 from inspector.health.evidence import Evidence
-from inspector.health.profile import Profile
+from inspector.health.profile import Profile, profiles, worth_compiling
 from inspector.health.result import Scan, ScannedTensor
-from inspector.health.sweep import sweep
+from inspector.ledger import Ledger
 from inspector.manifest import Finding
+from inspector.sweep import Planned
 from inspector.tensor import Tensor
 
 _OUTAGE = 24
@@ -39,6 +40,7 @@ class Scanner:
 
     def __init__(self, checkpoint: Checkpoint, pattern: str | None = None, limit: int | None = None) -> None:
         self._checkpoint, self._pattern, self._job = checkpoint, pattern or None, checkpoint.job
+        self._remote = checkpoint.catalog.is_remote
         self._listing: TensorList = checkpoint.surviving_listing()
         self._config = anatomy.settings(checkpoint)
         self._infos = {info.name: info for info in self._listing.tensors}
@@ -54,58 +56,63 @@ class Scanner:
         self, live: bool = False, announce: Callable[[str], None] | None = None, scheduler: Any = None
     ) -> Iterator[Scan]:
         """Yields the result; with `live`, also partial results as they grow."""
-        job, remote = self._job, self._checkpoint.catalog.is_remote
-        with job.limited(self._available):
-            plan = sorted(self._plan(remote), key=lambda each: prefetch.place(each[0]))
-            tensors = {tensor.name: tensor for tensor, _ in plan}
-            work = partial(sweep, workers=self._checkpoint.link.workers, among=len(plan))
-            cost = round(sum(tensor.nbytes * share for tensor, share in plan))
+        job = self._job
+        with job.limited(self._available), Ledger("profiles", self._checkpoint.catalog.cache, job) as ledger:
+            plan = self._plan(ledger)
+            sampled = any(each.share < 1 for each in plan)
+            workers = self._checkpoint.link.workers_for(sampled)
+            work = partial(profiles, workers=workers, among=len(plan), compiled=worth_compiling(plan))
+            cost = round(sum(each.subject.nbytes * each.share for each in plan))
             label = f"Scanning {words.size(cost)} of {words.plural(len(plan), 'tensor')}"
             label += f"; {len(self._profiles):,} more are cached" if self._profiles else ""
             if announce:
                 announce(label)
             due, failures_in_a_row = time.monotonic() + 0.5, 0
             with job.phase(label, cost):
-                for name, outcome in cluster.spread(work, plan, _cost, job, scheduler):
+                for number, outcome in cluster.spread(work, plan, job, scheduler):
                     failures_in_a_row = failures_in_a_row + 1 if isinstance(outcome, NetworkError) else 0
-                    self._record(tensors[name], outcome, failures_in_a_row)
+                    self._record(plan[number].subject, outcome, failures_in_a_row, ledger)
                     if live and (started := time.monotonic()) > due:
                         yield self.result(finished=False)
                         due = time.monotonic() + max(1, 8 * (time.monotonic() - started))
             yield self.result(finished=True)
 
-    def _plan(self, remote: bool) -> list[tuple[Tensor, float]]:
-        todo, overheads = [], []
+    def _plan(self, ledger: Ledger) -> list[Planned[Tensor]]:
+        """What is not cached, in the order of its bytes."""
+        todo = []
         for name in self._chosen:
             if not self._infos[name].problem:
                 tensor = self._checkpoint[name]
-                if remote and (cached := tensor.cache_slot("profile").get()):
+                if self._remote and (cached := ledger.take([tensor], tensor.recipe)):
                     self._profiles[name] = Profile.from_bytes(cached)
                 else:
-                    # Only the name is kept: a budget may reach few of 100,000 tensors.
-                    todo.append(name)
-                    overheads.append(budget.overhead(tensor))
+                    todo.append(tensor)
         shares = [1.0] * len(todo)
         if self._available is not None:
-            shares = budget.shares([self._infos[name].nbytes for name in todo], overheads, self._available, remote)
-        return [(self._checkpoint[name], share) for name, share in zip(todo, shares, strict=True) if share]
+            costs, overheads = [tensor.nbytes for tensor in todo], list(map(budget.overhead, todo))
+            shares = budget.shares(costs, overheads, self._available, self._remote)
+        reached = [(tensor, share) for tensor, share in zip(todo, shares, strict=True) if share]
+        reached.sort(key=lambda each: prefetch.place(each[0]))
+        return [Planned(number, tensor, share, _cost(tensor, share)) for number, (tensor, share) in enumerate(reached)]
 
-    def _record(self, tensor: Tensor, outcome: Profile | InspectorError | None, failures_in_a_row: int) -> None:
+    def _record(
+        self, tensor: Tensor, outcome: Profile | InspectorError, failures_in_a_row: int, ledger: Ledger
+    ) -> None:
         name = tensor.name
         if isinstance(outcome, Profile):
             self._profiles[name] = outcome
-            if outcome.coverage == 1 and (slot := tensor.cache_slot("profile")).key:
-                slot.put(outcome.to_bytes())
-        elif isinstance(outcome, RateLimitError | CancelledError) or (outcome and failures_in_a_row >= _OUTAGE):
+            if self._remote and outcome.coverage == 1:
+                ledger.put([tensor], tensor.recipe, outcome.to_bytes())
+        elif isinstance(outcome, RateLimitError) or failures_in_a_row >= _OUTAGE:
             raise type(outcome)(f"{outcome} The scan will resume where it stopped.")
-        elif outcome:
+        elif not isinstance(outcome, BudgetError):
             self._failures.append(Finding("unreadable-tensor", "error", name, f"{name} could not be read: {outcome}"))
 
     def result(self, finished: bool) -> Scan:
-        checkpoint, profiles = self._checkpoint, dict(self._profiles)
+        checkpoint, finished_profiles = self._checkpoint, dict(self._profiles)
         evidence = Evidence(
             tensors=self._infos,
-            profiles=profiles,
+            profiles=finished_profiles,
             config=self._config,
             whole=checkpoint.is_whole_model,
             as_stored=_unbound(self._listing.findings),
@@ -130,7 +137,7 @@ class Scanner:
                 info.name,
                 info.shape,
                 info.kind,
-                *((each.stats, each.coverage) if (each := profiles.get(info.name)) else (None, 0.0)),
+                *((each.stats, each.coverage) if (each := finished_profiles.get(info.name)) else (None, 0.0)),
             )
             for info in infos
         )
@@ -151,8 +158,7 @@ class Scanner:
         )
 
 
-def _cost(planned: tuple[Tensor, float]) -> int:
-    tensor, share = planned
+def _cost(tensor: Tensor, share: float) -> int:
     return round(tensor.nbytes * share) + (budget.overhead(tensor) if share < 1 else 0)
 
 

@@ -3,21 +3,25 @@
 import json
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from inspector import anatomy, dtypes, windows
+from inspector import anatomy, budget, dtypes, windows
 from inspector.dtypes import Array
+from inspector.errors import InspectorError
+from inspector.job import Job
 from inspector.manifest import Shape
-from inspector.quant.usage import Usage
+from inspector.quant.usage import Usage, UsageCounter
 from inspector.stats.result import Stats
 from inspector.stats.summary import Summary
+from inspector.sweep import Planned, Reading, sweep
 from inspector.tensor import Tensor
 from inspector.windows import Window
 
+_WORTH_COMPILING = 200_000_000
 _FAINT = 0.01
 _MOST_ROWS, _MOST_RUNS = 1 << 22, 2000
 _ESTIMATED = ("count", "min", "max", "mean", "std", "nan", "inf", "zeros", "sparsity", "l2", "percentiles", "histogram")
@@ -74,19 +78,33 @@ class Piece:
         self.checksum ^= other.checksum
 
 
-class Profiler:
-    def __init__(self, tensor: Tensor, planned: Sequence[Window], compiled: bool) -> None:
-        self.tensor, self._counter = tensor.observed()
-        self.planned = planned
-        self.count = sum(map(windows.count_of, planned))
-        self._compiled = compiled
+def worth_compiling(plan: Sequence[Planned[Tensor]]) -> bool:
+    return sum(each.subject.count * each.share for each in plan) > _WORTH_COMPILING
+
+
+def profiles(
+    plan: Sequence[Planned[Tensor]], job: Job, workers: int, among: int, compiled: bool
+) -> Iterator[tuple[int, Profile | InspectorError]]:
+    """`plan` may be a part of the whole scan, which has `among` tensors."""
+    yield from ((each.number, Profile(Stats(0, l2=0.0))) for each in plan if not each.subject.count)
+    yield from sweep((Profiler(each, among, compiled) for each in plan if each.subject.count), job, workers)
+
+
+class Profiler(Reading[Piece, Profile]):
+    def __init__(self, planned: Planned[Tensor], among: int, compiled: bool) -> None:
+        self.number, tensor, share, _ = planned
+        self._tensor, self.tensors, self.count, self.nbytes = tensor, (tensor,), tensor.count, tensor.nbytes
+        self._counter = UsageCounter(tensor.weight) if tensor.weight else None
+        self._values, self._compiled = tensor.observed(self._counter), compiled
+        self.planned = budget.sample(tensor.name, tensor.shape, self._values.pace(), share, self.nbytes, among)
+        self._sampled = sum(map(windows.count_of, self.planned))
         self._row_axes = 2 if anatomy.has_stacked_experts(tensor.info) else min(1, max(tensor.ndim - 1, 0))
         self._row_axes *= math.prod(tensor.shape[: self._row_axes]) <= _MOST_ROWS
 
     def examine(self, window: Window) -> Piece:
-        chunk = self.tensor.values.read(window, self.tensor.job)
-        summary = Summary.of(chunk, window, self.count, self._compiled)
-        if self.tensor.full.dtype.kind != "float":
+        chunk = self._values.read(window, self._tensor.job)
+        summary = Summary.of(chunk, window, self._sampled, self._compiled)
+        if self._values.dtype.kind != "float":
             return Piece(summary, [], None, 0)
         row_window, sizes = window[: self._row_axes], _magnitudes(chunk)
         largest = np.asarray(sizes.max(axis=tuple(range(self._row_axes, chunk.ndim))))
@@ -98,8 +116,8 @@ class Profiler:
         return Piece(summary, [(row_window, largest)], peak if math.isfinite(peak[0]) else None, checksum)
 
     def finish(self, piece: Piece) -> Profile:
-        tensor, stats = self.tensor, piece.summary.stats()
-        coverage = self.count / tensor.count
+        tensor, stats = self._tensor, piece.summary.stats()
+        coverage = self._sampled / self.count
         if coverage < 1:
             stats = replace(stats, unique=None, approximate=_ESTIMATED)
         rows = np.full(tensor.shape[: self._row_axes], -1.0)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from inspector import words
-from inspector.findings import folded
+from inspector.findings import lines_of
 from inspector.manifest import Finding, Shape
 from inspector.stats.result import Stats
 
@@ -55,7 +55,4 @@ class Scan:
         )
 
     def __repr__(self) -> str:
-        lines = [
-            f"{finding.severity}: {finding.message} {others}".rstrip() for finding, others in folded(self.findings)
-        ]
-        return "\n".join(map(words.printable, [self.verdict, *lines]))
+        return "\n".join(map(words.printable, [self.verdict, *lines_of(self.findings)]))

@@ -13,9 +13,6 @@ from inspector.job import Job
 from inspector.quant.weight import Weight
 from inspector.stats.exact import count_codes
 
-ScaleSquares = tuple[float, int]
-"""The sum of the squared scales, and their number."""
-
 
 @dataclass(frozen=True)
 class Usage:
@@ -46,12 +43,7 @@ class UsageCounter:
         self._counts = np.zeros(1, np.int64)
         self._low, self._high = math.inf, -math.inf
         self._zero = self._non_finite = False
-        self.squares: ScaleSquares = (0.0, 0)
         self._lock = threading.Lock()
-
-    @property
-    def mean_square_scale(self) -> float:
-        return self.squares[0] / max(self.squares[1], 1)
 
     def __call__(self, codes: Array | None, scales: Array) -> None:
         counts = 0 if codes is None else count_codes(codes.reshape(-1), self._compiled)
@@ -61,9 +53,7 @@ class UsageCounter:
             scales = scales[np.isfinite(scales)]
             low, high = float(scales.min(initial=math.inf)), float(scales.max(initial=-math.inf))
         zero = low <= 0 <= high and not scales.all()
-        squares = float(np.square(scales, dtype=float).sum())
         with self._lock:
-            self.squares = (self.squares[0] + squares, self.squares[1] + scales.size)
             self._counts = self._counts + counts
             self._low, self._high = min(self._low, low), max(self._high, high)
             self._zero |= zero

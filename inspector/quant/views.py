@@ -151,9 +151,12 @@ class Remembered:
         if self._kept is None and not worth_keeping:
             return as_float32(self.base.read(window, job))
         with self._lock:
-            if self._kept is None:
-                self._kept = as_float32(self.base.read(whole, job))
-        return np.asarray(self._kept[windows.position(window, whole)])
+            if (kept := self._kept) is None:
+                kept = self._kept = as_float32(self.base.read(whole, job))
+        return np.asarray(kept[windows.position(window, whole)])
+
+    def forget(self) -> None:
+        self._kept = None
 
 
 def as_float32(values: Array) -> Array:

@@ -39,9 +39,6 @@ class Grid:
     blocks: Shape
     groups: Remembered | None = None
 
-    def afresh(self) -> "Grid":
-        return replace(self, part=Remembered(self.part.base))
-
     def read(self, window: Window, job: Job) -> tuple[Array, Array]:
         """The values for each row of the window, and for each column which of them applies."""
         places = [
@@ -131,9 +128,11 @@ class Weight:
     transposed: bool = False
 
     def values(self, observer: Observer | None = None) -> Values:
-        """With an `observer` they are for one pass, and keep what they read of the scales for that long only."""
-        core = self.core
-        if observer:
-            zero, offset = (grid and grid.afresh() for grid in (core.zero, core.offset))
-            core = replace(core, scale=core.scale.afresh(), zero=zero, offset=offset, observer=observer)
+        core = replace(self.core, observer=observer) if observer else self.core
         return Transposed(core) if self.transposed else core
+
+    def forget(self) -> None:
+        for grid in filter(None, (self.core.scale, self.core.zero, self.core.offset)):
+            grid.part.forget()
+            if grid.groups:
+                grid.groups.forget()
