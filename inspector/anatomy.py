@@ -34,7 +34,7 @@ _ALIASES |= {"n_head": "num_attention_heads", "n_heads": "num_attention_heads", 
 
 def is_buffer(name: str) -> bool:
     """A mask, table or counter that code computes, or an optimiser's state: nothing that training should shape."""
-    return bool(_BUFFER.search(name)) and (not name.endswith(".weight") or "optimizer" in name)
+    return (not name.endswith(".weight") or "optimizer" in name) and bool(_BUFFER.search(name))
 
 
 def is_float(info: TensorInfo) -> bool:

@@ -72,7 +72,8 @@ def sample(name: str, shape: Sequence[int], pace: Pace, share: float, nbytes: in
     """
     whole = windows.whole(shape)
     if share >= 1:
-        return list(windows.split(whole, pace.chunk_values, pace.order))
+        fits = math.prod(shape) <= pace.chunk_values
+        return [whole] if fits else list(windows.split(whole, pace.chunk_values, pace.order))
     wanted = int(share * math.prod(shape))
     if not wanted:
         return []

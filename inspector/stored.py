@@ -30,15 +30,17 @@ class StoredValues:
         return dtypes.F32 if self.entry.dtype.is_block_quantised else self.entry.dtype
 
     def pace(self) -> Pace:
-        strides = self._strides()
-        order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+        axes, strides = range(len(self.shape)), self.entry.strides
+        order = axes if strides is None else sorted(axes, key=lambda axis: -strides[axis])
         return Pace(self.file.link.workers, self._chunk_values(), tuple(order))
 
     def read(self, window: Window, job: Job) -> Array:
         if self.entry.problem:
             raise FormatError(f"{self.entry.name} cannot be read: {self.entry.problem}")
-        if not count_of(window):
+        if not (count := count_of(window)):
             return np.empty(shape_of(window), self.dtype.numpy)
+        if count == self.entry.numel <= self._chunk_values() and self.entry.strides is None:
+            return self._read_flat(0, count, job).reshape(self.shape)
         tile = self._tile(window)
         if tile == shape_of(window):
             values = self._read_piece(window, job)

@@ -13,7 +13,7 @@ from inspector.job import Job
 from inspector.tensor import Tensor
 from inspector.windows import Window
 
-_MANY = 16
+_MANY, _TURNS = 16, 2
 
 
 class Mergeable(Protocol):
@@ -63,7 +63,7 @@ def sweep(
     steps = (_Step(each, window, windows.count_of(window)) for each in readings for window in each.planned)
     gathered: Piece | InspectorError | None = None
     seen = 0
-    for outcomes in job.map(partial(_run, threading.Lock()), prefetch.batches(steps, _weight), workers):
+    for outcomes in job.map(partial(_run, threading.Semaphore(_TURNS)), prefetch.batches(steps, _weight), workers):
         for reading, piece, finished in outcomes:
             if finished is not None:
                 yield reading.number, finished
@@ -91,7 +91,7 @@ def _run(
     """For each step its piece, or if that is all of its reading, the result."""
     whole = [tensor for step in batch for tensor in step.reading.tensors if tensor.count == step.values]
     all_whole = len(whole) == sum(len(step.reading.tensors) for step in batch)
-    # Small tensors are mostly Python's work, and sixteen threads passing its lock around take three times as long.
+    # Small tensors are mostly Python's work, and with more than two threads passing its lock around is slower.
     with prefetch.held(whole) as in_memory, turn if in_memory and all_whole and len(batch) > _MANY else nullcontext():
         pieces = ((step.reading, _examined(step)) for step in batch)
         return [

@@ -11,6 +11,12 @@ def compile_kernels() -> None:
     floats, counts = np.ones((1, 8), np.float32), np.zeros(1 << 16, np.uint32)
     counting.count_pairs(np.zeros(1, np.uint64), counts)
     counting.describe(floats[0], counts)
+    for table in (counts, counts.astype(np.int64)):
+        counting.in_use(table, np.zeros(8, np.uint16), floats[0])
+    for kind in (np.uint8, np.uint16, np.uint32):
+        counting.row_peaks(floats.astype(kind), 1, np.empty(1, kind))
+    for weights in (None, np.ones(8, np.int64)):
+        counting.digest(floats[0], weights, 8, np.zeros(2, np.int64), np.zeros(1))
     decoding.decode(np.zeros((1, 8), np.uint8), floats[0], floats, floats, np.array([8]), floats.copy())
     for first in (floats, floats.astype(np.uint16)):
         for second in (floats, floats.astype(np.uint16)):

@@ -53,7 +53,7 @@ def digest_of(content):
 
 
 class FakeHub:
-    def __init__(self):
+    def __init__(self, tls=None):
         self.repos = {}
         self.digests = {}
         self.users = {"hf_alice": "alice", "hf_bob": "bob"}
@@ -62,8 +62,10 @@ class FakeHub:
         self._link_free_at = 0.0
         self.reset()
         self._servers = [Server(("127.0.0.1", 0), type("Bound", (Handler,), {"hub": self})) for _ in range(2)]
-        self.endpoint, self.cdn = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
+        scheme = "https" if tls else "http"
+        self.endpoint, self.cdn = (f"{scheme}://127.0.0.1:{server.server_port}" for server in self._servers)
         for server in self._servers:
+            server.socket = tls.wrap_socket(server.socket, server_side=True) if tls else server.socket
             threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
 
     def reset(self):

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +8,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import inspector
+from inspector.dtypes import DTYPES
 from inspector.stats.heatmap import Grid
+from inspector.stats.peaks import row_peaks
 from tests.helpers import (
     TORCH_DTYPES,
     as_float64,
@@ -67,6 +71,32 @@ def test_hard_distributions(lazy, case, count):
         assert stats.std == pytest.approx(as_float64(tensor).std(ddof=1), rel=1e-9, abs=0)
     else:
         assert_stats(stats, tensor, exact=count < LARGE)
+
+
+@pytest.mark.parametrize("shape", [(), (7, 9), (300, 70)], ids=str)
+def test_the_compiled_loops_of_a_large_scan_match_float64(tmp_path, monkeypatch, shape):
+    monkeypatch.setattr("inspector.health.profile._WORTH_COMPILING", 0)
+    tensors = {str(dtype): random_bits(dtype, shape) for dtype in TORCH_DTYPES}
+    for case, make in HARD.items():
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            tensors[f"{case} {dtype}"] = make(math.prod(shape)).reshape(shape).to(dtype)
+    for scanned in inspector.scan(write(tmp_path / "model.safetensors", tensors)).tensors:
+        values = as_float64(tensors[scanned.name])
+        assert_stats(scanned.stats, tensors[scanned.name])
+        assert scanned.stats.unique == len(np.unique(values[np.isfinite(values)]))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", ["BF16", "F32", "F8_E4M3", "F8_E8M0", "F4"])
+@given(seed=st.integers(0, 99), row_axes=st.integers(0, 2), transposed=st.booleans())
+def test_row_peaks(name, compiled, seed, row_axes, transposed):
+    values = np.random.default_rng(seed).standard_normal((3, 5, 70))
+    chunk = (np.abs(values) if name == "F8_E8M0" else values).astype(DTYPES[name].numpy)
+    chunk = chunk.T if transposed else chunk
+    sizes = np.abs(chunk.astype(np.float64))
+    largest, index = row_peaks(chunk, DTYPES[name], row_axes, compiled)
+    assert np.array_equal(largest, sizes.max(axis=tuple(range(row_axes, 3))))
+    assert index == np.unravel_index(sizes.argmax(), sizes.shape)
 
 
 def test_four_million_values_are_still_exact(lazy):

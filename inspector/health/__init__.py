@@ -61,7 +61,11 @@ class Scanner:
             plan = self._plan(ledger)
             sampled = any(each.share < 1 for each in plan)
             workers = self._checkpoint.link.workers_for(sampled)
-            work = partial(profiles, workers=workers, among=len(plan), compiled=worth_compiling(plan))
+            # Cached tensors count too, so that a resumed scan comes to the very same numbers.
+            values = sum(each.subject.count * each.share for each in plan)
+            values += sum(each.stats.count for each in self._profiles.values())
+            compiled = worth_compiling(values, len(plan) + len(self._profiles))
+            work = partial(profiles, workers=workers, among=len(plan), compiled=compiled)
             cost = round(sum(each.subject.nbytes * each.share for each in plan))
             label = f"Scanning {words.size(cost)} of {words.plural(len(plan), 'tensor')}"
             label += f"; {len(self._profiles):,} more are cached" if self._profiles else ""

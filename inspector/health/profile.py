@@ -2,26 +2,29 @@
 
 import json
 import math
+import operator
 import zlib
+from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from inspector import anatomy, budget, dtypes, windows
+from inspector import anatomy, budget, windows
 from inspector.dtypes import Array
 from inspector.errors import InspectorError
 from inspector.job import Job
 from inspector.manifest import Shape
 from inspector.quant.usage import Usage, UsageCounter
+from inspector.stats.peaks import row_peaks
 from inspector.stats.result import Stats
 from inspector.stats.summary import Summary
 from inspector.sweep import Planned, Reading, sweep
 from inspector.tensor import Tensor
 from inspector.windows import Window
 
-_WORTH_COMPILING = 200_000_000
+_WORTH_COMPILING, _OVERHEAD_VALUES = 200_000_000, 60_000
 _FAINT = 0.01
 _MOST_ROWS, _MOST_RUNS = 1 << 22, 2000
 _ESTIMATED = ("count", "min", "max", "mean", "std", "nan", "inf", "zeros", "sparsity", "l2", "percentiles", "histogram")
@@ -47,11 +50,16 @@ class Profile:
     saturation_limit: float = 1.0
 
     def to_bytes(self) -> bytes:
-        return json.dumps(self, default=lambda value: vars(value) if is_dataclass(value) else value.tolist()).encode()
+        """A histogram's arrays go as hex, because printing 65 floats takes longer than all the rest."""
+        return json.dumps(
+            self, default=lambda part: part.tobytes().hex() if type(part) is array else vars(part)
+        ).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Profile":
         fields = json.loads(data)
+        if histogram := fields["stats"]["histogram"]:
+            fields["stats"]["histogram"] = {name: bytes.fromhex(text) for name, text in histogram.items()}
         return replace(
             cls(**fields),
             stats=Stats.from_dict(fields["stats"]),
@@ -78,8 +86,9 @@ class Piece:
         self.checksum ^= other.checksum
 
 
-def worth_compiling(plan: Sequence[Planned[Tensor]]) -> bool:
-    return sum(each.subject.count * each.share for each in plan) > _WORTH_COMPILING
+def worth_compiling(values: float, tensors: int) -> bool:
+    """Loading the compiler takes half a second."""
+    return values + _OVERHEAD_VALUES * tensors > _WORTH_COMPILING
 
 
 def profiles(
@@ -106,25 +115,27 @@ class Profiler(Reading[Piece, Profile]):
         summary = Summary.of(chunk, window, self._sampled, self._compiled)
         if self._values.dtype.kind != "float":
             return Piece(summary, [], None, 0)
-        row_window, sizes = window[: self._row_axes], _magnitudes(chunk)
-        largest = np.asarray(sizes.max(axis=tuple(range(self._row_axes, chunk.ndim))))
-        row = np.unravel_index(largest.argmax(), largest.shape)
-        index = (*row, *np.unravel_index(sizes[row].argmax(), sizes[row].shape))
-        largest = dtypes.to_real(largest.view(chunk.dtype)).astype(np.float64)
-        peak = float(largest[row]), tuple(axis[step] for axis, step in zip(window, index, strict=True))
+        largest, index = row_peaks(chunk, self._values.dtype, self._row_axes, self._compiled)
+        peak = float(largest[index[: self._row_axes]]), tuple(map(operator.getitem, window, index))
         checksum = zlib.crc32(chunk.flat[:256].tobytes())
-        return Piece(summary, [(row_window, largest)], peak if math.isfinite(peak[0]) else None, checksum)
+        return Piece(summary, [(window[: self._row_axes], largest)], peak if math.isfinite(peak[0]) else None, checksum)
 
-    def finish(self, piece: Piece) -> Profile:
-        tensor, stats = self._tensor, piece.summary.stats()
-        coverage = self._sampled / self.count
-        if coverage < 1:
-            stats = replace(stats, unique=None, approximate=_ESTIMATED)
-        rows = np.full(tensor.shape[: self._row_axes], -1.0)
+    def _rows(self, piece: Piece) -> Array:
+        """The largest magnitude in each row, or -1 where none of it was read."""
+        if len(piece.rows) == 1 and self._sampled == self.count:
+            return piece.rows[0][1].ravel()
+        rows = np.full(self._tensor.shape[: self._row_axes], -1.0)
         for window, largest in piece.rows:
             place: Any = (*windows.position(window, windows.whole(rows.shape)), ...)
             np.maximum(rows[place], largest, out=rows[place])
-        rows = rows.reshape(-1)
+        return rows.ravel()
+
+    def finish(self, piece: Piece) -> Profile:
+        tensor, stats = self._tensor, piece.summary.stats(self._compiled)
+        coverage = self._sampled / self.count
+        if coverage < 1:
+            stats = replace(stats, unique=None, approximate=_ESTIMATED)
+        rows = self._rows(piece)
         faint: Runs = ()
         if anatomy.is_token_table(tensor.info) and len(alive := rows[rows > 0]):
             faint = _runs((rows >= 0) & (rows <= _FAINT * np.percentile(alive, 75)))
@@ -142,14 +153,6 @@ class Profiler(Reading[Piece, Profile]):
         # Each scale puts one value at the end of the range by design, and few levels put many there.
         limit = 0.02 + 3 / math.prod(tensor.weight.core.scale.blocks) + 5 / max(len(usage.codes), 1)
         return replace(profile, usage=replace(usage, codes=()), saturation_limit=limit)
-
-
-def _magnitudes(chunk: Array) -> Array:
-    """Without its sign bit a float's bits sort as its magnitude does, and NumPy is far quicker on integers."""
-    bits = chunk.view(f"u{chunk.itemsize}")
-    dtype = dtypes.from_numpy(chunk.dtype)
-    assert dtype
-    return np.asarray(bits if dtype.name == "F8_E8M0" else bits & ((1 << (int(dtype.bits) - 1)) - 1))
 
 
 def _runs(mask: Array) -> Runs:

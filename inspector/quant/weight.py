@@ -12,6 +12,7 @@ from inspector.errors import FormatError
 from inspector.job import Job
 from inspector.manifest import Shape
 from inspector.quant.views import Remembered, as_float32
+from inspector.stats.exact import kernels_loaded
 from inspector.windows import Pace, Transposed, Values, Window
 
 _CHUNK_VALUES = 1 << 21
@@ -93,7 +94,7 @@ class Dequantised:
         if self.observer:
             self.observer(codes if self.levels else None, scales)
         with np.errstate(all="ignore"):
-            if self.levels and math.prod(self.shape) > _WORTH_COMPILING:
+            if self.levels and (math.prod(self.shape) > _WORTH_COMPILING or kernels_loaded()):
                 values = _decode_in_runs(codes, self.levels(job), scales, columns, zeros, zero_columns)
             else:
                 values = self.levels(job)[codes] if self.levels else as_float32(codes)

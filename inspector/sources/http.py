@@ -6,18 +6,20 @@ from collections.abc import Callable
 from functools import cache
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import TypeVar
+from urllib.request import getproxies
 
 import httpx2
 
 from inspector import words
 from inspector.errors import NetworkError, RateLimitError, SourceError
 from inspector.job import Job
+from inspector.sources.transport import DirectTransport
 
 Result = TypeVar("Result")
 Refuse = Callable[[httpx2.Response], SourceError]
 """Turns a final error reply into the error that the user should see."""
 
-MOST_CONNECTIONS = 32
+_KEPT_CONNECTIONS = 64
 _PAUSES = (0.1, 0.3, 0.8, 2.0, 4.0)
 _CONNECT_ATTEMPTS = 3
 _LONGEST_WAIT = 20.0
@@ -80,12 +82,15 @@ class Client:
         self.credentials = (token, token_url)
         self._token = token
         self._token_origin = origin(token_url) if token_url else None
+        # Only httpx's own transport knows all that the environment can say about proxies.
+        proxied = getproxies().keys() & {"http", "https", "all"}
         self._http = httpx2.Client(
-            verify=_trusted_certificates(),
+            transport=None if proxied else DirectTransport(_trusted_certificates, _KEPT_CONNECTIONS),
+            verify=_trusted_certificates() if proxied else True,
             cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
             headers={"User-Agent": "weight-inspector"},
             timeout=httpx2.Timeout(30, connect=8, pool=None),
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=2 * MOST_CONNECTIONS),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=_KEPT_CONNECTIONS),
         )
         self.close = weakref.finalize(self, self._http.close)
 

@@ -1,6 +1,5 @@
 """Exact statistics: from counted bit patterns, or from all the values."""
 
-import math
 import sys
 from dataclasses import dataclass
 from functools import cache
@@ -10,8 +9,8 @@ import numpy as np
 
 from inspector import dtypes
 from inspector.dtypes import Array
-from inspector.stats.moments import Moments
-from inspector.stats.result import PERCENTILES, Stats, between, bin_edges, histogram_from, percentile_ranks
+from inspector.stats.ordered import describe
+from inspector.stats.result import Stats
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,8 @@ def code_table(numpy: np.dtype[Any]) -> CodeTable:
     finite = finite[np.argsort(values[finite], kind="stable")]
     places = np.full(len(values), -1, np.int32)
     places[finite] = np.arange(len(finite))
-    return CodeTable(finite, values[finite], np.flatnonzero(np.isnan(values)), np.flatnonzero(np.isinf(values)), places)
+    nan, inf = np.flatnonzero(np.isnan(values)), np.flatnonzero(np.isinf(values))
+    return CodeTable(finite.astype(np.uint16), values[finite], nan, inf, places)
 
 
 def kernels_loaded() -> bool:
@@ -74,25 +74,30 @@ class CodeCounts:
     numpy: np.dtype[Any]
     counts: Array
     total: int
+    nan: int
+    inf: int
 
-    @property
-    def nan(self) -> int:
-        return int(self.counts[code_table(self.numpy).nan].sum())
-
-    @property
-    def inf(self) -> int:
-        return int(self.counts[code_table(self.numpy).inf].sum())
+    @classmethod
+    def of(cls, flat: Array, compiled: bool) -> "CodeCounts":
+        counts, table = count_codes(flat, compiled), code_table(flat.dtype)
+        return cls(flat.dtype, counts, flat.size, int(counts[table.nan].sum()), int(counts[table.inf].sum()))
 
     def merge(self, other: "CodeCounts") -> None:
-        self.total += other.total
+        self.total, self.nan, self.inf = self.total + other.total, self.nan + other.nan, self.inf + other.inf
         self.counts = added(self.counts, other.counts, self.total)
 
-    def stats(self) -> Stats:
+    def stats(self, compiled: bool) -> Stats:
         table = code_table(self.numpy)
-        # Few of the patterns occur, so sorting those is quicker than gathering all in order.
-        places = table.places[(self.counts != 0).nonzero()[0]]
-        used = np.sort(places[places >= 0])
-        return _describe(table.values[used], self.counts[table.finite[used]].astype(np.int64), self.nan, self.inf)
+        if compiled and table.values.dtype == np.float32:
+            from inspector.stats import kernels
+
+            values, weights = kernels.in_use(self.counts, table.finite, table.values)
+        else:
+            # Few of the patterns occur, so sorting those is quicker than gathering all in order.
+            places = table.places[(self.counts != 0).nonzero()[0]]
+            used = np.sort(places[places >= 0])
+            values, weights = table.values[used], self.counts[table.finite[used]].astype(np.int64)
+        return describe(values, weights, self.total, self.nan, self.inf, compiled)
 
 
 @dataclass
@@ -113,10 +118,12 @@ class KeptValues:
         self.nan += other.nan
         self.inf += other.inf
 
-    def stats(self) -> Stats:
-        values = np.concatenate(self.parts)
+    def stats(self, compiled: bool) -> Stats:
+        values = (
+            np.concatenate(self.parts) if len(self.parts) > 1 else np.require(self.parts[0], requirements=["A", "W"])
+        )
         values.sort()
-        return _describe(values, None, self.nan, self.inf)
+        return describe(values, None, len(values) + self.nan + self.inf, self.nan, self.inf, compiled)
 
 
 def finite_part(values: Array) -> tuple[Array, int, int]:
@@ -125,51 +132,3 @@ def finite_part(values: Array) -> tuple[Array, int, int]:
         return values, 0, 0
     kept, nan = values[finite], int(np.count_nonzero(np.isnan(values)))
     return kept, nan, len(values) - len(kept) - nan
-
-
-def _describe(values: Array, weights: Array | None, nan: int, inf: int) -> Stats:
-    """From sorted finite values, each of which occurs `weights` times."""
-    if not len(values):
-        return Stats(nan + inf, nan=nan, inf=inf, l2=None if nan + inf else 0.0)
-    before = None if weights is None else np.concatenate([[0], np.cumsum(weights)])
-
-    def count_before(places: Any) -> Any:
-        return places if before is None else before[places]
-
-    moments = Moments.of(values, weights)
-    count, low, high = moments.count, values[0].item(), values[-1].item()
-    zero = values.dtype.type(0)
-    zeros = int(count_before(values.searchsorted(zero, side="right")) - count_before(values.searchsorted(zero)))
-    wanted = [percentile_ranks(percent, count) for percent in PERCENTILES]
-    ranks = np.array([each[:2] for each in wanted])
-    neighbours = (
-        values[ranks if before is None else before.searchsorted(ranks, side="right") - 1].astype(float).tolist()
-    )
-    percentiles = {
-        str(percent): between(lower, upper, share)
-        for percent, (lower, upper), (_, _, share) in zip(PERCENTILES, neighbours, wanted, strict=True)
-    }
-    edges = bin_edges(low, high)
-    return Stats(
-        count=count + nan + inf,
-        min=low,
-        max=high,
-        mean=moments.mean,
-        std=moments.std,
-        nan=nan,
-        inf=inf,
-        zeros=zeros,
-        unique=1 + int(np.count_nonzero(values[1:] != values[:-1])),
-        sparsity=zeros / count,
-        l2=moments.l2,
-        percentiles=percentiles,
-        histogram=histogram_from(edges, count_before(values.searchsorted(_at_least(edges[1:-1], values))), count),
-    )
-
-
-def _at_least(edges: Array, values: Array) -> Array:
-    """Float32 edges that split float32 values as the float64 ones do, sparing NumPy a float64 copy of the values."""
-    if values.dtype != np.float32:
-        return edges
-    rounded = edges.astype(np.float32)
-    return np.where(rounded < edges, np.nextafter(rounded, np.float32(math.inf)), rounded)

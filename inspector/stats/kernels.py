@@ -7,7 +7,7 @@ import numpy as np
 
 from inspector.dtypes import Array
 
-_BLOCK = 4096
+_BLOCK, _RUN = 4096, 128
 _MAGNITUDE = 0x7FFFFFFF
 
 
@@ -27,16 +27,6 @@ def count_pairs(words: Array, counts: Array) -> None:
 def _count_top_halves(words: Array, counts: Array) -> None:
     for place in range(words.size):
         counts[words[place] >> np.uint32(16)] += 1
-
-
-@numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
-def _shifted_sums(block: Array, shift: float) -> tuple[float, float]:
-    total, squares = 0.0, 0.0
-    for place in range(block.size):
-        deviation = np.float64(block[place]) - shift
-        total += deviation
-        squares += deviation * deviation
-    return total, squares
 
 
 @numba.njit(nogil=True, cache=True)
@@ -65,10 +55,97 @@ def describe(values: Array, buckets: Array) -> tuple[float, float, Any, Any, int
         ends[0], ends[1], zeros = min(ends[0], low), max(ends[1], high), zeros + block_zeros
         _count_top_halves(block.view(np.uint32), buckets)
         shift = np.float64(block[0])
-        total, squares = _shifted_sums(block, shift)
+        total, squares = _power_sums(block, None, shift)
         step = shift + total / block.size - mean
         share = block.size / (start + block.size)
         mean += step * share
         deviations += max(squares - total * total / block.size, 0.0) + step * step * start * share
     floats = np.where(ends < 0, ends ^ _MAGNITUDE, ends).astype(np.int32).view(np.float32)
     return mean, deviations, floats[0], floats[1], zeros
+
+
+@numba.njit(nogil=True, cache=True)
+def _largest(words: Array, mask: int) -> Any:
+    kind = words.dtype.type
+    largest, narrow_mask = kind(0), kind(mask)
+    for place in range(words.size):
+        largest = max(largest, kind(words[place] & narrow_mask))
+    return largest
+
+
+@numba.njit(nogil=True, cache=True)
+def row_peaks(bits: Array, mask: int, out: Array) -> int:
+    """The largest of each row under `mask` goes to `out`. Returns the first flat position of the largest of all."""
+    best = 0
+    for row in range(bits.shape[0]):
+        out[row] = _largest(bits[row], mask)
+        best = row if out[row] > out[best] else best
+    column = 0
+    while bits[best, column] & mask != out[best]:
+        column += 1
+    return best * int(bits.shape[1]) + column
+
+
+@numba.njit(nogil=True, cache=True)
+def in_use(counts: Array, codes: Array, values: Array) -> tuple[Array, Array]:
+    """Those of a float type's sorted `values` whose `codes` were counted, and their counts."""
+    used, weights = np.empty(codes.size, np.float32), np.empty(codes.size, np.int64)
+    found = 0
+    for start in range(0, codes.size, _RUN):
+        stop = min(start + _RUN, codes.size)
+        first, last = np.int64(codes[start]), np.int64(codes[stop - 1])
+        # Floats of one sign are in the order of their codes, and most such runs are unused.
+        if abs(last - first) == _RUN - 1 and _largest(counts[min(first, last) : max(first, last) + 1], -1) == 0:
+            continue
+        for place in range(start, stop):
+            count = counts[codes[place]]
+            if count != 0:
+                used[found] = values[place]
+                weights[found] = count
+                found += 1
+    return used[:found], weights[:found]
+
+
+@numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+def _power_sums(values: Array, weights: Array | None, shift: float) -> tuple[float, float]:
+    total, squares = 0.0, 0.0
+    for place in range(values.size):
+        deviation = np.float64(values[place]) - shift
+        weighted = deviation if weights is None else deviation * weights[place]
+        total += weighted
+        squares += weighted * deviation
+    return total, squares
+
+
+@numba.njit(nogil=True, cache=True)
+def _places_below(values: Array, edge: float) -> int:
+    low, high = 0, values.size
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if values[middle] < edge else (low, middle)
+    return low
+
+
+@numba.njit(nogil=True, cache=True)
+def digest(
+    values: Array, weights: Array | None, count: int, ranks: Array, edges: Array
+) -> tuple[float, float, int, int, Array, Array]:
+    """Of sorted float32 values: mean, sum of squared deviations, and the rest of `ordered._digest`."""
+    before = np.zeros(1 if weights is None else values.size + 1, np.int64)
+    if weights is not None:
+        for place in range(values.size):
+            before[place + 1] = before[place] + weights[place]
+    # The last two edges enclose zero and no other float32.
+    below = np.empty(edges.size + 2, np.int64)
+    for number in range(below.size):
+        place = _places_below(values, edges[number] if number < edges.size else (number - edges.size) * 1e-300)
+        below[number] = place if weights is None else before[place]
+    at_ranks = np.empty(ranks.size)
+    for number, rank in enumerate(ranks):
+        at_ranks[number] = values[rank if weights is None else _places_below(before, rank + 1) - 1]
+    unique, later = 1, values[1:]
+    for place in range(later.size):
+        unique += later[place] != values[place]
+    shift = 0.0 if values[0] < 0 < values[-1] else at_ranks[ranks.size // 2]
+    mean = shift + _power_sums(values, weights, shift)[0] / count
+    return mean, _power_sums(values, weights, mean)[1], below[-1] - below[-2], unique, at_ranks, below[:-2]

@@ -1,5 +1,6 @@
 """The statistics of a tensor."""
 
+import operator
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -86,9 +87,8 @@ def bin_edges(low: float, high: float) -> Array:
 
 
 def histogram_from(edges: Array, below_inner_edges: Array, count: int) -> Histogram:
-    below = np.concatenate([[0], below_inner_edges, [count]]).astype(np.int64)
-    counts = below[1:] - below[:-1]
-    return Histogram(array("d", edges.tobytes()), array("q", counts.tobytes()))
+    below = below_inner_edges.tolist()
+    return Histogram(array("d", edges.tobytes()), array("q", map(operator.sub, [*below, count], [0, *below])))
 
 
 def percentile_ranks(percent: int, count: int) -> tuple[int, int, float]:

@@ -74,7 +74,7 @@ class Sketch:
         self.buckets = added(self.buckets, other.buckets, self.moments.count)
         self.samples += other.samples
 
-    def stats(self) -> Stats:
+    def stats(self, compiled: bool) -> Stats:
         count = self.moments.count
         if not count:
             return Stats(self.nan + self.inf, nan=self.nan, inf=self.inf)

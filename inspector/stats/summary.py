@@ -8,7 +8,7 @@ import numpy as np
 from inspector import dtypes
 from inspector.dtypes import Array
 from inspector.manifest import Shape
-from inspector.stats.exact import CodeCounts, KeptValues, count_codes
+from inspector.stats.exact import CodeCounts, KeptValues
 from inspector.stats.result import Stats
 from inspector.stats.sketch import Sketch, sample_step
 from inspector.windows import Window, unravel
@@ -34,9 +34,7 @@ class Summary:
         flat = chunk.ravel(order="K")
         tally: CodeCounts | KeptValues | Sketch
         if flat.itemsize <= 2 and total > _WORTH_A_TABLE:
-            tally = CodeCounts(
-                flat.dtype, count_codes(flat, total > EXACT_VALUES if compiled is None else compiled), flat.size
-            )
+            tally = CodeCounts.of(flat, total > EXACT_VALUES if compiled is None else compiled)
         elif total <= EXACT_VALUES:
             tally = KeptValues.of(flat)
         else:
@@ -51,8 +49,9 @@ class Summary:
         self.nan_at = tuple(sorted(self.nan_at + other.nan_at)[:_MOST_LOCATED])
         self.inf_at = tuple(sorted(self.inf_at + other.inf_at)[:_MOST_LOCATED])
 
-    def stats(self) -> Stats:
-        stats: Stats = self.tally.stats()
+    def stats(self, compiled: bool = False) -> Stats:
+        """The compiled loops add in another order, so one job must use them for all of its tensors or for none."""
+        stats: Stats = self.tally.stats(compiled)
         return replace(stats, nan_at=self.nan_at, inf_at=self.inf_at) if self.nan_at or self.inf_at else stats
 
 

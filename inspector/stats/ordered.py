@@ -1,0 +1,75 @@
+"""Every statistic of values that are sorted."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from inspector.dtypes import Array
+from inspector.stats.moments import Moments
+from inspector.stats.result import PERCENTILES, Stats, between, bin_edges, histogram_from, percentile_ranks
+
+_Digest = tuple[Moments, int, int, Array, Array]
+"""The moments, the zeros, the distinct values, the values at some ranks, and how many lie below some edges."""
+
+
+def describe(values: Array, weights: Array | None, total: int, nan: int, inf: int, compiled: bool) -> Stats:
+    """Each of the finite `values` occurs `weights` times. With `nan` and `inf` they make `total`."""
+    if not len(values):
+        return Stats(total, nan=nan, inf=inf, l2=None if total else 0.0)
+    count, low, high = total - nan - inf, values[0].item(), values[-1].item()
+    wanted = [percentile_ranks(percent, count) for percent in PERCENTILES]
+    ranks, edges = np.array([rank for each in wanted for rank in each[:2]]), bin_edges(low, high)
+    digest = _compiled_digest if compiled and values.dtype == np.float32 else _digest
+    moments, zeros, unique, at_ranks, below = digest(values, weights, count, ranks, edges[1:-1])
+    neighbours = iter(at_ranks.tolist())
+    return Stats(
+        count=total,
+        min=low,
+        max=high,
+        mean=moments.mean,
+        std=moments.std,
+        nan=nan,
+        inf=inf,
+        zeros=zeros,
+        unique=unique,
+        sparsity=zeros / count,
+        l2=moments.l2,
+        percentiles={
+            str(percent): between(next(neighbours), next(neighbours), share)
+            for percent, (_, _, share) in zip(PERCENTILES, wanted, strict=True)
+        },
+        histogram=histogram_from(edges, below, count),
+    )
+
+
+def _digest(values: Array, weights: Array | None, count: int, ranks: Array, edges: Array) -> _Digest:
+    before = None if weights is None else np.concatenate([[0], np.cumsum(weights)])
+
+    def count_before(places: Any) -> Any:
+        return places if before is None else before[places]
+
+    zero = values.dtype.type(0)
+    return (
+        Moments.of(values, weights),
+        int(count_before(values.searchsorted(zero, side="right")) - count_before(values.searchsorted(zero))),
+        1 + int(np.count_nonzero(values[1:] != values[:-1])),
+        values[ranks if before is None else before.searchsorted(ranks, side="right") - 1].astype(float),
+        count_before(values.searchsorted(_at_least(edges, values))),
+    )
+
+
+def _compiled_digest(values: Array, weights: Array | None, count: int, ranks: Array, edges: Array) -> _Digest:
+    """One call in place of forty, which for a small tensor are most of its cost."""
+    from inspector.stats import kernels
+
+    mean, deviations, zeros, unique, at_ranks, below = kernels.digest(values, weights, count, ranks, edges)
+    return Moments(count, mean, math.sqrt(deviations / count)), zeros, unique, at_ranks, below
+
+
+def _at_least(edges: Array, values: Array) -> Array:
+    """Float32 edges that split float32 values as the float64 ones do, sparing NumPy a float64 copy of the values."""
+    if values.dtype != np.float32:
+        return edges
+    rounded = edges.astype(np.float32)
+    return np.where(rounded < edges, np.nextafter(rounded, np.float32(math.inf)), rounded)
