@@ -35,4 +35,7 @@ def row_sums(a: Array, b: Array, relative: float, absolute: float, out: Array) -
             beyond += 1.0 if abs(step) > relative * abs(x) + absolute else 0.0
             # As integers, which sort the same and let the loop vectorise.
             widest = max(widest, np.float64(abs(step)).view(np.int64))
-        out[row] = squares, b_squares, products, shift, errors, changed, beyond, np.int64(widest).view(np.float64)
+        # One by one, because assigning a whole row takes three seconds to compile.
+        sums = squares, b_squares, products, shift, errors, changed, beyond, np.int64(widest).view(np.float64)
+        for place in range(len(sums)):
+            out[row, place] = sums[place]

@@ -42,17 +42,22 @@ def _bounds(words: Array) -> tuple[Any, Any, Any]:
 
 
 @numba.njit(nogil=True, cache=True)
+def _float_at(ordered: int) -> Any:
+    return np.int32(ordered ^ _MAGNITUDE if ordered < 0 else ordered).view(np.float32)
+
+
+@numba.njit(nogil=True, cache=True)
 def describe(values: Array, buckets: Array) -> tuple[float, float, Any, Any, int]:
     """Of float32 values: mean, sum of squared deviations, min, max and zeros. Their top halves go to `buckets`.
 
     Each block is summed around its own first value, so 1000 ± 0.001 loses nothing to cancellation.
     """
     mean, deviations, zeros = 0.0, 0.0, 0
-    ends = np.array([_MAGNITUDE, -_MAGNITUDE], np.int32)
+    lowest, highest = _MAGNITUDE, -_MAGNITUDE
     for start in range(0, values.size, _BLOCK):
         block = values[start : start + _BLOCK]
         low, high, block_zeros = _bounds(block.view(np.int32))
-        ends[0], ends[1], zeros = min(ends[0], low), max(ends[1], high), zeros + block_zeros
+        lowest, highest, zeros = min(lowest, low), max(highest, high), zeros + block_zeros
         _count_top_halves(block.view(np.uint32), buckets)
         shift = np.float64(block[0])
         total, squares = _power_sums(block, None, shift)
@@ -60,8 +65,7 @@ def describe(values: Array, buckets: Array) -> tuple[float, float, Any, Any, int
         share = block.size / (start + block.size)
         mean += step * share
         deviations += max(squares - total * total / block.size, 0.0) + step * step * start * share
-    floats = np.where(ends < 0, ends ^ _MAGNITUDE, ends).astype(np.int32).view(np.float32)
-    return mean, deviations, floats[0], floats[1], zeros
+    return mean, deviations, _float_at(lowest), _float_at(highest), zeros
 
 
 @numba.njit(nogil=True, cache=True)
