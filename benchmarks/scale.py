@@ -66,15 +66,14 @@ def _giant(hub: FakeHub, folder: Path) -> Iterator[Row]:
         model = Checkpoint.open("bench/giant", Access(endpoint=hub.endpoint, cache=Cache(limit=0)), inspector.Job())
         render("app", "names", NameIndex(model.names).page("", 0), model.known_info, model.binder.has_groups)
         headline(model)
+        model.known_findings()
 
     index = f"{hub.endpoint}/bench/giant/resolve/main/model.safetensors.index.json"
-    ours, peer = seconds(names_on_screen, lambda: json.loads(httpx2.get(index).content), times=3)
-    yield Row(
-        "The app's names of 92,160 tensors",
-        f"{ours / peer:.1f} × fetching and parsing the index ({ours:.2f} s, {peer:.2f} s)",
-        "3 ×",
-        ours <= 3 * peer,
-    )
+    for rate, label in ((25e6, ""), (None, ", with no cap on the link")):
+        hub.connection_rate = rate
+        ours, peer = seconds(names_on_screen, lambda: json.loads(httpx2.get(index).content))
+        measured = f"{ours / peer:.1f} × fetching and parsing the index ({ours:.2f} s, {peer:.2f} s)"
+        yield Row(f"The app's names of 92,160 tensors{label}", measured, "3 ×", ours <= 3 * peer)
     tenth = process([*INSPECTOR, "scan", "bench/tenth", "--budget", "100MB"], [0, 1], HF_ENDPOINT=hub.endpoint)
     hub.requests.clear()
     whole = process([*INSPECTOR, "scan", "bench/giant", "--budget", "1GB"], [0, 1], HF_ENDPOINT=hub.endpoint)

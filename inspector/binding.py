@@ -1,11 +1,11 @@
-"""Which stored tensors make up which quantised weight, decided layer by layer and only when asked."""
+"""Binds each quantised weight to its parts, layer by layer and only when asked."""
 
 import posixpath
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,22 +15,15 @@ from inspector.dtypes import Array
 from inspector.errors import FormatError, NotFoundError
 from inspector.job import Job
 from inspector.manifest import Entry, Finding, Scaled
-from inspector.quant import LAYOUTS
+from inspector.quant import grouping
+from inspector.quant.config import quantisation_config
+from inspector.quant.grouping import Group, Grouping
 from inspector.quant.layouts import declared
 from inspector.quant.parts import Layout, MismatchError, Parts
 from inspector.quant.weight import Weight
 
-_SIDE_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 _PACKED = re.compile(r"\.(qweight|weight_packed|W_q|trellis|q_weight|codes|_data)$|_blocks$")
 _PEEK_BYTES = 4096
-
-
-class Group(NamedTuple):
-    """The stored names of one weight by role, and the layout or declaration that claims them."""
-
-    name: str
-    roles: Mapping[str, str]
-    how: Layout | Scaled
 
 
 @dataclass(frozen=True)
@@ -50,42 +43,31 @@ class Binder:
         self._configs: dict[str, Mapping[str, Any]] = {}
         self._peeked: dict[tuple[str, int], bytes] = {}
         self._declared: tuple[int, dict[str, Group]] = (-1, {})
-        self._groups: tuple[int, list[Group]] = (-1, [])
-        self._claimed: dict[str, Group] = {}
+        self._grouping: Grouping | None = None
         self._names: tuple[int, Collection[str]] = (-1, ())
 
     def names(self, job: Job) -> Collection[str]:
         """The checkpoint's names, with each quantised weight as one. Names alone decide until a header is read."""
-        catalog, read = self._catalog, self._catalog.headers_read
-        if self._names[0] != read:
+        if self._names[0] != (read := self._catalog.headers_read):
             self.bind_loaded(job)
-            renamed: dict[str, str | None] = {}
-            for group in self._all_groups():
-                if self._is_one_weight(group, job):
-                    renamed.update(dict.fromkeys(group.roles.values()))
-                    renamed[group.roles["codes"]] = group.name
-            listed = dict.fromkeys(renamed.get(name, name) for name in catalog.names)
-            listed.pop(None, None)
-            self._names = (read, listed.keys())  # type: ignore[assignment]
+            self._names = (read, self._groups().listed(partial(self._is_one_weight, job)))
         return self._names[1]
 
     @property
     def has_groups(self) -> bool:
-        return bool(self._all_groups())
+        return bool(self._groups())
 
     def owner(self, stored_name: str) -> Group | None:
-        return self._claims().get(stored_name)
+        name = self._groups().owners.get(stored_name)
+        return None if name is None else self._groups().group(name)
 
     def known(self, name: str) -> Bound | None:
         return self._bound.get(name)
 
     def group(self, name: str) -> Group | None:
-        if found := self._declared_groups().get(name):
-            return found
-        for layout in LAYOUTS:
-            if roles := layout.find(name, self._catalog.names):
-                return Group(name, roles, layout)
-        return None
+        if bound := self._bound.get(name):
+            return bound.group
+        return self._declared_groups().get(name) or grouping.find(name, self._catalog.names)
 
     def bind(self, group: Group, job: Job) -> Bound:
         if group.name not in self._bound:
@@ -96,11 +78,9 @@ class Binder:
         catalog = self._catalog
         if not catalog.headers_read:
             return
-        todo = [
-            group
-            for group in self._all_groups()
-            if group.name not in self._bound and (catalog.all_read or all(map(catalog.loaded, group.roles.values())))
-        ]
+        groups, loaded = self._groups(), (lambda name: True) if catalog.all_read else catalog.loaded
+        started = (groups.group(name) for name, codes in groups.codes() if name not in self._bound and loaded(codes))
+        todo = [group for group in started if group and all(map(loaded, group.roles.values()))]
         # A few layouts read some bytes to learn their shape, which takes a request each.
         slow = [
             group for group in todo if catalog.is_remote and group.roles.keys() & {"state", "description", "format"}
@@ -114,9 +94,8 @@ class Binder:
         """Of the headers read so far."""
         listed = self.names(job)
         yield from (bound.finding for bound in list(self._bound.values()) if bound.finding)
-        claimed = self._claims()
-        for name in listed:
-            if name not in claimed and (entry := self._catalog.loaded(name)) and (finding := self._orphan(entry, job)):
+        for entry in filter(None, map(self._catalog.loaded, listed)):
+            if entry.name not in self._groups().owners and (finding := self._orphan(entry, job)):
                 yield finding
         for config in list(self._configs.values()):
             if config.get("transform_config") or any(name.endswith(".pre_quant_scale") for name in listed):
@@ -130,12 +109,8 @@ class Binder:
         """A finding if this stored tensor holds codes whose real values cannot be shown."""
         if entry.dtype.kind == "float" and entry.dtype.bits > 8:
             return None
-        group = self._claims().get(entry.name)
+        group = self.owner(entry.name)
         return self.bind(group, job).finding if group else self._orphan(entry, job)
-
-    def _claims(self) -> Mapping[str, Group]:
-        self._all_groups()
-        return self._claimed
 
     def _orphan(self, entry: Entry, job: Job) -> Finding | None:
         dtype, name = entry.dtype, entry.name
@@ -143,9 +118,7 @@ class Binder:
         narrow = dtype.bits <= 8 and dtype.kind in ("int", "float") and not dtype.is_block_quantised
         if len(entry.shape) < 2 or not (packed or narrow or dtype.name == "U32") or names.is_auxiliary(name):
             return None
-        if not packed and not (
-            name.endswith(("weight", "_proj")) and (self.config(entry.file, job) or self._all_groups())
-        ):
+        if not packed and not (name.endswith(("weight", "_proj")) and (self.config(entry.file, job) or self._groups())):
             return None
         method = self.config(entry.file, job).get("quant_method")
         cause = "its scale is missing" + (
@@ -156,60 +129,32 @@ class Binder:
     def config(self, file: str, job: Job) -> Mapping[str, Any]:
         folder = posixpath.dirname(file)
         if folder not in self._configs:
-            self._configs[folder] = _with_whole_numbers(self._read_config(folder, job))
+            catalog = self._catalog
+            speaks_for_itself = {manifest.format for manifest in catalog.manifests} & {"gguf", "onnx"}
+            self._configs[folder] = (
+                {}
+                if speaks_for_itself
+                else quantisation_config(lambda name: catalog.document(posixpath.join(folder, name), job))
+            )
         return self._configs[folder]
-
-    def _read_config(self, folder: str, job: Job) -> Mapping[str, Any]:
-        def document(name: str) -> Mapping[str, Any]:
-            return self._catalog.document(posixpath.join(folder, name), job)
-
-        if {manifest.format for manifest in self._catalog.manifests} & {"gguf", "onnx"}:
-            return {}
-        main = document("config.json") or document("params.json")
-        for holder in (main, main.get("text_config")):
-            for key in ("quantization_config", "compression_config", "quantization"):
-                if isinstance(holder, dict) and isinstance(found := holder.get(key), dict) and found:
-                    return {"quant_method": "modelopt", **found} if "quant_algo" in found else found
-        for name, method in _SIDE_CONFIGS.items():
-            if side := document(name):
-                inner = side.get("quantization")
-                older = {"group_size": side["q_group_size"]} if "q_group_size" in side else {}
-                return {"quant_method": method, **older, **(inner if isinstance(inner, dict) else side)}
-        return {}
 
     def _declared_groups(self) -> dict[str, Group]:
         catalog = self._catalog
         if self._declared[0] != (read := catalog.headers_read):
-            groups: dict[str, Group] = {}
-            for each in (each for manifest in catalog.manifests for each in manifest.scaled):
-                name = each.codes.name if each.name in catalog.names else each.name
-                stored = {"codes": each.codes, "scale": each.scale, "zero": each.zero}
-                groups.setdefault(
-                    name, Group(name, {role: entry.name for role, entry in stored.items() if entry}, each)
-                )
-            self._declared = (read, groups)
+            weights = (each for manifest in catalog.manifests for each in manifest.scaled)
+            self._declared = (read, grouping.declared(weights, catalog.names))
         return self._declared[1]
 
-    def _all_groups(self) -> list[Group]:
+    def _groups(self) -> Grouping:
         stored = self._catalog.names
-        if self._groups[0] != len(stored):
-            found, last_parts = dict(self._declared_groups()), {name.rpartition(".")[2] for name in stored}
-            for layout in filter(None, (layout.among(last_parts) for layout in LAYOUTS)):
-                for ending in layout.roles["scale"]:
-                    for scale in [name for name in stored if name.endswith(ending) or name == ending[1:]]:
-                        name = (f".{scale}"[: -len(ending)] + layout.ending)[1:]
-                        if name not in found and (roles := layout.find(name, stored)):
-                            found[name] = Group(name, roles, layout)
-            groups = list(found.values())
-            self._claimed = {name: group for group in groups for name in group.roles.values()}
-            self._groups = (len(stored), groups)
-        return self._groups[1]
+        if self._grouping is None or self._grouping.stored_count != len(stored):
+            self._grouping = Grouping(stored, self._declared_groups())
+        return self._grouping
 
-    def _is_one_weight(self, group: Group, job: Job) -> bool:
-        if bound := self._bound.get(group.name):
+    def _is_one_weight(self, job: Job, name: str, codes: str, how: Layout | Scaled) -> bool:
+        if bound := self._bound.get(name):
             return bound.weight is not None
-        uncertain = isinstance(group.how, Layout) and group.how.uncertain
-        return not uncertain or bool(self.config(self._catalog.home(group.roles["codes"]), job))
+        return not (isinstance(how, Layout) and how.uncertain) or bool(self.config(self._catalog.home(codes), job))
 
     def _bind(self, group: Group, job: Job) -> Bound:
         try:
@@ -221,10 +166,8 @@ class Binder:
         return Bound(group, (entries["codes"], *(entry for role, entry in entries.items() if role != "codes")), weight)
 
     def _entries(self, group: Group, job: Job) -> dict[str, Entry]:
-        if isinstance(how := group.how, Scaled):
-            return {
-                role: entry for role, entry in (("codes", how.codes), ("scale", how.scale), ("zero", how.zero)) if entry
-            }
+        if isinstance(group.how, Scaled):
+            return group.how.entries
         entries = {}
         for role, name in group.roles.items():
             if not (entry := self._catalog.loaded(name) or self._catalog.entry(name, job)):
@@ -255,15 +198,6 @@ class Binder:
             if len(data) == entry.nbytes and not entry.dtype.unpack:
                 return np.frombuffer(data, entry.dtype.numpy).reshape(entry.shape)
         return self._catalog.values(entry).read(windows.whole(entry.shape), job)
-
-
-def _with_whole_numbers(value: Any) -> Any:
-    """Some tools write a block size as 128.0."""
-    if isinstance(value, dict):
-        return {key: _with_whole_numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_with_whole_numbers, value))
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _stored_instead(check: str, name: str, cause: str) -> Finding:

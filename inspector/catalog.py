@@ -1,18 +1,17 @@
 """Every stored tensor of a checkpoint, by name. A shard's header is read only when one of its tensors is wanted."""
 
-import posixpath
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from inspector import external, formats, limits, words
-from inspector.errors import FormatError, InspectorError, LimitError, NotFoundError, OfflineError, SourceError
+from inspector import external, formats, limits, shard_index, words
+from inspector.errors import FormatError, InspectorError, LimitError, NotFoundError, OfflineError
 from inspector.job import Job
 from inspector.manifest import Entry, Finding, Manifest
-from inspector.selection import WeightSet, all_shards, weight_sets
-from inspector.sources.base import Source, sibling
+from inspector.selection import WeightSet
+from inspector.sources.base import Source
 from inspector.sources.cache import Cache
 from inspector.sources.documents import parse_object, read_document
 from inspector.sources.header import FIRST_READ_BYTES, HeaderReader
@@ -200,65 +199,16 @@ class Catalog:
 
     def _add(self, weights: WeightSet, job: Job) -> None:
         if weights.index:
-            homes = self._read_index(weights, weights.index, job)
-            files = dict.fromkeys(homes.values())
-            if not (substitute := self._substitute(weights, files, job)):
-                for name, file in homes.items():
+            index = shard_index.read(weights, weights.index, self.source, self.cache, job)
+            self._findings += index.findings
+            if not index.substitute:
+                for name, file in index.homes.items():
                     self._promised[file].append(name)
-                self._homes.update(homes)
-                self.sets.update(dict.fromkeys(sorted(files), weights))
+                self._homes.update(index.homes)
+                self.sets.update(dict.fromkeys(sorted(set(index.homes.values())), weights))
                 return
-            weights = replace(weights, files=substitute)
+            weights = replace(weights, files=index.substitute)
         self.sets.update(dict.fromkeys(weights.files, weights))
-
-    def _read_index(self, weights: WeightSet, index: str, job: Job) -> dict[str, str]:
-        try:
-            with job.phase(f"Reading the index {index}"):
-                data = read_document(self.source.file(index), self.cache, job)
-            weight_map = parse_object(index, data).get("weight_map")
-            if not isinstance(weight_map, dict) or not all(type(file) is str for file in weight_map.values()):
-                raise FormatError(f"{index} has no valid weight_map. Repair it or download it again.")
-        except FormatError as error:
-            if not self._complete_set_beside(weights, job):
-                raise
-            self._findings.append(Finding("bad-index", "error", None, str(error)))
-            return {}
-        limits.enforce(index, "tensors", len(weight_map), limits.TENSORS)
-        if not data.lstrip().startswith(b"{") or b"\0" in data[:2]:
-            message = (
-                f"{index} starts with a byte-order mark (BOM), which transformers refuses. Save it as plain UTF-8."
-            )
-            self._findings.append(Finding("index-encoding", "warning", None, message))
-        paths = {file: sibling(index, file) for file in set(weight_map.values())}
-        if outside := [file for file, path in paths.items() if path is None]:
-            raise SourceError(
-                f"{index} points outside its folder, to {outside[0]}. Shards must lie beside their index."
-            )
-        if not weights.prefix and all(file == path for file, path in paths.items()):
-            return weight_map
-        return {weights.prefix + name: str(paths[file]) for name, file in weight_map.items()}
-
-    def _substitute(self, weights: WeightSet, named: Collection[str], job: Job) -> tuple[str, ...]:
-        """A stale index often outlives a re-sharding; the files that exist are then the model."""
-        absent = [file for file in named if self.source.complete and not self.source.has(file, job)]
-        if named and not absent:
-            return ()
-        files = self._complete_set_beside(weights, job)
-        if files and absent:
-            message = (
-                f"{weights.index} names shards that the folder lacks ({words.some(absent, 1)}); "
-                f"{words.some(files, 1)} was read instead. Loaders that follow the index fail: rebuild it."
-            )
-            self._findings.append(Finding("index-mismatch", "warning", None, message))
-        return files
-
-    def _complete_set_beside(self, weights: WeightSet, job: Job) -> tuple[str, ...]:
-        listing = self.source.listing(weights.folder)
-        indexed = [each.plain_name for each in weight_sets([str(weights.index)])]
-        for other in weight_sets(path for path in listing if not path.endswith(".json")):
-            if other.plain_name in indexed and all(file in listing for file in all_shards(other.path)):
-                return other.files
-        return ()
 
     def _require_something_readable(self) -> None:
         if not self.sets:
@@ -274,30 +224,14 @@ class Catalog:
             yield Finding(check, "warning" if isinstance(error, OfflineError) else "error", None, f"{error}{count}")
 
     def _index_findings(self) -> Iterable[Finding]:
-        irregular = {
-            file: shard
-            for file, shard in list(self._shards.items())
-            if shard.entries.keys() != set(self._promised.get(file, ()))
-        }
-        listed = {name for names in self._promised.values() for name in names} if irregular else set()
-        for file, shard in irregular.items():
-            index = posixpath.basename(self.sets[file].index or "")
-            for name in self._promised.get(file, ()):
-                if name in shard.entries:
-                    continue
-                if self.loaded(name):
-                    message = f"{index} places {name} in {file}, but it is in {self._homes[name]}. Rebuild the index."
-                    yield Finding("index-mismatch", "warning", name, message)
-                elif self.all_read:
-                    message = f"{index} names {name}, but no shard holds it. Download or save the model again."
-                    yield Finding("missing-tensor", "error", name, message)
-            for name in shard.entries:
-                if self._homes[name] != file and self.loaded(name):
-                    message = f"{name} is in both {self._homes[name]} and {file}. The first is used; remove the other."
-                    yield Finding("duplicate-tensor", "warning", name, message)
-                elif file in self._promised and name not in listed:
-                    message = f"{file} holds {name}, which {index} does not list. Rebuild the index."
-                    yield Finding("index-mismatch", "warning", name, message)
+        held = {file: shard.entries.keys() for file, shard in list(self._shards.items())}
+        return shard_index.contradictions(
+            self.sets,
+            self._promised,
+            held,
+            lambda name: self._homes[name] if self.loaded(name) else None,
+            self.all_read,
+        )
 
 
 def _prefixed(manifest: Manifest, prefix: str) -> Manifest:

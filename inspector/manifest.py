@@ -71,6 +71,11 @@ class Scaled:
     block: int = 0
     packing: tuple[int, int, int] | None = None
 
+    @property
+    def entries(self) -> dict[str, Entry]:
+        parts = {"codes": self.codes, "scale": self.scale, "zero": self.zero}
+        return {role: entry for role, entry in parts.items() if entry}
+
     def with_entries(self, change: Callable[[Entry], Entry]) -> "Scaled":
         scale, zero = (entry and change(entry) for entry in (self.scale, self.zero))
         return replace(self, codes=change(self.codes), scale=scale, zero=zero)

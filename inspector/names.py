@@ -96,8 +96,9 @@ class Family:
 
     @property
     def label(self) -> str:
-        width, found = len(counters(self.members[0])), _COUNTER.findall("/".join(self.members))
-        columns = iter(map(int, set(found[place::width])) for place in range(width))
+        first, parts = (".".join(each).replace("/", ".").split(".") for each in (self.members[:1], self.members))
+        numbered = (place for place, part in enumerate(first) if _COUNTER.fullmatch(part))
+        columns = (map(int, filter(str.isdecimal, set(parts[place :: len(first)]))) for place in numbered)
 
         def fold(match: re.Match[str]) -> str:
             numbers = set(next(columns, ()))

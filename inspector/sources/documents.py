@@ -1,6 +1,7 @@
 """Small JSON files beside the weights: configs and shard indexes."""
 
 import json
+from itertools import chain
 from typing import Any
 
 from inspector import limits
@@ -8,6 +9,8 @@ from inspector.bytefile import ByteFile
 from inspector.errors import FormatError, LimitError
 from inspector.job import Job
 from inspector.sources.cache import Cache
+
+_NESTED = frozenset((list, dict))
 
 
 def read_document(file: ByteFile, cache: Cache, job: Job) -> bytes:
@@ -24,8 +27,11 @@ def read_document(file: ByteFile, cache: Cache, job: Job) -> bytes:
 def nesting(document: Any) -> int:
     """How deep lists and objects go, counted no further than just past the limit."""
     depth, level = 0, [document]
-    while (level := [item for item in level if type(item) in (list, dict)]) and depth <= limits.NESTING:
-        depth, level = depth + 1, [item for each in level for item in (each.values() if type(each) is dict else each)]
+    while (level := [item for item in level if type(item) in _NESTED]) and depth <= limits.NESTING:
+        depth, level = (
+            depth + 1,
+            list(chain.from_iterable(each.values() if type(each) is dict else each for each in level)),
+        )
     return depth
 
 
