@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from inspector import names, words
 from inspector.compare.result import Diff, Pair
@@ -33,21 +33,16 @@ def errors(result: Diff) -> dict[str, float]:
     }
 
 
+def _worst_first(pairs: Iterable[Pair]) -> list[Pair]:
+    return sorted(pairs, key=lambda pair: (pair.verdict != "broken", -_error(pair)))
+
+
 def table(result: Diff) -> Table:
-    rows = [
-        (
-            pair.a,
-            pair.b,
-            pair.part,
-            pair.verdict or "not read",
-            pair.cause,
-            *(getattr(pair, name) for name in _METRICS),
-            pair.transform,
-        )
-        for pair in result.pairs
-    ]
-    rows += [(name, None, None, "only in A", *[None] * 8) for name in result.only_a]
+    rows: list[Sequence[object]] = [(name, None, None, "only in A", *[None] * 8) for name in result.only_a]
     rows += [("", name, None, "only in B", *[None] * 8) for name in result.only_b]
+    for pair in _worst_first(result.pairs):
+        figures = (getattr(pair, name) for name in _METRICS)
+        rows.append((pair.a, pair.b, pair.part, pair.verdict or "not read", pair.cause, *figures, pair.transform))
     return Table("pairs", "Pairs", ("a", "b", "part", "verdict", "cause", *_METRICS, "transform"), rows)
 
 
@@ -79,9 +74,7 @@ def extras(result: Diff) -> list[Table]:
 
 def lines(result: Diff) -> Iterator[str]:
     yield from repr(result).split("\n")
-    worst: Sequence[Pair] = sorted(
-        (pair for pair in result.pairs if pair.verdict not in (None, "identical")), key=lambda pair: -_error(pair)
-    )
+    worst = _worst_first(pair for pair in result.pairs if pair.verdict not in (None, "identical"))
     rows = [
         (pair.label, pair.verdict, pair.rel_error, pair.cosine, pair.max_abs, pair.dtype_b)
         for pair in worst[:_MOST_CHANGED]

@@ -92,7 +92,11 @@ def of_numbers(values: Mapping[str, float], by_expert: bool = False) -> LayerMap
         return f"rgb(99 102 241 / {max(share, 0.1 if value > 0 else 0.04):.0%})"
 
     steps = dict.fromkeys(math.exp(low + (high - low) * step / 4) for step in range(5))
-    legend = [(colour(value), words.number(value, 2)) for value in (steps if any(values.values()) else [0.0])]
+    legend = [
+        (colour(value), words.number(float(f"{value:.2g}"))) for value in (steps if any(values.values()) else [0.0])
+    ]
+    if not all(map(math.isfinite, values.values())):
+        legend.append((colour(math.inf), "not finite"))
     return _arrange(
         values, by_expert, lambda name: Cell(name, words.number(values[name], 3), colour(values[name])), legend
     )
@@ -111,5 +115,5 @@ def curves(values: Mapping[str, float]) -> list[tuple[str, str, float, float]]:
             points = " ".join(
                 f"{100 * (layer - first) / depth:.1f},{29 - 28 * value / (high or 1):.1f}" for layer, value in line
             )
-            found.append((label[shared:], points, low, high))
+            found.append((label[shared:].removesuffix(".weight"), points, low, high))
     return found

@@ -18,7 +18,7 @@ from inspector.job import Job
 from inspector.render import compare, facts
 from inspector.render.html import render
 from inspector.sources.address import tidy
-from inspector.web.model_tab import download_buttons, ranked, source_boxes
+from inspector.web.model_tab import download_buttons, ranked, require_both, source_boxes
 from inspector.web.page import BLANK, Page, notice
 from inspector.web.runner import Task, Updates
 from inspector.web.visitor import Visitor
@@ -91,6 +91,7 @@ class CompareTab:
                 self._verdict: render("common", "empty", "Comparing…", "The log below shows how far it is."),
                 self._table: BLANK,
             }
+            require_both(a, b)
             options = (pattern, budget.parse(limit), parse_renames(renames.split()))
             first, second = (Checkpoint.open(source, visitor.access, job) for source in (a, b))
             comparison = Comparison(first, second, *options)
@@ -109,7 +110,7 @@ class CompareTab:
             yield (
                 drawn
                 | {self._pair: BLANK, self._saved: BLANK}
-                | self._ranked(result, ("rel_error", True, 0))
+                | self._ranked(result, (None, False, 0))
                 | self._page.effect(query=query)
             )
 

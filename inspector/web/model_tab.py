@@ -57,21 +57,25 @@ def source_boxes(page: Page, name: str, *hints: str) -> list[gr.Textbox]:
     return boxes
 
 
+def require_both(a: str, b: str) -> None:
+    if not a or not b:
+        raise UsageError(f"A comparison needs two sources. Enter or upload {'B' if a else 'A'}.")
+
+
 def ranked(table: Table, place: Any, prefix: str, action: str) -> str:
-    """One page of `table`. `place` is the column to sort by, whether to descend, and the page's number."""
+    """One page of `table`. `place` is the column to sort by, if any, whether to descend, and the page's number."""
     column, descending, number = place
-    if column not in table.columns:
+    if column not in (None, *table.columns):
         raise UsageError("The page sent something unexpected. Reload it.")
-    at = table.columns.index(column)
 
     def key(row: Sequence[Any]) -> Any:
-        value = row[at]
+        value = row[table.columns.index(column)]
         if not sections.is_numeric(column):
             return natural_key(sections.cell(column, value))
         return -1.0 if value is None else math.inf if math.isnan(value) else abs(value)
 
     pages = max(-(-len(table.rows) // _PAGE), 1)
     number = min(max(int(number), 0), pages - 1)
-    rows = sorted(table.rows, key=key, reverse=bool(descending))[number * _PAGE : (number + 1) * _PAGE]
-    cells = [(row[0], list(map(sections.cell, table.columns, row))) for row in rows]
+    rows = sorted(table.rows, key=key, reverse=bool(descending)) if column else table.rows
+    cells = [(row[0], list(map(sections.cell, table.columns, row))) for row in rows[number * _PAGE :][:_PAGE]]
     return render("common", "ranked", table, cells, (column, bool(descending)), number, pages, prefix, action)

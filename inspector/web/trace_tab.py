@@ -8,7 +8,7 @@ import gradio as gr
 from inspector import trace
 from inspector.job import Job
 from inspector.render.html import render
-from inspector.web.model_tab import source_boxes
+from inspector.web.model_tab import require_both, source_boxes
 from inspector.web.page import Page, notice
 from inspector.web.runner import Task, Updates
 from inspector.web.visitor import Visitor
@@ -33,10 +33,11 @@ class TraceTab:
         )
         return render("common", "empty", "Where does the port first go wrong?", hint)
 
-    def compare(self, visitor: Visitor, a: Any, b: Any) -> Task:
+    def compare(self, visitor: Visitor, *typed: Any) -> Task:
+        a, b = (str(value or "").strip() for value in typed)
+
         def work(job: Job) -> Iterator[Updates]:
-            yield {
-                self._result: render("trace", "report", trace.compare(str(a or ""), str(b or ""), visitor.access, job))
-            }
+            require_both(a, b)
+            yield {self._result: render("trace", "report", trace.compare(a, b, visitor.access, job))}
 
         return Task("trace", work, lambda error: {self._result: notice(error)})

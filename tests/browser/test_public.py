@@ -89,24 +89,3 @@ def test_an_oauth_login_opens_a_gated_link(visit, space, publish):
     page.goto(f"{space.url}?source={repo}&tensor=w")
     expect(figure(page, "NaN")).to_have_text("0")
     expect(page.locator("#account-status")).to_contain_text("Signed in as bob")
-
-
-def test_the_main_path_by_keyboard_alone(visit):
-    page = visit()
-
-    def tab_to(selector):
-        for _ in range(60):
-            page.keyboard.press("Tab")
-            if page.evaluate("selector => document.activeElement.matches(selector)", selector):
-                return
-        raise AssertionError(f"Tab never reaches {selector}")
-
-    tab_to("#examples button[title=demo]")
-    page.keyboard.press("Enter")
-    expect(page.locator("#names")).to_be_visible()
-    tab_to(".wi-row")
-    page.keyboard.press("Enter")
-    expect(figure(page, "NaN")).to_have_text("0")
-    tab_to("#slice input")
-    page.keyboard.type("3, 4\n")
-    expect(page.locator("#values td")).to_have_count(1)

@@ -24,7 +24,10 @@ function follow(query) {
 // Gradio keeps a hidden copy of each tab for measuring, and moves tabs that do not fit into a menu.
 function showTab(label) {
   const tabs = [...document.querySelectorAll(".tab-wrapper button")].filter((tab) => !tab.closest(".visually-hidden"));
-  tabs.find((tab) => tab.textContent.trim() === label)?.click();
+  const wanted = tabs.find((tab) => tab.textContent.trim() === label);
+  wanted?.click();
+  // The focus would otherwise stay behind in the tab that is now hidden.
+  wanted?.focus({ preventScroll: true });
 }
 
 let handled = null;
