@@ -136,6 +136,14 @@ def test_tokens_are_named_and_spare_ones_are_notes(tmp_path, publish, hub):
     assert (note.severity, "281..299" in note.message) == ("note", True)
 
 
+def test_token_texts_come_from_a_sentencepiece_model_too(tmp_path):
+    tensors, config = tiny_llama()
+    tensors[EMBEDDING][[4, 30]] = 0
+    files = {"tokenizer.model": (DATA / "tokenizer.model").read_bytes(), "added_tokens.json": as_json({"<|end|>": 30})}
+    (warning,) = scanned(tmp_path, tensors, config, **files).findings
+    assert "token 4 '▁s', 30 '<|end|>'" in warning.message
+
+
 def test_a_stray_file_is_not_held_to_the_config_beside_it(tmp_path):
     tensors, config = tiny_llama()
     write_all(tmp_path, model_files(tensors, config | {"tie_word_embeddings": False}))

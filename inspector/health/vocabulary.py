@@ -52,25 +52,38 @@ def _from_files(checkpoint: Checkpoint) -> Vocabulary:
         path = posixpath.join(folder, name)
         return read_document(catalog.source.file(path), catalog.cache, job) if catalog.source.has(path, job) else b""
 
-    listed: Any
     if data := read("tokenizer.json"):
         tokenizer = parse_object("tokenizer.json", data)
-        listed = tokenizer["model"]["vocab"]
-        added = {token["id"]: token["content"] for token in tokenizer.get("added_tokens") or ()}
-    else:
-        data = read("vocab.json")
-        lines = [] if data else read("vocab.txt").decode("utf-8-sig", errors="replace").split("\n")
-        listed = parse_object("vocab.json", data) if data else [[line.rstrip("\r")] for line in lines if line]
-        if not listed:
-            return Vocabulary({})
-        extra = (
-            parse_object("tokenizer_config.json", read("tokenizer_config.json") or b"{}").get("added_tokens_decoder")
-            or {}
-        )
-        added = {int(token): fields["content"] for token, fields in extra.items()}
-    texts = (
-        {token: text for text, token in listed.items()}
-        if isinstance(listed, dict)
-        else dict(enumerate(each[0] for each in listed))
-    )
-    return Vocabulary({token: str(text) for token, text in (texts | added).items()})
+        texts = _by_id(tokenizer["model"]["vocab"])
+        return Vocabulary(texts | {each["id"]: str(each["content"]) for each in tokenizer.get("added_tokens") or ()})
+    if data := read("vocab.json"):
+        texts = _by_id(parse_object("vocab.json", data))
+    elif data := read("vocab.txt"):
+        lines = data.decode("utf-8-sig", errors="replace").split("\n")
+        texts = dict(enumerate(line.rstrip("\r") for line in lines if line))
+    elif not (texts := _sentence_pieces(read("tokenizer.model") or read("spiece.model"))):
+        return Vocabulary({})
+    settings = parse_object("tokenizer_config.json", read("tokenizer_config.json") or b"{}")
+    added = settings.get("added_tokens_decoder") or {}
+    texts |= _by_id(parse_object("added_tokens.json", read("added_tokens.json") or b"{}"))
+    return Vocabulary(texts | {int(token): str(fields["content"]) for token, fields in added.items()})
+
+
+def _by_id(listed: Any) -> dict[int, str]:
+    if isinstance(listed, dict):
+        return {token: text for text, token in listed.items()}
+    return dict(enumerate(str(each[0]) for each in listed))
+
+
+def _sentence_pieces(data: bytes) -> dict[int, str]:
+    """Field 1 of a SentencePiece model is each piece, and field 1 of a piece is its text."""
+    from google.protobuf import empty_pb2, message, unknown_fields
+
+    def first_fields(encoded: bytes) -> list[bytes]:
+        fields = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(encoded))
+        return [field.data for field in fields if field.field_number == 1]
+
+    try:
+        return dict(enumerate(first_fields(piece)[0].decode(errors="replace") for piece in first_fields(data)))
+    except message.DecodeError:
+        return {}

@@ -1,9 +1,11 @@
 """Writes tests/data/makers: random weights, packed and decoded by the makers' own libraries.
 
-Run it in a separate environment with compressed-tensors, bitsandbytes, auto-round, mlx and nvidia-modelopt.
+Run it in a separate environment with compressed-tensors, bitsandbytes, auto-round, mlx, nvidia-modelopt,
+comfy-kitchen and onnxruntime. Arguments name the functions to run; by default all.
 """
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +51,47 @@ def compressed_tensors():
             "config_groups": {"0": {"targets": ["Linear"], "weights": scheme}},
         }
         keep(f"packed-{bits}", parts, config, dequantize(codes, scale, zero, QuantizationArgs(**scheme)))
+
+
+def microscaling():
+    from compressed_tensors.compressors.mxfp4.base import MXFP4PackedCompressor
+    from compressed_tensors.compressors.mxfp6.base import MXFP6PackedCompressor
+    from compressed_tensors.compressors.mxfp8.base import MXFP8QuantizationCompressor
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    for bits, compressor in ((4, MXFP4PackedCompressor), (6, MXFP6PackedCompressor), (8, MXFP8QuantizationCompressor)):
+        scheme, scale = preset_name_to_scheme(f"MXFP{bits}A16", ["Linear"]), 2.0 ** torch.randint(-4, 1, (7, 3))
+        parts = compressor.compress({"weight": torch.randn(7, 96), "weight_scale": scale}, scheme)
+        config = {"quant_method": "compressed-tensors", "config_groups": {"0": scheme.model_dump(mode="json")}}
+        keep(f"compressed-mxfp{bits}", parts, config, compressor.decompress(parts, scheme)["weight"])
+
+
+def comfy():
+    import comfy_kitchen
+
+    overall = torch.tensor(0.002)
+    packed, scale = comfy_kitchen.quantize_nvfp4(torch.randn(144, 80), overall)
+    description = torch.tensor(list(b'{"format": "nvfp4"}'), dtype=torch.uint8)
+    parts = {"weight": packed, "weight_scale": scale, "weight_scale_2": overall, "comfy_quant": description}
+    keep("comfy-nvfp4", parts, None, comfy_kitchen.dequantize_nvfp4(packed, overall, scale, torch.float32))
+
+
+def onnxruntime():
+    """The weight is what the runtime makes of an identity matrix."""
+    from onnx import helper, numpy_helper
+    from onnxruntime import InferenceSession
+    from onnxruntime.quantization.matmul_nbits_quantizer import DefaultWeightOnlyQuantConfig, MatMulNBitsQuantizer
+
+    for bits, block, symmetric in [(2, 16, False), (4, 16, False), (4, 32, True), (8, 32, False)]:
+        ends = [[helper.make_tensor_value_info(name, 1, [72, size])] for name, size in (("x", 72), ("y", 10))]
+        weight = numpy_helper.from_array(torch.randn(72, 10).numpy(), "w")
+        graph = helper.make_graph([helper.make_node("MatMul", ["x", "w"], ["y"], "product")], "g", *ends, [weight])
+        model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+        settings = DefaultWeightOnlyQuantConfig(block, symmetric, bits=bits)
+        quantiser = MatMulNBitsQuantizer(model, bits, block, symmetric, algo_config=settings)
+        quantiser.process()
+        (path := FOLDER / f"nbits-{bits}-{block}.onnx").write_bytes(quantiser.model.model.SerializeToString())
+        np.save(path.with_suffix(".npy"), InferenceSession(path).run(None, {"x": np.eye(72, dtype=np.float32)})[0])
 
 
 def bitsandbytes():
@@ -115,6 +158,7 @@ def modelopt():
 
 
 if __name__ == "__main__":
-    for make in (compressed_tensors, bitsandbytes, auto_round, mlx, modelopt):
-        torch.manual_seed(0)
-        make()
+    for make in (compressed_tensors, microscaling, comfy, onnxruntime, bitsandbytes, auto_round, mlx, modelopt):
+        if make.__name__ in (sys.argv[1:] or [make.__name__]):
+            torch.manual_seed(0)
+            make()

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import inspector
-from tests.helpers import assert_windows, onnx_model, randn, torch_bytes, write_gguf
+from tests.helpers import DATA, assert_windows, onnx_model, randn, torch_bytes, write_gguf
 
 RANDOM = np.random.default_rng(0)
 
@@ -65,20 +65,9 @@ def test_behind_a_gather_and_in_matmul_integer():
     assert [finding.tensor for finding in model.findings] == ["lost"]
 
 
-@pytest.mark.parametrize("with_zeros", [False, True])
-@pytest.mark.parametrize("bits", [2, 4, 8])
-def test_matmul_n_bits(bits, with_zeros):
-    def pack(codes):
-        codes = np.pad(codes, [(0, 0), (0, -codes.shape[1] % (8 // bits))]).reshape(len(codes), -1, 8 // bits)
-        return (codes << np.arange(0, 8, bits)).sum(-1).astype(np.uint8)
-
-    codes, scales = RANDOM.integers(0, 2**bits, (5, 48)), RANDOM.random((5, 3), np.float32)
-    zeros = RANDOM.integers(0, 2**bits, (5, 3)) if with_zeros else np.full((5, 3), 2 ** (bits - 1))
-    parts = constants(w_Q4=pack(codes).reshape(5, 3, -1), s=scales.ravel(), z=pack(zeros).ravel())
-    inputs = ["x", "w_Q4", "s", "z"][: 3 + with_zeros]
-    node = helper.make_node("MatMulNBits", inputs, ["y"], domain="com.microsoft", K=40, N=5, bits=bits, block_size=16)
-    expected = ((codes - zeros.repeat(16, 1)) * scales.repeat(16, 1))[:, :40].T
-    assert_windows(opened(onnx_model(parts, [node]))["w"], expected, rtol=1e-6)
+@pytest.mark.parametrize("path", sorted(DATA.glob("makers/nbits-*.onnx")), ids=lambda path: path.stem)
+def test_matmul_n_bits_equals_what_onnx_runtime_computes(path):
+    assert_windows(inspector.open(path)["w"], np.load(path.with_suffix(".npy")), rtol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")

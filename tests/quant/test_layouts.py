@@ -181,3 +181,21 @@ def test_a_scale_in_another_shard_and_a_window_from_few_bytes(publish, hub, run)
     assert dict(map(tuple, usage["codes"]))[16.0] == (codes.float() == 16).sum()
     assert usage["flushed"] == (expected == 0).sum().item() / expected.numel()
     assert run("show", repo, "a.weight", "--raw", "--json").json["stats"]["max"] == codes.float().max()
+
+
+@pytest.mark.parametrize(("word", "right", "wrong"), [(0x77777777, "gptq", "gptq_v2"), (0x88888888, "gptq_v2", "gptq")])
+def test_symmetric_gptq_under_the_other_versions_name_is_refused(model_of, word, right, wrong):
+    parts = {"l.qweight": torch.zeros(4, 8, dtype=torch.int32), "l.scales": torch.ones(1, 8)}
+    parts["l.qzeros"] = torch.tensor([[word]]).int()
+    config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True}
+    assert model_of(parts, config | {"checkpoint_format": right})["l.weight"].stats().mean == -8
+    (finding,) = inspector.scan(model_of(parts, config | {"checkpoint_format": wrong})).findings
+    assert f"Set checkpoint_format to {right}," in finding.message
+
+
+def test_codes_into_a_codebook_are_not_taken_for_mxfp4(model_of):
+    parts = {
+        name: torch.ones(4, size, dtype=torch.uint8) for name, size in (("packed", 16), ("scale", 1), ("codebook", 8))
+    }
+    model = model_of({f"l.weight_{name}": part for name, part in parts.items()}, {"quant_method": "compressed-tensors"})
+    assert ("l.weight" in model, "codebook" in model.findings[0].message) == (False, True)

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from inspector.dtypes import DTYPES
 from inspector.manifest import Entry, Shape
 from inspector.quant.layouts import fp4
 from inspector.quant.parts import Layout, MismatchError, Parts, blocks_in, expect, granularity, misfit
 from inspector.quant.views import Mapped, Remembered, Unpacked
-from inspector.quant.weight import Dequantised, Grid, Weight, integer_levels
+from inspector.quant.weight import Dequantised, Grid, Weight, integer_levels, levels_of
 from inspector.windows import Transposed, Values
 
 _RUNAWAY = re.compile(r"[)][*+{]|(?:[*+].*){5}")
@@ -80,18 +81,24 @@ def _integers(parts: Parts, shape: Shape, scheme: Mapping[str, Any]) -> Weight:
     )
 
 
+def _floats(parts: Parts, codes: Entry) -> Weight:
+    if codes.dtype.name == "U8" and codes.shape and [each.get("num_bits") for each in schemes(parts)] == [6]:
+        values = Unpacked(parts.view(codes), 6, codes.shape[-1] * 4 // 3)
+        return fp4.microscaled(parts, values, levels_of(DTYPES["F6_E2M3"]), "MXFP6")
+    if parts["scale"].dtype.name == "F8_E4M3":
+        return fp4.nvfp4(parts, fp4.nibbles(parts, codes), divide=True)
+    return fp4.microscaled(parts, fp4.nibbles(parts, codes))
+
+
 def _bind(parts: Parts) -> Weight:
     parts.require_method("", "compressed-tensors")
     codes = parts["codes"]
     if "marlin" in str(parts.config.get("format")):
         raise MismatchError("Marlin's layout is not supported")
+    if "codebook" in parts:
+        raise MismatchError("its codes point into a codebook, which is not supported")
     if codes.dtype.name != "I32":
-        values = fp4.nibbles(parts, codes)
-        return (
-            fp4.nvfp4(parts, values, divide=True)
-            if parts["scale"].dtype.name == "F8_E4M3"
-            else fp4.mxfp4(parts, values)
-        )
+        return _floats(parts, codes)
     shape = tuple(parts.peek(expect(parts["shape"], (len(codes.shape),), ("I64", "I32"))).tolist())
     if len(shape) < 2 or shape[:-1] != codes.shape[:-1] or shape[-1] < 1:
         raise misfit(codes, shape)
@@ -120,6 +127,7 @@ PACKED = Layout(
         "shape": (".weight_shape",),
         "groups": (".weight_g_idx",),
         "global scale": (".weight_global_scale",),
+        "codebook": (".weight_codebook",),
     },
     _bind,
 )

@@ -9,7 +9,7 @@ from inspector.job import Job
 from inspector.manifest import Entry, Shape
 from inspector.quant.parts import Layout, MismatchError, Parts, blocks_in, expect, granularity
 from inspector.quant.views import Mapped, Remembered, Unpacked, Untiled, as_float32
-from inspector.quant.weight import Dequantised, Grid, Weight, levels_of
+from inspector.quant.weight import Dequantised, Grid, Levels, Weight, levels_of
 from inspector.windows import Values, Window, shape_of
 
 E2M1 = levels_of(DTYPES["F4"])
@@ -28,10 +28,10 @@ def scale_shape(shape: Shape, group: int) -> Shape:
     return (*shape[:-1], blocks_in(shape[-1], group))
 
 
-def mxfp4(parts: Parts, codes: Values) -> Weight:
+def microscaled(parts: Parts, codes: Values, levels: Levels = E2M1, name: str = "MXFP4") -> Weight:
     scale = expect(parts["scale"], scale_shape(codes.shape, 32), EXPONENTS)
     grid = parts.grid(scale, codes.shape, (32,), "F8_E8M0")
-    return Weight(f"MXFP4, {granularity(grid)}", Dequantised(codes, E2M1, grid))
+    return Weight(f"{name}, {granularity(grid)}", Dequantised(codes, levels, grid))
 
 
 def nvfp4(parts: Parts, codes: Values, *, divide: bool = False, tiled: bool = False) -> Weight:
@@ -62,7 +62,9 @@ def _gpt_oss(parts: Parts) -> Weight | None:
         raise MismatchError(f"{blocks.name} does not end in blocks of 16 bytes")
     rows = parts.view(blocks, (*blocks.shape[:-2], 16 * blocks.shape[-2]))
     # transformers keeps these experts as [expert, in, out]; the original checkpoint, as they are packed.
-    return replace(mxfp4(parts, Unpacked(rows, 4, 2 * rows.shape[-1])), transposed=blocks.name.endswith("_blocks"))
+    return replace(
+        microscaled(parts, Unpacked(rows, 4, 2 * rows.shape[-1])), transposed=blocks.name.endswith("_blocks")
+    )
 
 
 GPT_OSS = Layout("", {"scale": ("_scales", ".scales"), "codes": ("_blocks", ".blocks")}, _gpt_oss)

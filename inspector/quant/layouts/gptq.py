@@ -1,13 +1,17 @@
 """GPTQ and AWQ GEMM, which share their names and differ in how they pack."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from inspector.dtypes import Array
+from inspector.errors import FormatError
+from inspector.job import Job
 from inspector.quant.parts import Layout, MismatchError, Parts, blocks_in, expect, granularity, misfit, whole_number
 from inspector.quant.views import Mapped, Remembered, Unpacked
 from inspector.quant.weight import Dequantised, Grid, Weight, integer_levels
-from inspector.windows import Transposed, Values
+from inspector.windows import Transposed, Values, Window
 
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 _WORDS = ("I32", "U32")
@@ -61,10 +65,24 @@ def _gptq(parts: Parts) -> Weight:
         else blocks_in(inputs, groups)
     )
     scale = Grid(Remembered(Transposed(parts.view(parts["scale"]))), (1, size), order)
-    zeros = replace(scale, part=Remembered(Transposed(_gptq_zeros(parts, bits, outputs, form == "gptq"))))
+    points = _gptq_zeros(parts, bits, outputs, form == "gptq")
+    if parts.config.get("sym") is True:
+        points = Mapped(points, partial(_refuse_other_version, 1 << (bits - 1), form))
+    zeros = replace(scale, part=Remembered(Transposed(points)))
     core = Dequantised(Unpacked(Transposed(parts.view(codes)), bits, inputs), integer_levels(bits), scale, zeros)
     scheme = f"GPTQ {bits}-bit, {granularity(scale)}" + (", act-order" if parts.config.get("desc_act") else "")
     return Weight(scheme, core)
+
+
+def _refuse_other_version(middle: int, form: str, points: Array, window: Window, job: Job) -> Array:
+    """Symmetric zero points are all the middle code. Under the other version's name they are all one off."""
+    shifted, other = (middle + 1, "gptq_v2") if form == "gptq" else (middle - 1, "gptq")
+    if (points == shifted).all():
+        raise FormatError(
+            f"The config says symmetric `{form}`, but the zero points are those of `{other}`, so loaders disagree "
+            f"about its values. Set checkpoint_format to {other}, or use --raw."
+        )
+    return points
 
 
 def _gptq_zeros(parts: Parts, bits: int, outputs: int, stored_less_one: bool) -> Values:

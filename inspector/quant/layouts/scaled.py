@@ -70,7 +70,7 @@ def _bind(parts: Parts) -> Weight | None:
         return fp4.nvfp4(parts, fp4.nibbles(parts, codes, high_first=bool(comfy)), tiled=bool(comfy))
     kind = _COMFY_FP8.get(comfy.get("format", ""), codes.dtype.name) if codes.dtype.name == "U8" else codes.dtype.name
     if kind in ("I8", "U8", "F4") and scale.dtype.name in fp4.EXPONENTS:
-        return fp4.mxfp4(parts, fp4.nibbles(parts, codes))
+        return fp4.microscaled(parts, fp4.nibbles(parts, codes))
     if (kind != "I8" and not kind.startswith("F8_")) or "global scale" in parts:
         raise MismatchError(f"{kind} codes with these scales are not a known layout")
     if scale.dtype.kind != "float" and scale.dtype.name != "U8":
