@@ -11,6 +11,7 @@ _ONE_EXPERT = re.compile(r"(\d+)\.\w+\.experts\.(\d+)\.(w[123]|gate|up|down)(?:_
 _ALL_EXPERTS = re.compile(
     r"(\d+)\.(?:ffn_|\w+\.(?:experts|switch_mlp)\.)(gate_up|gate|up|down)_(exps|proj)(?:[._](weight|bias))?$"
 )
+_GRANITE = re.compile(r"\.(input|output)_linear\.weight$")
 _MOST_EXPERTS = 4096
 _JOINED = (
     ("attn_qkv", ("attn_q", "attn_k", "attn_v")),
@@ -26,14 +27,21 @@ _JOINED = (
 
 
 def is_expert(name: str) -> bool:
-    return bool(_ONE_EXPERT.search(name) or _ALL_EXPERTS.search(name))
+    return bool(_ONE_EXPERT.search(name) or _ALL_EXPERTS.search(_usual(name)))
+
+
+def _usual(name: str) -> str:
+    """Granite's stacks under the names that other models give them."""
+    if "shared_mlp" in name or not (match := _GRANITE.search(name)):
+        return name
+    return f"{name[: match.start()]}.experts.{'gate_up' if match[1] == 'input' else 'down'}_proj"
 
 
 def experts(name: str, operand: Operand, model_type: object) -> Iterator[tuple[str, Operand]]:
     """Each matrix of each expert under one key, however it is stored. Nothing for other tensors."""
     if one := _ONE_EXPERT.search(name):
         yield f"{one[1]}.{one[2]}.{_ROLES.get(one[3], one[3])}.{one[4]}", operand
-    elif (stack := _ALL_EXPERTS.search(name)) and len(operand.shape) in (2, 3) and operand.shape[0] <= _MOST_EXPERTS:
+    elif (stack := _ALL_EXPERTS.search(_usual(name))) and operand.shape[1:] and operand.shape[0] <= _MOST_EXPERTS:
         layer, role, kind, ending = stack.groups()
         if kind == "proj" and len(operand.shape) == 3 and str(model_type).startswith(("gpt_oss", "llama4")):
             operand = operand.transposed("experts stored [in, out]")

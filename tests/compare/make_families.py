@@ -21,9 +21,10 @@ EXPERTS = {
     "shared_expert_intermediate_size": 24,
 }
 FAMILIES = {
-    **dict.fromkeys(("mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3"), SMALL),
+    **dict.fromkeys(("mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "nemotron"), SMALL),
     "llama": SMALL | {"attention_bias": True, "tie_word_embeddings": False},
     "mixtral": SMALL | {"num_local_experts": 3},
+    "granitemoe": SMALL | {"num_local_experts": 3},
     "qwen2_moe": SMALL | EXPERTS,
     "qwen3_moe": SMALL | EXPERTS,
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "vocab_size": 64, "n_positions": 16, "n_ctx": 16},
