@@ -113,8 +113,7 @@ class Job:
         if self.ceiling is not None and nbytes > self.ceiling:
             raise QuotaError(
                 f"That reads {words.size(nbytes)} or more, and this server's limit for a job is "
-                f"{words.size(self.ceiling)}. "
-                "Take a slice, or set a budget."
+                f"{words.size(self.ceiling)}. Take a slice, or set a budget."
             )
 
     @contextmanager

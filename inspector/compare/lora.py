@@ -2,12 +2,16 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
+from inspector.compare import naming
 from inspector.compare.operand import Computed, Operand, as_float64
+from inspector.compare.side import Side
 from inspector.dtypes import DTYPES, Array
 from inspector.job import Job
+from inspector.manifest import Finding
 from inspector.quant.views import Remembered
 from inspector.tensor import Tensor
 from inspector.windows import Window, whole
@@ -68,3 +72,38 @@ def updated(base: Operand, down: Tensor, up: Tensor, config: Mapping[str, Any]) 
         transforms=(f"LoRA update of rank {down.shape[0]}, × {scale:g}",),
         source=base.tensor,
     )
+
+
+def caveats(adapter: Side) -> Iterator[Finding]:
+    if scaling(adapter.config, "", 1) is None or adapter.config.get("use_dora"):
+        message = (
+            "The update is shown as plain B·A: "
+            "adapter_config.json gives no lora_alpha, or asks for DoRA, which is not applied."
+        )
+        yield Finding("adapter-scale", "warning", None, message)
+
+
+def take_pairs(base: Side, adapter: Side) -> list[tuple[Operand, Operand]]:
+    """Each tensor of the base, and what the adapter makes of it."""
+    targets = {naming.plain(key): key for key in base.left}
+    _, prefix = naming.extra_prefix([naming.plain(key) for key in factors(adapter.left)], targets)
+    _, base_prefix = naming.extra_prefix(targets, {naming.plain(key) for key in factors(adapter.left)})
+
+    def target_of(key: str) -> str | None:
+        bare = naming.plain(key.replace(".modules_to_save.default", "").replace(".modules_to_save", ""))
+        return targets.get(bare) or targets.get(bare.removeprefix(prefix)) or targets.get(base_prefix + bare)
+
+    applied, matches = {}, []
+    for weight, (down, up) in factors(adapter.left).items():
+        target = target_of(weight)
+        if target and (
+            operand := updated(base.left[target], adapter.left[down].tensor, adapter.left[up].tensor, adapter.config)
+        ):
+            applied[target] = operand
+            del adapter.left[down], adapter.left[up]
+    replaced = {target: adapter.left.pop(key) for key in list(adapter.left) if (target := target_of(key))}
+    for key in list(base.left):
+        operand = base.left.pop(key)
+        other = applied.get(key) or replaced.get(key) or replace(operand, transforms=("not in the adapter",))
+        matches.append((operand, other))
+    return matches

@@ -1,18 +1,16 @@
 """Which tensor of B stands for which tensor of A. Each step works on what the earlier ones left."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-import numpy as np
-
 from inspector import anatomy, names, words
 from inspector.checkpoint import Checkpoint
-from inspector.compare import fused, lookalikes, lora, naming
-from inspector.compare.architectures import CONVERSIONS, PERMUTATION, Conversion
-from inspector.compare.operand import Match, Operand, Unpermuted
+from inspector.compare import dialects, fused, lookalikes, lora, naming
+from inspector.compare.operand import Match, Operand
+from inspector.compare.side import Side
 from inspector.errors import FormatError, NotFoundError, TensorNotFoundError
 from inspector.manifest import Finding
 
@@ -20,23 +18,8 @@ _BY_DESIGN = re.compile(
     r"inv_freq|rope[._]f(reqs|actors)|freqs_cis|_cached$|position_ids|num_batches_tracked|masked_bias|causal_mask"
     r"|(^|\.)(mask|(attn|attention|crossattention)\.bias)$|_extra_state|weight_format"
 )
-_QUERY, _KEY = re.compile(r"(attn_q|q_proj|wq)\.(weight|bias)$"), re.compile(r"(attn_k|k_proj|wk)\.(weight|bias)$")
 _TIED = re.compile(r"predictions\.decoder\.weight$|lm_head\.decoder\.weight$|vocab_projector\.weight$")
 _MOST_PADDING = 2048
-
-
-@dataclass
-class Side:
-    """`left` holds the operands still unpaired, under the name that the next step should see."""
-
-    checkpoint: Checkpoint
-    left: dict[str, Operand]
-
-    def __post_init__(self) -> None:
-        self.all = {operand.name: operand for operand in self.left.values()}
-        self.config = anatomy.settings(self.checkpoint)
-        self.format = self.checkpoint.catalog.manifests[0].format
-        self.dialect = "gguf" if self.format == "gguf" else "native" if naming.is_native(self.left) else "transformers"
 
 
 @dataclass
@@ -84,7 +67,7 @@ class _Pairer:
         if adapters[0] != adapters[1]:
             self._apply_adapter(adapters.index(True))
         if a.dialect != b.dialect:
-            self._translate()
+            self._result.findings += dialects.translate(self._sides)
         self._by_name()
         self._experts()
         self._fused()
@@ -93,14 +76,6 @@ class _Pairer:
         self._by_values()
         return self._finish()
 
-    def _rekey(self, side: Side, change: Callable[[str], str | None]) -> None:
-        """A name keeps its key where the new one would clash."""
-        rekeyed: dict[str, Operand] = {}
-        for key, operand in side.left.items():
-            new = change(key) or key
-            rekeyed[key if new in rekeyed or (new != key and new in side.left) else new] = operand
-        side.left = rekeyed
-
     def _take_equal_keys(self) -> None:
         a, b = self._sides
         for key in [key for key in a.left if key in b.left]:
@@ -108,103 +83,27 @@ class _Pairer:
                 key.endswith("ffn_up.weight")
                 and {key.replace("up", "gate") in side.left for side in (a, b)} == {True, False}
             ):
-                self._result.matches.append(Match(a.left.pop(key), b.left.pop(key), heads=self._heads(key)))
+                self._result.matches.append(
+                    Match(a.left.pop(key), b.left.pop(key), heads=dialects.heads_of(key, self._sides))
+                )
 
     def _by_name(self) -> None:
         self._take_equal_keys()
         for side in self._sides:
-            self._rekey(side, naming.plain)
+            side.rekey(naming.plain)
         self._take_equal_keys()
         for _ in range(3):
             votes = [naming.extra_prefix(side.left, other.left) for side, other in (self._sides, self._sides[::-1])]
             count, prefix = max(votes)
             if not count:
                 return
-            self._rekey(self._sides[votes.index((count, prefix))], partial(naming.without, prefix))
+            self._sides[votes.index((count, prefix))].rekey(partial(naming.without, prefix))
             self._take_equal_keys()
-
-    def _heads(self, key: str) -> int | None:
-        def number(name: str) -> int | None:
-            configs = [config for side in self._sides for config in (side.config, side.config.get("text_config"))]
-            return next(
-                filter(None, (anatomy.number(config, name) for config in configs if isinstance(config, dict))), None
-            )
-
-        if _KEY.search(key):
-            return number("num_key_value_heads") or number("num_attention_heads")
-        return number("num_attention_heads") if _QUERY.search(key) else None
-
-    def _translate(self) -> None:
-        """Bring both sides to GGUF's names, and to transformers' values."""
-        converted = next((side for side in self._sides if side.dialect == "gguf"), None)
-        architecture = str(converted.config.get("model_type")) if converted else "llama"
-        if architecture not in CONVERSIONS:
-            message = (
-                f"The architecture {architecture} is not in the table of known transforms. "
-                "Its tensors are paired by name, "
-                "but whatever the converter does to their values is not undone, and will show as a difference."
-            )
-            self._result.findings.append(Finding("unknown-architecture", "warning", None, message))
-        layers = 1 + max(
-            (number for side in self._sides for key in side.left for number in names.counters(key)[:1]), default=0
-        )
-        namer, conversion = naming.gguf_namer(architecture, layers), CONVERSIONS.get(architecture, Conversion())
-        dialects = {side.dialect for side in self._sides}
-        for side in self._sides:
-            if side.dialect != "gguf":
-                self._rekey(side, lambda key: None if fused.is_expert(key) else namer(key))
-            if "transformers" in dialects:
-                side.left = {key: self._in_line(side, key, operand, conversion) for key, operand in side.left.items()}
-
-    def _in_line(self, side: Side, key: str, operand: Operand, conversion: Conversion) -> Operand:
-        if side.dialect == "transformers":
-            # Adding repeats the converter's rounding exactly; subtracting could not undo it.
-            adds_one = conversion.plus_one and conversion.plus_one.search(key)
-            return operand.changed(lambda values, *_: values + np.float32(1), "norm + 1") if adds_one else operand
-        if conversion.transposed and conversion.transposed.search(key) and len(operand.shape) == 2:
-            return operand.transposed("Conv1D transpose")
-        if not conversion.permutes_qk or not (_QUERY.search(key) or _KEY.search(key)) or not operand.count:
-            return operand
-        if (heads := self._heads(key)) and operand.shape and operand.shape[0] % (2 * heads) == 0:
-            return operand.through(Unpermuted(operand.values, heads), PERMUTATION)
-        message = (
-            "No config gives a number of heads that fits, so the Q/K permutation is not undone. "
-            "Put the config beside the weights."
-        )
-        self._result.findings.append(Finding("unknown-heads", "warning", None, message))
-        return operand
 
     def _apply_adapter(self, which: int) -> None:
         adapter, base = self._sides[which], self._sides[1 - which]
-        targets = {naming.plain(key): key for key in base.left}
-        _, prefix = naming.extra_prefix([naming.plain(key) for key in lora.factors(adapter.left)], targets)
-        _, base_prefix = naming.extra_prefix(targets, {naming.plain(key) for key in lora.factors(adapter.left)})
-
-        def target_of(key: str) -> str | None:
-            bare = naming.plain(key.replace(".modules_to_save.default", "").replace(".modules_to_save", ""))
-            return targets.get(bare) or targets.get(bare.removeprefix(prefix)) or targets.get(base_prefix + bare)
-
-        applied = {}
-        for weight, (down, up) in lora.factors(adapter.left).items():
-            target = target_of(weight)
-            if target and (
-                operand := lora.updated(
-                    base.left[target], adapter.left[down].tensor, adapter.left[up].tensor, adapter.config
-                )
-            ):
-                applied[target] = operand
-                del adapter.left[down], adapter.left[up]
-        replaced = {target: adapter.left.pop(key) for key in list(adapter.left) if (target := target_of(key))}
-        for key in list(base.left):
-            operand = base.left.pop(key)
-            other = applied.get(key) or replaced.get(key) or replace(operand, transforms=("not in the adapter",))
-            self._result.matches.append(Match(other, operand) if which == 0 else Match(operand, other))
-        if lora.scaling(adapter.config, "", 1) is None or adapter.config.get("use_dora"):
-            message = (
-                "The update is shown as plain B·A: "
-                "adapter_config.json gives no lora_alpha, or asks for DoRA, which is not applied."
-            )
-            self._result.findings.append(Finding("adapter-scale", "warning", None, message))
+        self._result.matches += [Match(*(pair if which else pair[::-1])) for pair in lora.take_pairs(base, adapter)]
+        self._result.findings += lora.caveats(adapter)
 
     def _experts(self) -> None:
         apart = [

@@ -11,6 +11,8 @@ from inspector.health.vocabulary import Vocabulary
 from inspector.manifest import Finding
 from inspector.tensor import TensorInfo
 
+_SIZES_OF_A_TOWER = {"model_type", "hidden_size", "num_hidden_layers"}
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -27,6 +29,13 @@ class Evidence:
     as_stored: frozenset[str]
     aliases: frozenset[str]
     vocabulary: Callable[[], Vocabulary | None]
+
+    @property
+    def text_config(self) -> Mapping[str, Any]:
+        """The config, unless it describes several towers, of which a number could mean any."""
+        towers = (value for value in self.config.values() if isinstance(value, dict))
+        several = self.config.get("is_encoder_decoder") or any(tower.keys() & _SIZES_OF_A_TOWER for tower in towers)
+        return {} if several else self.config
 
     def scanned(self) -> Iterator[tuple[TensorInfo, Profile]]:
         return ((self.tensors[name], profile) for name, profile in self.profiles.items())

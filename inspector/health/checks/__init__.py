@@ -1,6 +1,6 @@
 """Every check. The rules are in docs/scan.md."""
 
-from inspector.health.checks import emptiness, peers, scales, structure, tokens, values
+from inspector.health.checks import emptiness, peers, scales, shapes, structure, tokens, values
 from inspector.health.evidence import Check
 
 CHECKS: tuple[Check, ...] = (
@@ -10,7 +10,7 @@ CHECKS: tuple[Check, ...] = (
     emptiness.zeroed_norms,
     structure.missing,
     structure.missing_ends,
-    structure.shapes,
+    shapes.against_config,
     values.too_large,
     peers.out_of_scale,
     emptiness.zero_rows,

@@ -115,8 +115,7 @@ def idle_lora(evidence: Evidence) -> Iterator[Finding]:
         if len(zero) == len(updates):
             message = (
                 f"All {len(zero):,} LoRA B matrices are zero, so the adapter changes nothing. "
-                "It was saved before training, "
-                "or no gradient reached it. Check what was trained and saved."
+                "It was saved before training, or no gradient reached it. Check what was trained and saved."
             )
             yield Finding("idle-lora", "warning", zero[0], message)
         else:

@@ -40,8 +40,7 @@ def out_of_scale(evidence: Evidence) -> Iterator[Finding]:
                 )
                 message = (
                     f"{name} is about {words.number(float(f'{factor:.2g}'))} × {how} than the same tensor in the "
-                    "other layers. "
-                    f"{cause}. Convert it again, and compare with the original."
+                    f"other layers. {cause}. Convert it again, and compare with the original."
                 )
                 yield Finding("out-of-scale", "warning", name, message)
 

@@ -32,7 +32,6 @@ def bad_scales(evidence: Evidence) -> Iterator[Finding]:
         ):
             message = (
                 f"{words.percent(usage.saturated)} of {name} sits at the ends of its range, so large values were "
-                "clipped. "
-                "Its scale is too small: calibrate and quantise it again."
+                "clipped. Its scale is too small: calibrate and quantise it again."
             )
             yield Finding("saturation", "warning", name, message)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from inspector import anatomy, names, words
 from inspector.health.evidence import Evidence
@@ -13,7 +13,6 @@ _ESSENTIAL = re.compile(
     r"(^|\.)([qkvo]_proj|(gate|up|down)_proj|(input|post_attention)_layernorm|c_(attn|proj|fc)|ln_[12]"
     r"|attn_(q|k|v|output)|ffn_(gate|up|down|norm))\.weight$"
 )
-_SIZES_OF_A_TOWER = {"model_type", "hidden_size", "num_hidden_layers"}
 _ADVICE = "A loader would fill the gap with random values. Save or convert the model again."
 
 Stack = dict[int, dict[str, Shape]]
@@ -37,15 +36,8 @@ def missing(evidence: Evidence) -> Iterator[Finding]:
             yield from _missing_roles(prefix, stack)
         is_only_stack = len(stacks) == 1 or prefix in ("model.layers.", "blk.")
         yield from _missing_layers(
-            prefix, stack, anatomy.number(_text_config(evidence), "num_hidden_layers") if is_only_stack else None
+            prefix, stack, anatomy.number(evidence.text_config, "num_hidden_layers") if is_only_stack else None
         )
-
-
-def _text_config(evidence: Evidence) -> Mapping[str, object]:
-    """The config, unless it describes several towers, of which a number could mean any."""
-    towers = (value for value in evidence.config.values() if isinstance(value, dict))
-    several = evidence.config.get("is_encoder_decoder") or any(tower.keys() & _SIZES_OF_A_TOWER for tower in towers)
-    return {} if several else evidence.config
 
 
 def _missing_roles(prefix: str, stack: Stack) -> Iterator[Finding]:
@@ -134,55 +126,3 @@ def missing_ends(evidence: Evidence) -> Iterator[Finding]:
         ):
             if not present:
                 yield Finding("missing-tensor", "error", name, f"{name} is missing. {_ADVICE}")
-
-
-_STANDARD = (
-    "llama",
-    "mistral",
-    "mixtral",
-    "qwen2",
-    "qwen3",
-    "qwen2_moe",
-    "qwen3_moe",
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "gemma3",
-)
-_AXES = {
-    r"(self_attn\.q_proj|attn_q)": ("queries", "hidden"),
-    r"(self_attn\.[kv]_proj|attn_[kv])": ("keys", "hidden"),
-    r"(self_attn\.o_proj|attn_output)": ("hidden", "queries"),
-    r"(mlp\.(gate|up)_proj|ffn_(gate|up))": ("inner", "hidden"),
-    r"(mlp\.down_proj|ffn_down)": ("hidden", "inner"),
-    r"((input|post_attention)_layernorm|attn_norm|ffn_norm)": ("hidden",),
-}
-
-
-def shapes(evidence: Evidence) -> Iterator[Finding]:
-    config = _text_config(evidence)
-    hidden, heads = anatomy.number(config, "hidden_size"), anatomy.number(config, "num_attention_heads")
-    sizes = {"hidden": hidden, "vocabulary": anatomy.number(config, "vocab_size")}
-    sizes["embedding"] = None if {"embedding_size", "word_embed_proj_dim"} & config.keys() else hidden
-    patterns: dict[re.Pattern[str], tuple[str, ...]] = {
-        names.EMBEDDING: ("vocabulary", "embedding"),
-        names.HEAD: ("vocabulary", "embedding"),
-    }
-    if hidden and heads and config.get("model_type") in _STANDARD:
-        width = anatomy.number(config, "head_dim") or hidden // heads
-        sizes |= {"queries": heads * width, "inner": anatomy.number(config, "intermediate_size")}
-        sizes["keys"] = (anatomy.number(config, "num_key_value_heads") or heads) * width
-        patterns |= {
-            re.compile(rf"^(model\.layers|layers|blk)\.\d+\.{role}\.weight$"): axes for role, axes in _AXES.items()
-        }
-    for name, info in evidence.tensors.items() if hidden else ():
-        axes = next((axes for pattern, axes in patterns.items() if pattern.search(name)), None)
-        if not axes or not info.numel or name in evidence.as_stored or not anatomy.is_float(info):
-            continue
-        expected = [sizes[axis] or length for axis, length in zip(axes, (*info.shape, 0, 0), strict=False)]
-        if list(info.shape) != expected:
-            message = (
-                f"{name} has shape {words.shape(info.shape)}, but the config implies {words.shape(expected)}. "
-                "Loading will fail: check that the config belongs to these weights."
-            )
-            yield Finding("config-mismatch", "warning", name, message)
