@@ -11,6 +11,7 @@ def compile_kernels() -> None:
     floats, counts = np.ones((1, 8), np.float32), np.zeros(1 << 16, np.uint32)
     counting.count_pairs(np.zeros(1, np.uint64), counts)
     counting.describe(floats[0], counts)
+    counting.count_distinct(counts[:1], np.zeros((1 << 16, 2), np.uint32))
     for table in (counts, counts.astype(np.int64)):
         counting.in_use(table, np.zeros(8, np.uint16), floats[0])
     for kind in (np.uint8, np.uint16, np.uint32):

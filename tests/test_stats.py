@@ -73,9 +73,11 @@ def test_hard_distributions(lazy, case, count):
         assert_stats(stats, tensor, exact=count < LARGE)
 
 
-@pytest.mark.parametrize("shape", [(), (7, 9), (300, 70)], ids=str)
-def test_the_compiled_loops_of_a_large_scan_match_float64(tmp_path, monkeypatch, shape):
+@pytest.mark.parametrize("least_hashed", [1, 1 << 30])
+@pytest.mark.parametrize("shape", [(), (7, 9), (300, 70), (500, 70)], ids=str)
+def test_the_compiled_loops_of_a_large_scan_match_float64(tmp_path, monkeypatch, shape, least_hashed):
     monkeypatch.setattr("inspector.health.profile._WORTH_COMPILING", 0)
+    monkeypatch.setattr("inspector.stats.exact._WORTH_HASHING", least_hashed)
     tensors = {str(dtype): random_bits(dtype, shape) for dtype in TORCH_DTYPES}
     for case, make in HARD.items():
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
@@ -97,6 +99,13 @@ def test_row_peaks(name, compiled, seed, row_axes, transposed):
     largest, index = row_peaks(chunk, DTYPES[name], row_axes, compiled)
     assert np.array_equal(largest, sizes.max(axis=tuple(range(row_axes, 3))))
     assert index == np.unravel_index(sizes.argmax(), sizes.shape)
+
+
+def test_hashing_gives_up_on_words_that_all_collide():
+    from inspector.stats.kernels import count_distinct
+
+    words = (np.arange(1000) * pow(0x9E3779B1, -1, 1 << 32)).astype(np.uint32)
+    assert not count_distinct(words, np.zeros((1 << 16, 2), np.uint32))
 
 
 def test_four_million_values_are_still_exact(lazy):

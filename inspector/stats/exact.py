@@ -12,6 +12,8 @@ from inspector.dtypes import Array
 from inspector.stats.ordered import describe
 from inspector.stats.result import Stats
 
+_WORTH_HASHING = 1 << 19
+
 
 @dataclass(frozen=True)
 class CodeTable:
@@ -122,8 +124,26 @@ class KeptValues:
         values = (
             np.concatenate(self.parts) if len(self.parts) > 1 else np.require(self.parts[0], requirements=["A", "W"])
         )
+        total = len(values) + self.nan + self.inf
+        if compiled and (counted := _few_distinct(values)):
+            return describe(*counted, total, self.nan, self.inf, compiled)
         values.sort()
-        return describe(values, None, len(values) + self.nan + self.inf, self.nan, self.inf, compiled)
+        return describe(values, None, total, self.nan, self.inf, compiled)
+
+
+def _few_distinct(values: Array) -> tuple[Array, Array] | None:
+    """Sorted, with their counts. A quantised weight has few, and counting those is quicker than sorting all."""
+    if values.dtype != np.float32 or len(values) < _WORTH_HASHING:
+        return None
+    from inspector.stats import kernels
+
+    table = np.zeros((1 << 16, 2), np.uint32)
+    if not kernels.count_distinct(values.view(np.uint32), table):
+        return None
+    used = np.flatnonzero(table[:, 1] != 0)
+    distinct = table[:, 0][used].view(np.float32)
+    order = distinct.argsort()
+    return distinct[order], table[:, 1][used[order]].astype(np.int64)
 
 
 def finite_part(values: Array) -> tuple[Array, int, int]:

@@ -110,6 +110,30 @@ def in_use(counts: Array, codes: Array, values: Array) -> tuple[Array, Array]:
     return used[:found], weights[:found]
 
 
+@numba.njit(nogil=True, cache=True)
+def count_distinct(words: Array, table: Array) -> bool:
+    """Into a zeroed hash table of 65,536 rows, each a word and its count.
+
+    Gives up when that is half full, or on words that were chosen to collide.
+    """
+    distinct, collisions = 0, 0
+    for place in range(words.size):
+        word = words[place]
+        slot = np.uint32(word * np.uint32(0x9E3779B1)) >> np.uint32(16)
+        while table[slot, 0] != word and table[slot, 1] != 0:
+            slot = (slot + np.uint32(1)) & np.uint32(0xFFFF)
+            collisions += 1
+            if collisions > 2 * words.size:
+                return False
+        if table[slot, 1] == 0:
+            table[slot, 0] = word
+            distinct += 1
+            if distinct > 1 << 15:
+                return False
+        table[slot, 1] += 1
+    return True
+
+
 @numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
 def _power_sums(values: Array, weights: Array | None, shift: float) -> tuple[float, float]:
     total, squares = 0.0, 0.0

@@ -13,6 +13,8 @@ def exercise(data):
             with suppress(inspector.InspectorError):
                 tensor = model[name]
                 tensor.stats() if tensor.count < 100_000 else tensor.last()
+        if sum(info.numel for info in model.listing().tensors) < 1_000_000:
+            inspector.scan(model), inspector.diff(model, model)
         report = reports.of_overview(inspector.info(model), None, None, 0)
         report.content(".json"), report.content(".txt")
         return len(model)
