@@ -16,6 +16,7 @@ from typing import Any
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INSPECTOR = [sys.executable, "-m", "inspector"]
 DOWNLOADS = Path.home() / ".cache" / "weight-inspector-tests"
+FP8_CONFIG = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 _BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1}
 # A child's peak RSS starts from its parent's, so a small process in between does the measuring.
 _MEASURE = """
@@ -116,6 +117,5 @@ def giant_model(folder: Path, layers: int = 60, shards: int = 163) -> Path:
     (folder / "model.safetensors.index.json").write_text(
         json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2)
     )
-    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(FP8_CONFIG))
     return folder

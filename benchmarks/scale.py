@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 import inspector
-from benchmarks.measure import INSPECTOR, Row, giant_model, process, seconds, write_shard
+from benchmarks.measure import FP8_CONFIG, INSPECTOR, Row, giant_model, process, seconds, write_shard
 from inspector.checkpoint import Checkpoint
 from inspector.headline import headline
 from inspector.render.html import render
@@ -35,6 +35,29 @@ def _publish(hub: FakeHub, folder: Path, name: str, tensors: int, shape: tuple[i
     return f"bench/{name}"
 
 
+def _publish_fp8(hub: FakeHub, folder: Path, experts: int) -> str:
+    random, folder = np.random.default_rng(0), folder / "fp8"
+    codes = (90 * random.standard_normal(4_000_037)).clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)
+    weights = {f"model.layers.{n // 100}.experts.{n % 100}.weight": ("F8_E4M3", (512, 2048)) for n in range(experts)}
+    scales = {f"{name}_scale_inv": ("F32", (4, 16)) for name in weights}
+    write_shard(folder / "model-00001-of-00002.safetensors", weights, codes.tobytes())
+    write_shard(folder / "model-00002-of-00002.safetensors", scales, (1 + random.random(100_003, np.float32)).tobytes())
+    (folder / "config.json").write_text(json.dumps(FP8_CONFIG))
+    hub.add("bench/fp8", folder)
+    return "bench/fp8"
+
+
+def _share_of_link(hub: FakeHub, label: str, verb: str, *sources: str) -> Row:
+    hub.requests.clear()
+    done = process([*INSPECTOR, verb, *sources], [0, 1], HF_ENDPOINT=hub.endpoint)
+    # From the first request for tensor data to the last: start-up and the verdict are not the link's.
+    data = [request for request in hub.seen("cdn") if not request.range.startswith(("bytes=0-", "bytes=32768-"))]
+    share = sum(each.sent for each in data) / (max(each.ended for each in data) - data[0].started) / LINK
+    whole = hub.sent / done.seconds / LINK
+    measured = f"{share:.0%} of the link; {whole:.0%} over the whole process; {done.mebibytes:.0f} MiB"
+    return Row(f"`{verb}`, {label}", measured, "90 %", share >= 0.9)
+
+
 def _link(hub: FakeHub, folder: Path) -> Iterator[Row]:
     hub.connection_rate, hub.link_rate = 25e6, LINK
     for label, tensors, shape in (
@@ -42,19 +65,9 @@ def _link(hub: FakeHub, folder: Path) -> Iterator[Row]:
         ("20,000 tensors of 131 KB", 20_000, (256, 256)),
     ):
         a, b = (_publish(hub, folder, name, tensors, shape, seed) for seed, name in enumerate("ab"))
-        for verb, sources in (("scan", [a]), ("diff", [a, b])):
-            hub.requests.clear()
-            done = process([*INSPECTOR, verb, *sources], [0, 1], HF_ENDPOINT=hub.endpoint)
-            # From the first request for tensor data to the last: start-up and the verdict are not the link's.
-            data = [
-                request for request in hub.seen("cdn") if not request.range.startswith(("bytes=0-", "bytes=32768-"))
-            ]
-            share = sum(each.sent for each in data) / (max(each.ended for each in data) - data[0].started) / LINK
-            measured = (
-                f"{share:.0%} of the link; {hub.sent / done.seconds / LINK:.0%} over the whole process; "
-                f"{done.mebibytes:.0f} MiB"
-            )
-            yield Row(f"`{verb}`, {label}", measured, "90 %", share >= 0.9)
+        yield _share_of_link(hub, label, "scan", a)
+        yield _share_of_link(hub, label, "diff", a, b)
+    yield _share_of_link(hub, "2,000 block-scaled FP8 weights of 1 MB", "scan", _publish_fp8(hub, folder, 2000))
     hub.connection_rate = hub.link_rate = None
 
 
