@@ -1,28 +1,40 @@
 """See what is in a checkpoint, and whether it is right, reading only the bytes that answer the question."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
-from typing import Any
+from importlib import import_module
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
 from inspector import budget as _budget
-from inspector import health as _health
-from inspector import trace as _trace
 from inspector.checkpoint import Checkpoint
-from inspector.compare import Comparison as _Comparison
-from inspector.compare.naming import parse_renames as _parse_renames
-from inspector.compare.result import Diff
 from inspector.errors import InspectorError
 from inspector.export import save
-from inspector.health.result import Scan
 from inspector.job import Job
 from inspector.manifest import Finding
-from inspector.overview import Overview
-from inspector.overview import overview as _overview
 from inspector.sources import SourceLike
 from inspector.sources.access import Access
 from inspector.stats.result import Stats
 from inspector.tensor import Tensor
-from inspector.trace import TraceDiff
-from inspector.trace.recorder import Recorder as record
+
+if TYPE_CHECKING:
+    from inspector.compare.result import Diff
+    from inspector.health.result import Scan
+    from inspector.overview import Overview
+    from inspector.trace import TraceDiff
+    from inspector.trace.recorder import Recorder as record
+
+# Each operation is imported when it is first used, which takes a tenth off a short command.
+_LATE = MappingProxyType(
+    {
+        "Diff": ("compare.result", "Diff"),
+        "Overview": ("overview", "Overview"),
+        "Scan": ("health.result", "Scan"),
+        "TraceDiff": ("trace", "TraceDiff"),
+        "record": ("trace.recorder", "Recorder"),
+    }
+)
 
 __version__ = "0.1.0"
 __all__ = [
@@ -46,6 +58,17 @@ __all__ = [
 ]
 
 
+def __getattr__(name: str) -> Any:
+    if name not in _LATE:
+        raise AttributeError(f"module 'inspector' has no attribute {name!r}")
+    module, attribute = _LATE[name]
+    return getattr(import_module(f"inspector.{module}"), attribute)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LATE})
+
+
 def open(
     source: SourceLike, *, raw: bool = False, token: str | bool | None = None, job: Job | None = None
 ) -> Checkpoint:
@@ -65,7 +88,9 @@ def _opened(source: Checkpoint | SourceLike, job: Job | None = None) -> Checkpoi
 
 def info(source: Checkpoint | SourceLike) -> Overview:
     """A checkpoint's structure, from its headers alone."""
-    return _overview(_opened(source))
+    from inspector.overview import overview
+
+    return overview(_opened(source))
 
 
 def scan(
@@ -80,8 +105,10 @@ def scan(
 
     `client` is a Dask client, or a scheduler's address, to spread the work over.
     """
+    from inspector import health
+
     limit = _budget.parse(budget)
-    return _health.scan(_opened(source, job or Job()), pattern, limit, scheduler=client)
+    return health.scan(_opened(source, job or Job()), pattern, limit, scheduler=client)
 
 
 def diff(
@@ -96,10 +123,15 @@ def diff(
     job: Job | None = None,
 ) -> Diff:
     """Compare two checkpoints on their real values. Errors are relative to `a`; `client` is as for `scan`."""
-    job, limit, renames = job or Job(), _budget.parse(budget), _parse_renames(rename)
-    return _Comparison(_opened(a, job), _opened(b, job), pattern, limit, renames).run(singular_values, scheduler=client)
+    from inspector.compare import Comparison
+    from inspector.compare.naming import parse_renames
+
+    job, limit, renames = job or Job(), _budget.parse(budget), parse_renames(rename)
+    return Comparison(_opened(a, job), _opened(b, job), pattern, limit, renames).run(singular_values, scheduler=client)
 
 
 def compare_traces(a: SourceLike, b: SourceLike, *, tolerance: float | None = None) -> TraceDiff:
     """Name the first step at which two runs differ. Each is a recorded folder, a llama-debug folder or a log."""
-    return _trace.compare(a, b, Access(), Job(), tolerance)
+    from inspector import trace
+
+    return trace.compare(a, b, Access(), Job(), tolerance)

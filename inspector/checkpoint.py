@@ -102,7 +102,7 @@ class Checkpoint(Mapping[str, Tensor]):
         """Reads the headers of the shards that hold a match."""
         self._load_matches(pattern)
         chosen = names.natural_sorted(names.matching(self.names, pattern))
-        infos = tuple(info for name in chosen if (info := self.known_info(name)))
+        infos = tuple(filter(None, map(self.known_info, chosen)))
         return TensorList(self.source, infos, self.known_findings(), self.alternatives)
 
     def surviving_listing(self) -> TensorList:

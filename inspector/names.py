@@ -4,7 +4,7 @@ import difflib
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -31,9 +31,18 @@ def natural_key(name: str) -> str:
 
 
 def natural_sorted(names: Iterable[str]) -> list[str]:
-    # Names share nearly all their parts, so each distinct part is keyed once.
-    part_key = cache(natural_key)
-    return sorted(names, key=lambda name: ".".join(map(part_key, name.split("."))))
+    return sorted(names, key=_by_halves(natural_key))
+
+
+def _by_halves(change: Callable[[str], str]) -> Callable[[str], str]:
+    """Thousands of names share a tail, and a few dozen a head, so each distinct half is changed only once."""
+    change = cache(change)
+
+    def whole(name: str) -> str:
+        tail = name.split(".", 4)[-1]
+        return change(name[: len(name) - len(tail)]) + change(tail)
+
+    return whole
 
 
 def is_glob(pattern: str) -> bool:
@@ -109,10 +118,7 @@ class Family:
 
 def families(names: Iterable[str]) -> list[Family]:
     grouped: dict[str, list[str]] = defaultdict(list)
-    # Thousands of names share a tail, and a few dozen a head, so each half is folded once.
-    fold = cache(family_of)
+    fold = _by_halves(family_of)
     for name in names:
-        parts = name.split(".", 4)
-        tail = parts.pop()
-        grouped[fold(name[: len(name) - len(tail)]) + fold(tail)].append(name)
+        grouped[fold(name)].append(name)
     return [Family(key, members) for key, members in grouped.items()]

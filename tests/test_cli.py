@@ -56,7 +56,7 @@ def test_ls_loads_no_heavy_library(tmp_path):
     code = f"import sys; from inspector import cli; cli.run(['ls', {str(source)!r}]); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).split())
     assert "inspector.formats" in loaded
-    assert not loaded & {"torch", "gradio", "numba", "onnx", "gguf", "httpx2"}
+    assert not loaded & {"torch", "gradio", "numba", "onnx", "gguf", "httpx2", "inspector.compare", "inspector.health"}
 
 
 def test_a_terminal_shows_progress_and_an_interrupt_exits_130(hub, publish, tmp_path):

@@ -4,17 +4,28 @@ import gc
 import io
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from importlib import import_module
+from types import MappingProxyType
 from typing import Annotated
 
 import typer
 
 from inspector import __version__
-from inspector.cli import cache, diff, overview, scan, tensors, trace
 from inspector.cli.console import warn
 from inspector.errors import InspectorError
 
 FAILED, INTERRUPTED = 2, 130
+_MODULES = MappingProxyType(
+    {"tensors": ("ls", "show", "export"), "overview": ("info", "report"), "scan": ("scan",), "diff": ("diff",)}
+)
+"""Where each verb lives."""
+_GROUPS = MappingProxyType(
+    {
+        "trace": ("Find the first layer at which a port differs from PyTorch.", ("record", "compare")),
+        "cache": ("See and free the disk space in use.", ("info", "clear")),
+    }
+)
 
 
 def serve(
@@ -39,7 +50,8 @@ def _options(
     """See what is in a checkpoint, and whether it is right."""
 
 
-def build() -> typer.Typer:
+def build(first_argument: str = "") -> typer.Typer:
+    """If that names a plain verb, the other verbs are not even imported."""
     app = typer.Typer(
         callback=_options,
         no_args_is_help=True,
@@ -48,24 +60,27 @@ def build() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for verb in (tensors.ls, tensors.show, tensors.export, overview.info, overview.report, scan.scan, diff.diff, serve):
-        app.command()(verb)
-    groups: dict[str, tuple[str, Sequence[Callable[..., None]]]] = {
-        "trace": ("Find the first layer at which a port differs from PyTorch.", (trace.record, trace.compare)),
-        "cache": ("See and free the disk space in use.", (cache.info, cache.clear)),
-    }
-    for name, (summary, verbs) in groups.items():
+    needed = {module: verbs for module, verbs in _MODULES.items() if first_argument in verbs}
+    for module, verbs in (needed or _MODULES).items():
+        _add_verbs(app, module, verbs)
+    app.command()(serve)
+    for module, (summary, verbs) in () if needed else _GROUPS.items():
         group = typer.Typer(help=summary, no_args_is_help=True)
-        for member in verbs:
-            group.command()(member)
-        app.add_typer(group, name=name)
+        _add_verbs(group, module, verbs)
+        app.add_typer(group, name=module)
     return app
+
+
+def _add_verbs(app: typer.Typer, module: str, verbs: Sequence[str]) -> None:
+    for verb in verbs:
+        app.command()(getattr(import_module(f"inspector.cli.{module}"), verb))
 
 
 def run(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        build()(arguments, prog_name="weight-inspector")
+        build(*arguments[:1])(arguments, prog_name="weight-inspector")
     except SystemExit as done:
         return done.code if isinstance(done.code, int) else 0
     except KeyboardInterrupt:

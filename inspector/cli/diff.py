@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from inspector import budget as budgets
-from inspector import reports
 from inspector.cli.console import (
     Budget,
     Force,
@@ -46,6 +45,8 @@ def diff(
     """Compare two checkpoints on their real values. Exits with 1 if they differ by more than rounding."""
     limit, renames = budgets.parse(budget), parse_renames(rename or ())
     if output:
+        from inspector import reports
+
         reports.check_destination(output := output.expanduser(), reports.RESULT_SUFFIXES, force)
     with running() as job:
         first = open_checkpoint(a, job, raw)

@@ -3,7 +3,7 @@
 import typer
 
 from inspector import budget as budgets
-from inspector import health, reports, words
+from inspector import health, words
 from inspector.cli.console import (
     Budget,
     Force,
@@ -35,6 +35,8 @@ def scan(
     """Read every tensor once and say what is wrong. Exits with 1 if there is an error."""
     limit = budgets.parse(budget)
     if output:
+        from inspector import reports
+
         reports.check_destination(output := output.expanduser(), reports.RESULT_SUFFIXES, force)
     with running() as job:
         result = health.scan(

@@ -9,7 +9,7 @@ from inspector import detail, words
 from inspector import export as exporting
 from inspector.cli.console import Force, Json, Pattern, Raw, Source, open_checkpoint, running, say, say_json, warn
 from inspector.names import is_glob
-from inspector.render import documents, ggml, text
+from inspector.render import documents, text
 
 Slice = Annotated[str, typer.Option("--slice", help='A part of the tensor in NumPy syntax, such as "0:4, 8:".')]
 WholeShard = Annotated[
@@ -47,7 +47,11 @@ def show(
         if whole_shard:
             checkpoint.keep_offline(chosen)
         result = detail.describe(chosen)
-        printed = list(ggml.of_tensor(chosen, result.stats)) if style == "ggml" else []
+        printed = []
+        if style == "ggml":
+            from inspector.render import ggml
+
+            printed = list(ggml.of_tensor(chosen, result.stats))
     if as_json:
         say_json(checkpoint.source, job, documents.detail(result))
     elif printed:

@@ -3,13 +3,15 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from inspector import words
 from inspector.detail import Detail
-from inspector.expected import Expectation
 from inspector.manifest import Section, Table, Text
 from inspector.overview import Module, Overview
+
+if TYPE_CHECKING:
+    from inspector.expected import Expectation
 
 Details = Mapping[str, Detail | str]
 _SHARE_COLUMNS = ("tensors", "parameters", "nbytes")
@@ -107,7 +109,7 @@ def tensor_table(result: Overview, details: Details | None) -> Table:
     return Table("tensors", "Tensors", columns, rows)
 
 
-def of_expectation(found: Expectation) -> Section:
+def of_expectation(found: "Expectation") -> Section:
     rows = [(name, "missing from the checkpoint") for name in found.missing]
     rows += [(name, "unexpected") for name in found.unexpected]
     rows += [

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+import numpy as np
+
 from inspector.bytefile import ByteFile, Link
 from inspector.job import Job
 from inspector.sources.ranges import RangedFile, RangeIgnoredError
@@ -36,7 +38,7 @@ class RemoteFile(ByteFile):
 
     @contextmanager
     def holding(self, offset: int, length: int, job: Job) -> Iterator[None]:
-        data, key = memoryview(bytearray(length)), object()
+        data, key = np.empty(length, np.uint8).data, object()
         self._held[key] = (offset, data[: self.read_into(offset, data, job)])
         try:
             yield

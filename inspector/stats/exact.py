@@ -82,7 +82,8 @@ class CodeCounts:
     @classmethod
     def of(cls, flat: Array, compiled: bool) -> "CodeCounts":
         counts, table = count_codes(flat, compiled), code_table(flat.dtype)
-        return cls(flat.dtype, counts, flat.size, int(counts[table.nan].sum()), int(counts[table.inf].sum()))
+        nan, inf = counts.take(table.nan), counts.take(table.inf)
+        return cls(flat.dtype, counts, flat.size, int(nan.sum()) if np.count_nonzero(nan) else 0, sum(inf.tolist()))
 
     def merge(self, other: "CodeCounts") -> None:
         self.total, self.nan, self.inf = self.total + other.total, self.nan + other.nan, self.inf + other.inf
