@@ -58,8 +58,9 @@ def process(command: Sequence[object], statuses: Sequence[int] = (0,), **setting
     return Process(seconds, mebibytes, done.stdout)
 
 
-def typical(*runs: Callable[[], Process], times: int = 3) -> list[Process]:
+def typical(*runs: Callable[[], Process], times: int = 5) -> list[Process]:
     """For each contender its median run, taking turns so that drift hits all alike."""
+    os.sync()  # Fixtures that are still being written out would take a core.
     rounds = [[run() for run in runs] for _ in range(times)]
     return [sorted(each, key=lambda run: run.seconds)[times // 2] for each in zip(*rounds, strict=True)]
 

@@ -102,7 +102,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     # At the default threshold the collector walks 100,000 descriptors over and over while they are being made.
-    gc.set_threshold(200_000)
+    # A listing makes nothing else, so it needs no collector at all.
+    gc.set_threshold(0 if sys.argv[1:2] == ["ls"] else 200_000)
     status = run(arguments)
     gc.freeze()
     if status == INTERRUPTED:

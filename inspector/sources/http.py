@@ -24,6 +24,8 @@ _PAUSES = (0.1, 0.3, 0.8, 2.0, 4.0)
 _CONNECT_ATTEMPTS = 3
 _LONGEST_WAIT = 20.0
 _MOST_REDIRECTS = 10
+_TIMEOUT = httpx2.Timeout(30, connect=8, pool=None)
+_MALFORMED = "The URL, or one that it redirects to, is malformed. Check the address."
 
 
 class RetryError(Exception):
@@ -84,12 +86,11 @@ class Client:
         self._token_origin = origin(token_url) if token_url else None
         # Only httpx's own transport knows all that the environment can say about proxies.
         proxied = getproxies().keys() & {"http", "https", "all"}
+        self._direct = None if proxied else DirectTransport(_trusted_certificates, _KEPT_CONNECTIONS)
         self._http = httpx2.Client(
-            transport=None if proxied else DirectTransport(_trusted_certificates, _KEPT_CONNECTIONS),
+            transport=self._direct,
             verify=_trusted_certificates() if proxied else True,
             cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
-            headers={"User-Agent": "weight-inspector"},
-            timeout=httpx2.Timeout(30, connect=8, pool=None),
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=_KEPT_CONNECTIONS),
         )
         self.close = weakref.finalize(self, self._http.close)
@@ -99,15 +100,20 @@ class Client:
         if self._http.is_closed:
             raise SourceError("This checkpoint was closed. Open it again.")
         # A CDN that compresses a reply may ignore its Range.
-        headers = {"Accept-Encoding": "gzip" if compressed else "identity"}
+        headers = {"User-Agent": "weight-inspector", "Accept": "*/*"}
+        headers["Accept-Encoding"] = "gzip" if compressed else "identity"
         if byte_range:
             headers["Range"] = f"bytes={byte_range[0]}-{byte_range[1] - 1}"
         try:
             if self._token and origin(url) == self._token_origin:
                 headers["Authorization"] = f"Bearer {self._token}"
-            return self._http.send(self._http.build_request("GET", url, headers=headers), stream=True)
+            request = httpx2.Request("GET", url, headers=headers, extensions={"timeout": _TIMEOUT.as_dict()})
+            # The client costs as much again as the request, and is needed only for a proxy or a URL's own login.
+            if self._direct and not request.url.userinfo:
+                return self._direct.handle_request(request)
+            return self._http.send(request, stream=True)
         except (httpx2.InvalidURL, httpx2.UnsupportedProtocol, UnicodeError):
-            raise SourceError("The URL, or one that it redirects to, is malformed. Check the address.") from None
+            raise SourceError(_MALFORMED) from None
 
     def follow(self, url: str, refuse: Refuse, compressed: bool = False) -> httpx2.Response:
         """The successful reply at the end of the redirects from `url`."""
@@ -155,7 +161,10 @@ def discard(response: httpx2.Response) -> None:
 
 def redirect_target(response: httpx2.Response) -> str:
     discard(response)
-    return str(response.url.join(response.headers["Location"]))
+    try:
+        return str(response.url.join(response.headers["Location"]))
+    except (httpx2.InvalidURL, ValueError):
+        raise SourceError(_MALFORMED) from None
 
 
 def check_status(response: httpx2.Response, refuse: Refuse) -> None:

@@ -37,7 +37,7 @@ class DirectTransport(httpx2.BaseTransport):
         except exceptions.HTTPError as error:
             raise _translated(error) from None
         headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in reply.headers.items()]
-        return httpx2.Response(reply.status, headers=headers, stream=_Body(reply))
+        return httpx2.Response(reply.status, headers=headers, stream=_Body(reply), request=request)
 
     def close(self) -> None:
         for pool in filter(None, map(self._pools.pools.get, self._pools.pools.keys())):
