@@ -48,6 +48,7 @@ class Process:
 
 def process(command: Sequence[object], statuses: Sequence[int] = (0,), **settings: str) -> Process:
     """One whole process, with empty caches unless `HF_HOME` is given."""
+    os.sync()  # Fixtures that are still being written out would take a core.
     with tempfile.TemporaryDirectory() as home:
         environment = {**os.environ, "HF_HOME": home, **settings}
         wrapped = [sys.executable, "-S", "-c", _MEASURE, *map(str, command)]
@@ -60,7 +61,6 @@ def process(command: Sequence[object], statuses: Sequence[int] = (0,), **setting
 
 def typical(*runs: Callable[[], Process], times: int = 5) -> list[Process]:
     """For each contender its median run, taking turns so that drift hits all alike."""
-    os.sync()  # Fixtures that are still being written out would take a core.
     rounds = [[run() for run in runs] for _ in range(times)]
     return [sorted(each, key=lambda run: run.seconds)[times // 2] for each in zip(*rounds, strict=True)]
 
