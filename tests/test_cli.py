@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import zipfile
+from functools import partial
 
 import pytest
 import torch
@@ -65,7 +66,10 @@ def test_a_terminal_shows_progress_and_an_interrupt_exits_130(hub, publish, tmp_
     name = publish({"model.safetensors": save({"w": randn(3000, 1000)})})
     ours, theirs = pty.openpty()
     arguments = [*COMMAND, "export", name, "w", "-o", tmp_path / "w.pt"]
-    with subprocess.Popen(arguments, stderr=theirs, cwd=ROOT, env={**os.environ, "TERM": "xterm"}) as process:
+    # A test run in the background ignores SIGINT, and its children would too.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    environment = {**os.environ, "TERM": "xterm"}
+    with subprocess.Popen(arguments, stderr=theirs, cwd=ROOT, env=environment, preexec_fn=heed) as process:
         os.close(theirs)
         screen, deadline = b"", time.monotonic() + 60
         while b"of 12 MB" not in screen and time.monotonic() < deadline:
