@@ -89,6 +89,10 @@ class Catalog:
                     places[entry.file, entry.container, entry.offset, entry.nbytes, entry.strides].append(entry.name)
         return [tuple(group) for group in places.values() if len(group) > 1]
 
+    def aliases(self) -> frozenset[str]:
+        """All but the first name of each such group."""
+        return frozenset(name for group in self.shared_storage() for name in group[1:])
+
     def unread_bytes(self) -> int:
         """Of the files that could not be read. One of unknown size counts as an average shard."""
         usual = sum(manifest.size for manifest in self.manifests) // max(len(self._shards), 1)

@@ -111,10 +111,6 @@ class Checkpoint(Mapping[str, Tensor]):
         return self.listing()
 
     @property
-    def link(self) -> Link:
-        return REMOTE_LINK if self.catalog.is_remote else LOCAL_LINK
-
-    @property
     def is_whole_model(self) -> bool:
         """False for one shard of many, for an adapter, and where a file could not be read."""
         catalog = self.catalog
@@ -235,6 +231,11 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def link_for(*checkpoints: Checkpoint) -> Link:
+    """How to read them together."""
+    return REMOTE_LINK if any(each.catalog.is_remote for each in checkpoints) else LOCAL_LINK
 
 
 def _describe(entry: Entry) -> TensorInfo:

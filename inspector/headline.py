@@ -36,7 +36,7 @@ def headline(checkpoint: Checkpoint) -> Headline:
     catalog, source = checkpoint.catalog, checkpoint.catalog.source
     shares: Counter[str] = Counter()
     if catalog.all_read:
-        repeats = {name for group in catalog.shared_storage() for name in group[1:]}
+        repeats = catalog.aliases()
         for info in filter(None, map(checkpoint.known_info, checkpoint.names)):
             shares[info.kind.partition(",")[0]] += 0 if info.name in repeats or is_auxiliary(info.name) else info.numel
     sizes = {manifest.file: manifest.size for manifest in catalog.manifests}

@@ -74,8 +74,7 @@ def overview(checkpoint: Checkpoint) -> Overview:
     catalog = checkpoint.catalog
     catalog.load(catalog.sets, checkpoint.job)
     line, tensors = headline(checkpoint), checkpoint.listing().tensors
-    shared = catalog.shared_storage()
-    repeats = {name for group in shared for name in group[1:]}
+    shared, repeats = catalog.shared_storage(), catalog.aliases()
     counted = [info for info in tensors if info.name not in repeats]
     by_dtype = defaultdict(list)
     for info in counted:

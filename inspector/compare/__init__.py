@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from inspector import budget, names, words
-from inspector.checkpoint import Checkpoint
+from inspector.checkpoint import Checkpoint, link_for
 from inspector.compare import delta, lineage, pairing, unfolding, verdicts
 from inspector.compare.measure import Sums, ratio
 from inspector.compare.operand import Match, Operand
@@ -32,7 +32,7 @@ class Comparison:
     ) -> None:
         self._a, self._b, self._job, self._limit = a, b.using(a.job), a.job, limit
         self._pattern, self._renames = pattern or None, renames
-        self._workers = max(a.link.workers, b.link.workers)
+        self._link = link_for(a, b)
         self._findings: list[Finding] = []
         self._sums: dict[int, Sums] = {}
         self.matches: list[Match] = []
@@ -68,10 +68,6 @@ class Comparison:
             bytes_read=job.bytes_read,
         )
 
-    @property
-    def _remote(self) -> bool:
-        return self._a.catalog.is_remote or self._b.catalog.is_remote
-
     def _has_equal_hashes(self, match: Match) -> bool:
         def identity(checkpoint: Checkpoint, operand: Operand) -> object:
             source, tensor = checkpoint.catalog.source, operand.tensor
@@ -98,11 +94,11 @@ class Comparison:
             return verdicts.judge(matches[number], outcomes.get(number), job)
 
         with job.phase("Judging the differences", whole=True):
-            judged = list(job.map(judge, range(len(matches)), self._workers if self._remote else 1))
+            judged = list(job.map(judge, range(len(matches)), self._link.workers if self._link.waits else 1))
             pairs = [pair for pair, _ in judged]
             self._findings += [finding for _, finding in judged if finding]
             if unfolding.applies(pairs):
-                unfolding.unfold(matches, pairs, self._sums, job, self._workers)
+                unfolding.unfold(matches, pairs, self._sums, job, self._link.workers)
                 self._findings.append(unfolding.NOTE)
         return pairs
 

@@ -86,15 +86,17 @@ def caveats(adapter: Side) -> Iterator[Finding]:
 def take_pairs(base: Side, adapter: Side) -> list[tuple[Operand, Operand]]:
     """Each tensor of the base, and what the adapter makes of it."""
     targets = {naming.plain(key): key for key in base.left}
-    _, prefix = naming.extra_prefix([naming.plain(key) for key in factors(adapter.left)], targets)
-    _, base_prefix = naming.extra_prefix(targets, {naming.plain(key) for key in factors(adapter.left)})
+    updates = factors(adapter.left)
+    bare_updates = [naming.plain(key) for key in updates]
+    _, prefix = naming.extra_prefix(bare_updates, targets)
+    _, base_prefix = naming.extra_prefix(targets, set(bare_updates))
 
     def target_of(key: str) -> str | None:
         bare = naming.plain(key.replace(".modules_to_save.default", "").replace(".modules_to_save", ""))
         return targets.get(bare) or targets.get(bare.removeprefix(prefix)) or targets.get(base_prefix + bare)
 
     applied, matches = {}, []
-    for weight, (down, up) in factors(adapter.left).items():
+    for weight, (down, up) in updates.items():
         target = target_of(weight)
         if target and (
             operand := updated(base.left[target], adapter.left[down].tensor, adapter.left[up].tensor, adapter.config)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from inspector import anatomy, names, words
-from inspector.checkpoint import Checkpoint
+from inspector.checkpoint import Checkpoint, link_for
 from inspector.compare import dialects, fused, lookalikes, lora, naming
 from inspector.compare.operand import Match, Operand
 from inspector.compare.side import Side
@@ -37,18 +37,19 @@ def pair(a: Checkpoint, b: Checkpoint, pattern: str | None, renames: Sequence[tu
         return Pairing([_aligned(Match(Operand.of(a[singles[0][0]]), Operand.of(b[singles[1][0]])))])
     listed = [[info.name for info in each.surviving_listing().tensors] for each in (a, b)]
     sides = [
-        Side(checkpoint, {key: Operand.of(checkpoint[name]) for name, key in _readable(checkpoint, keys).items()})
+        Side(checkpoint, _readable(checkpoint, keys))
         for checkpoint, keys in zip((a, b), naming.renamed(listed[0], listed[1], renames), strict=True)
     ]
     return _Pairer(sides[0], sides[1], pattern).run()
 
 
-def _readable(checkpoint: Checkpoint, keys: dict[str, str]) -> dict[str, str]:
+def _readable(checkpoint: Checkpoint, keys: dict[str, str]) -> dict[str, Operand]:
     readable = {}
     for name, key in keys.items():
         with suppress(FormatError, NotFoundError):
-            readable[checkpoint[name].name] = key
-    return readable
+            tensor = checkpoint[name]
+            readable[tensor.name] = key, Operand.of(tensor)
+    return dict(readable.values())
 
 
 class _Pairer:
@@ -173,7 +174,7 @@ class _Pairer:
         a, b = self._sides
         if self._pattern and not any(each.name in self._chosen for side in self._sides for each in side.left.values()):
             return
-        workers = max(side.checkpoint.link.workers for side in self._sides)
+        workers = link_for(a.checkpoint, b.checkpoint).workers
         for key_a, key_b, match in list(lookalikes.pair(a.left, b.left, a.checkpoint.job, workers)):
             # Two numbered layers that differ only in their number are a fault, not another spelling.
             if names.family_of(key_a) != names.family_of(key_b) or not names.counters(key_a):

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from inspector import anatomy, budget, cluster, prefetch, words
-from inspector.checkpoint import Checkpoint
+from inspector.checkpoint import Checkpoint, link_for
 from inspector.compare.architectures import PERMUTATION
 from inspector.compare.measure import Sums
 from inspector.compare.operand import Match
@@ -26,7 +26,7 @@ def sums_of(
     scheduler: Any,
 ) -> dict[int, Sums | FormatError]:
     """For each match that the `left` bytes of a budget reach, its sums, or why it cannot be read."""
-    job, link = sides[0].job, max((side.link for side in sides), key=lambda link: link.waits)
+    job, link = sides[0].job, link_for(*sides)
     plan = sorted(_plan(matches, left, link.waits), key=lambda each: prefetch.place(each.subject.a.tensor))
     workers = link.workers_for(any(each.share < 1 for each in plan))
     work = partial(stream, workers=workers, among=len(plan), compiled=worth_compiling(plan))

@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 from inspector import anatomy, budget, cluster, names, prefetch, words
-from inspector.checkpoint import Checkpoint, TensorList
+from inspector.checkpoint import Checkpoint, TensorList, link_for
 from inspector.errors import BudgetError, InspectorError, NetworkError, RateLimitError, TensorNotFoundError
 from inspector.findings import worst_first
 from inspector.health import vocabulary
@@ -60,7 +60,7 @@ class Scanner:
         with job.limited(self._available), Ledger("profiles", self._checkpoint.catalog.cache, job) as ledger:
             plan = self._plan(ledger)
             sampled = any(each.share < 1 for each in plan)
-            workers = self._checkpoint.link.workers_for(sampled)
+            workers = link_for(self._checkpoint).workers_for(sampled)
             # Cached tensors count too, so that a resumed scan comes to the very same numbers.
             values = sum(each.subject.count * each.share for each in plan)
             values += sum(each.stats.count for each in self._profiles.values())
@@ -120,7 +120,7 @@ class Scanner:
             config=self._config,
             whole=checkpoint.is_whole_model,
             as_stored=_unbound(self._listing.findings),
-            aliases=frozenset(name for group in checkpoint.catalog.shared_storage() for name in group[1:]),
+            aliases=checkpoint.catalog.aliases(),
             vocabulary=self._vocabulary if not self._job.cancelled else lambda: None,
         )
         found = [

@@ -87,12 +87,13 @@ class HealthTab:
         }
 
     def _drawn(self, opened: Opened, result: Scan) -> Updates:
+        order = ("findings", True, 0) if result.findings else ("name", False, 0)
+        verdict = {self._verdict: render("health", "verdict", result)}
+        return verdict | self._mapped(opened, result) | self._ranked(result, order)
+
+    def _mapped(self, opened: Opened, result: Scan) -> Updates:
         view = opened.results["view"] if opened.results.get("view") in _VIEWS else _VIEWS[0]
-        drawn = {
-            self._verdict: render("health", "verdict", result),
-            self._maps: render("health", "views", result, view),
-        }
-        return drawn | self._ranked(result, ("findings", True, 0) if result.findings else ("name", False, 0))
+        return {self._maps: render("health", "views", result, view)}
 
     def _ranked(self, result: Scan, place: Any) -> Updates:
         return {self._table: ranked(health.table(result), place, "health", "tensor-link")}
@@ -100,7 +101,7 @@ class HealthTab:
     def _choose_view(self, visitor: Visitor, view: Any) -> Updates:
         opened = visitor.require_opened()
         opened.results["view"] = view
-        return {self._maps: self._drawn(opened, self._result(visitor))[self._maps]}
+        return self._mapped(opened, self._result(visitor))
 
     def _result(self, visitor: Visitor) -> Scan:
         if not isinstance(result := visitor.require_opened().results.get("scan"), Scan):
