@@ -12,7 +12,7 @@ import numpy as np
 from inspector import names, windows
 from inspector.catalog import Catalog
 from inspector.dtypes import Array
-from inspector.errors import FormatError, NotFoundError
+from inspector.errors import FormatError, MissingFileError
 from inspector.job import Job
 from inspector.manifest import Entry, Finding, Scaled
 from inspector.quant import grouping
@@ -160,7 +160,7 @@ class Binder:
         try:
             entries = self._entries(group, job)
             weight = self._weight(group, entries, job)
-        except (MismatchError, FormatError, NotFoundError) as error:
+        except (MismatchError, FormatError, MissingFileError) as error:
             cause = str(error) if isinstance(error, MismatchError) else f"a part cannot be read ({error})"
             return Bound(group, (), None, _stored_instead("quantisation", group.roles["codes"], cause))
         return Bound(group, (entries["codes"], *(entry for role, entry in entries.items() if role != "codes")), weight)

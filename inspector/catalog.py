@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from inspector import external, formats, limits, shard_index, words
-from inspector.errors import FormatError, InspectorError, LimitError, NotFoundError, OfflineError
+from inspector.errors import FormatError, InspectorError, MissingFileError, OfflineError, is_damage
 from inspector.job import Job
 from inspector.manifest import Entry, Finding, Manifest
 from inspector.selection import WeightSet
@@ -19,8 +19,6 @@ from inspector.stored import StoredValues
 
 _PARALLEL_HEADERS = 48
 _HEADER_BYTES_A_TENSOR = 100
-_LASTING = (FormatError, LimitError, NotFoundError, OfflineError)
-"""Failures that belong to one file and will not pass, so they become findings."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +128,7 @@ class Catalog:
         if not all(map(self._entries.__contains__, names)):
             self.load(self.sets, job)
 
-    def load(self, files: Iterable[str], job: Job, *, also_survive: tuple[type[InspectorError], ...] = ()) -> None:
+    def load(self, files: Iterable[str], job: Job) -> None:
         todo = [file for file in files if file not in self._shards and file not in self._failures]
         if not todo:
             return
@@ -138,7 +136,10 @@ class Catalog:
         def parse(file: str) -> Manifest | InspectorError:
             try:
                 return self._parse(file, job)
-            except _LASTING + also_survive as error:
+            except InspectorError as error:
+                # In offline mode a shard that is not cached stays out of reach, and the others should open.
+                if not is_damage(error) and not isinstance(error, OfflineError):
+                    raise
                 return error
 
         label = f"the header of {todo[0]}" if len(todo) == 1 else f"the headers of {len(todo):,} files"
@@ -152,7 +153,9 @@ class Catalog:
         if path not in self.documents:
             try:
                 self.documents[path] = self._read_json(path, job) if self.source.has(path, job) else {}
-            except _LASTING as error:
+            except InspectorError as error:
+                if not is_damage(error):
+                    raise
                 self.documents[path] = {}
                 self._findings.append(Finding("bad-config", "warning", None, str(error)))
         return self.documents[path]
@@ -162,7 +165,7 @@ class Catalog:
 
     def _parse(self, file: str, job: Job) -> Manifest:
         if self.source.complete and not self.source.has(file, job):
-            raise NotFoundError(f"{file} is missing. Download it, and keep it beside the other files.")
+            raise MissingFileError(f"{file} is missing. Download it, and keep it beside the other files.")
         # Knowing the names tells how long the header is, which saves a second request.
         expected = sum(len(name) + _HEADER_BYTES_A_TENSOR for name in self._promised.get(file, ()))
         manifest = formats.parse(self.header(file, job, max(expected, FIRST_READ_BYTES)))
@@ -224,7 +227,7 @@ class Catalog:
         for file, error in self.failures.items():
             lost = sum(not self.loaded(name) for name in self._promised.get(file, ()))
             count = f" {words.plural(lost, 'tensor')} cannot be read." if lost else ""
-            check = "missing-shard" if isinstance(error, NotFoundError) else "unreadable-file"
+            check = "missing-shard" if isinstance(error, MissingFileError) else "unreadable-file"
             yield Finding(check, "warning" if isinstance(error, OfflineError) else "error", None, f"{error}{count}")
 
     def _index_findings(self) -> Iterable[Finding]:

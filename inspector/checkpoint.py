@@ -9,7 +9,7 @@ from inspector import names, words
 from inspector.binding import Binder, Bound
 from inspector.bytefile import LOCAL_LINK, REMOTE_LINK, Link
 from inspector.catalog import Catalog
-from inspector.errors import NetworkError, TensorNotFoundError
+from inspector.errors import TensorNotFoundError
 from inspector.job import Job
 from inspector.manifest import Entry, Finding
 from inspector.quant.weight import Weight
@@ -104,11 +104,6 @@ class Checkpoint(Mapping[str, Tensor]):
         chosen = names.natural_sorted(names.matching(self.names, pattern))
         infos = tuple(filter(None, map(self.known_info, chosen)))
         return TensorList(self.source, infos, self.known_findings(), self.alternatives)
-
-    def surviving_listing(self) -> TensorList:
-        """Everything, with a shard that the network fails to deliver as a finding instead of an error."""
-        self.catalog.load(self.catalog.sets, self.job, also_survive=(NetworkError,))
-        return self.listing()
 
     @property
     def is_whole_model(self) -> bool:

@@ -13,6 +13,14 @@ class NotFoundError(SourceError):
     """The repo or file is missing, or private."""
 
 
+class MissingFileError(NotFoundError):
+    """The checkpoint names a file that its folder or repo does not have."""
+
+
+class ChangedError(SourceError):
+    """A file was saved again or deleted after it was opened. Opening the checkpoint again is the way out."""
+
+
 class GatedError(SourceError):
     """The repo's owner has to grant access first."""
 
@@ -86,3 +94,8 @@ class BudgetError(LimitError):
 
 class QuotaError(InspectorError):
     """A shared server will not do this much for one visitor."""
+
+
+def is_damage(error: InspectorError) -> bool:
+    """Whether the fault lies in the checkpoint's files. Only then may it be remembered, or become a finding."""
+    return isinstance(error, FormatError | LimitError | MissingFileError) and not isinstance(error, BudgetError)

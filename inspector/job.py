@@ -4,8 +4,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import TypeVar
@@ -15,6 +15,8 @@ from inspector.errors import BudgetError, CancelledError, QuotaError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_REPEAT_SECONDS = 2
 
 
 @dataclass(eq=False)
@@ -38,10 +40,18 @@ class Progress:
         return max(self.total - self.done, 0) / self.speed
 
 
+class _Worker(threading.local):
+    endings: tuple[Future[None], ...] = ()
+    """One for each `Job.map` that this thread works for. It is done once that map has no more use for the work."""
+
+
 class Job:
     """Passed to everything that reads. Safe to share between threads."""
 
-    def __init__(self, on_log: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self, on_log: Callable[[str], None] | None = None, on_warning: Callable[[str], None] | None = None
+    ) -> None:
+        """Warnings, such as a retry, go to `on_log` too unless there is an `on_warning`."""
         self.bytes_read = 0
         self.ceiling: int | None = None
         """A server's limit on the bytes of one job. Unlike a budget, it ends the job."""
@@ -49,6 +59,9 @@ class Job:
         """Is told how many bytes a phase expects, and may make it wait."""
         self.most_workers: int | None = None
         self._on_log = on_log
+        self._on_warning = on_warning or on_log
+        self._last_warning = ("", 0.0)
+        self._worker = _Worker()
         self.allowance: int | None = None
         """What is left of a budget."""
         self._phases: list[Progress] = []
@@ -68,7 +81,7 @@ class Job:
         self._cancelled.set()
 
     def check(self) -> None:
-        if self._cancelled.is_set():
+        if self._cancelled.is_set() or any(ending.done() for ending in self._worker.endings):
             raise CancelledError("Stopped before the work was finished.")
 
     def sleep(self, seconds: float) -> None:
@@ -78,6 +91,16 @@ class Job:
     def log(self, line: str) -> None:
         if self._on_log:
             self._on_log(line)
+
+    def warn(self, line: str) -> None:
+        """Many threads meet the same trouble at once, and it is told once."""
+        with self._lock:
+            last, told_at = self._last_warning
+            if line == last and time.monotonic() < told_at + _REPEAT_SECONDS:
+                return
+            self._last_warning = (line, time.monotonic())
+        if self._on_warning:
+            self._on_warning(line)
 
     @property
     def is_limited(self) -> bool:
@@ -135,7 +158,10 @@ class Job:
                 self._phases.remove(progress)
 
     def map(self, work: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
-        """Apply `work` on threads and yield in order, holding a bounded number of results."""
+        """Apply `work` on threads and yield in order, holding a bounded number of results.
+
+        The first failure is raised at once and stops the other threads. The job itself can be used again.
+        """
         remaining, workers = iter(items), min(workers, self.most_workers or workers)
         head = list(islice(remaining, 2))
         if workers <= 1 or len(head) < 2:
@@ -143,15 +169,37 @@ class Job:
                 self.check()
                 yield work(item)
             return
+        ending: Future[None] = Future()
+        endings = (*self._worker.endings, ending)
         pool = ThreadPoolExecutor(workers, thread_name_prefix="inspector")
         pending: deque[Future[Result]] = deque()
+
+        def run(item: Item) -> Result:
+            self._worker.endings = endings
+            try:
+                self.check()
+                return work(item)
+            except BaseException as error:
+                with suppress(InvalidStateError):
+                    ending.set_exception(error)
+                raise
+
+        def next_result() -> Result:
+            oldest = pending.popleft()
+            if not oldest.done():
+                wait((oldest, ending), return_when=FIRST_COMPLETED)  # type: ignore[misc]
+            if not oldest.done() or oldest.exception():
+                ending.result()
+            return oldest.result()
+
         try:
             for item in chain(head, remaining):
                 self.check()
-                pending.append(pool.submit(work, item))
+                pending.append(pool.submit(run, item))
                 if len(pending) >= 2 * workers:
-                    yield pending.popleft().result()
+                    yield next_result()
             while pending:
-                yield pending.popleft().result()
+                yield next_result()
         finally:
+            ending.cancel()
             pool.shutdown(wait=False, cancel_futures=True)

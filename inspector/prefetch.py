@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
-from inspector.errors import BudgetError, SourceError
+from inspector.errors import BudgetError, MissingFileError
 from inspector.formats.checks import extent
 from inspector.manifest import Entry
 from inspector.stored import MERGED_GAP_BYTES
@@ -57,7 +57,7 @@ def held(tensors: Sequence[Tensor]) -> Iterator[bool]:
             for start, stop, count in _merged(found_spans, 128 if job.is_limited else MERGED_GAP_BYTES):
                 if count > 1:
                     # If this fails, each tensor meets the failure itself, and only those that it concerns.
-                    with suppress(SourceError, BudgetError):
+                    with suppress(MissingFileError, BudgetError):
                         stack.enter_context(file.holding(start, stop - start, job))
                         covered += count
         yield covered == sum(len(tensor.entries) for tensor in tensors)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 from inspector import prefetch, windows
-from inspector.errors import CancelledError, InspectorError, QuotaError
+from inspector.errors import BudgetError, InspectorError, is_damage
 from inspector.job import Job
 from inspector.tensor import Tensor
 from inspector.windows import Window
@@ -59,7 +59,10 @@ class _Step(NamedTuple, Generic[Piece, Result]):
 def sweep(
     readings: Iterable[Reading[Piece, Result]], job: Job, workers: int
 ) -> Iterator[tuple[int, Result | InspectorError]]:
-    """Give `readings` in the order of their bytes. One that fails has the error for its result."""
+    """Give `readings` in the order of their bytes. One that is damaged or over budget has the error for its result.
+
+    Any other failure ends the sweep.
+    """
     steps = (_Step(each, window, windows.count_of(window)) for each in readings for window in each.planned)
     gathered: Piece | InspectorError | None = None
     seen = 0
@@ -103,10 +106,10 @@ def _run(
 def _examined(step: _Step[Piece, Result]) -> Piece | InspectorError:
     try:
         return step.reading.examine(step.window)
-    except (CancelledError, QuotaError):
-        raise
     except InspectorError as error:
-        return error
+        if is_damage(error) or isinstance(error, BudgetError):
+            return error
+        raise
 
 
 def _finished(reading: Reading[Piece, Result], piece: Piece | InspectorError) -> Result | InspectorError:

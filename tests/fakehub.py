@@ -73,6 +73,8 @@ class FakeHub:
         self.faults = []
         """What happens to the next requests for file bytes: a status, "drop", "shift" or "expire"."""
         self.api_faults = []
+        self.outage = {}
+        """From a kind of request ("api", "resolve", "cdn") to what all of them meet: a status, "drop" or "hang"."""
         self.latency = 0.0
         self.connection_rate = self.link_rate = None
         self.ignore_range = self.mirror = False
@@ -137,6 +139,8 @@ class Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.hub.requests.append(self.record)
         time.sleep(self.hub.latency)
+        if outage := self.hub.outage.get(kind):
+            return self.fail(outage)
         if kind == "cdn":
             return self.cdn(url)
         if token and token not in self.hub.users:
@@ -151,6 +155,14 @@ class Handler(BaseHTTPRequestHandler):
         return self.repo(match, self.hub.users.get(token)) if match else self.reply(404)
 
     do_HEAD = do_POST = do_GET
+
+    def fail(self, outage):
+        if isinstance(outage, int):
+            return self.reply(outage, {"X-Error-Message": "Out of order"})
+        if outage == "hang":
+            self.rfile.read(1)  # Until the client hangs up.
+        self.close_connection = True
+        return None
 
     def create(self):
         asked, user = json.loads(self.body), self.hub.users.get(self.record.token)

@@ -205,13 +205,6 @@ def test_a_lost_shard_lowers_the_coverage_and_blames_no_layer(publish):
     assert 0.6 < result.coverage < 0.75
 
 
-def test_a_tensor_that_the_server_refuses_is_a_finding(publish, hub):
-    model = inspector.open(publish(model_files({"w": randn(40, 40)})))
-    hub.faults = [404]
-    result = inspector.scan(model)
-    assert ([each.check for each in result.findings], result.coverage) == (["unreadable-tensor"], 0)
-
-
 @pytest.mark.parametrize("budget", [60_000, 300_000, 1_000_000])
 def test_a_budget_holds_and_never_says_healthy(publish, hub, run, budget):
     result = run("scan", publish(model_files(*tiny_llama(hidden=256))), "--budget", budget, "--json").json

@@ -118,6 +118,8 @@ def _distribute(
             for report in reports:
                 yield from report.results
                 job.count(report.nbytes)
+                for line in report.warnings:
+                    job.warn(line)
                 if report.error:
                     raise report.error
             if time.monotonic() > checked + 5:

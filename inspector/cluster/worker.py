@@ -30,23 +30,30 @@ class Report(NamedTuple):
 
     results: list[tuple[int, Any]]
     nbytes: int
+    warnings: list[str]
     error: InspectorError | None = None
 
 
 def run_task(parcel: Parcel) -> Report:
     from distributed import Event, Queue
 
-    job, done, stop = Job(), threading.Event(), Event(parcel.run)
+    warnings: list[str] = []
+    job, done, stop = Job(on_warning=warnings.append), threading.Event(), Event(parcel.run)
     results: list[tuple[int, Any]] = []
-    told_results = told_bytes = 0
+    told_results = told_bytes = told_warnings = 0
+
+    def news() -> Report:
+        nonlocal told_results, told_bytes, told_warnings
+        report = Report(results[told_results:], job.bytes_read - told_bytes, warnings[told_warnings:])
+        told_results += len(report.results)
+        told_bytes += report.nbytes
+        told_warnings += len(report.warnings)
+        return report
 
     def keep_in_touch(reports: Any) -> None:
-        nonlocal told_results, told_bytes
         while not done.wait(_REPORT_SECONDS):
-            report = Report(results[told_results:], job.bytes_read - told_bytes)
-            if report.results or report.nbytes:
+            if any(report := news()):
                 reports.put(pickle.dumps(report))
-                told_results, told_bytes = told_results + len(report.results), told_bytes + report.nbytes
             # Dask cannot interrupt a running task.
             if stop.is_set():
                 job.cancel()
@@ -65,4 +72,4 @@ def run_task(parcel: Parcel) -> Report:
         finally:
             done.set()
             thread.join()
-    return Report(results[told_results:], job.bytes_read - told_bytes, error)
+    return news()._replace(error=error)

@@ -43,8 +43,9 @@ class Comparison:
     ) -> Diff:
         job, sides = self._job, (self._a, self._b)
         for side in sides:
+            side.catalog.source.confirm_unchanged()
             # All headers come first, so that a budget too small for them can name the least that works.
-            side.listing(self._pattern) if 1 in map(len, sides) and len(side) > 1 else side.surviving_listing()
+            side.listing(self._pattern if 1 in map(len, sides) and len(side) > 1 else None)
         changes = tuple(lineage.config_changes(*sides))
         with job.limited(None if self._limit is None else budget.left_after_headers(self._limit, job.bytes_read)):
             paired = pairing.pair(*sides, self._pattern, self._renames)
@@ -53,6 +54,8 @@ class Comparison:
             pairs = self._pairs(unread, announce, scheduler)
             if singular_values:
                 self._decompose(pairs, singular_values)
+        for side in sides:
+            side.catalog.source.confirm_unchanged()
         findings = [*self._findings, *self._structural(len(unread)), *_unpaired(paired), *paired.findings]
         return Diff(
             a=self._a.source,

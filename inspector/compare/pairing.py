@@ -11,7 +11,7 @@ from inspector.checkpoint import Checkpoint, link_for
 from inspector.compare import dialects, fused, lookalikes, lora, naming
 from inspector.compare.operand import Match, Operand
 from inspector.compare.side import Side
-from inspector.errors import FormatError, NotFoundError, TensorNotFoundError
+from inspector.errors import FormatError, MissingFileError, TensorNotFoundError
 from inspector.manifest import Finding
 
 _BY_DESIGN = re.compile(
@@ -35,7 +35,7 @@ def pair(a: Checkpoint, b: Checkpoint, pattern: str | None, renames: Sequence[tu
     singles = [list(each.names) if len(each) == 1 else names.matching(each.names, pattern) for each in (a, b)]
     if 1 in (len(a), len(b)) and len(singles[0]) == len(singles[1]) == 1:
         return Pairing([_aligned(Match(Operand.of(a[singles[0][0]]), Operand.of(b[singles[1][0]])))])
-    listed = [[info.name for info in each.surviving_listing().tensors] for each in (a, b)]
+    listed = [[info.name for info in each.listing().tensors] for each in (a, b)]
     sides = [
         Side(checkpoint, _readable(checkpoint, keys))
         for checkpoint, keys in zip((a, b), naming.renamed(listed[0], listed[1], renames), strict=True)
@@ -46,7 +46,7 @@ def pair(a: Checkpoint, b: Checkpoint, pattern: str | None, renames: Sequence[tu
 def _readable(checkpoint: Checkpoint, keys: dict[str, str]) -> dict[str, Operand]:
     readable = {}
     for name, key in keys.items():
-        with suppress(FormatError, NotFoundError):
+        with suppress(FormatError, MissingFileError):
             tensor = checkpoint[name]
             readable[tensor.name] = key, Operand.of(tensor)
     return dict(readable.values())

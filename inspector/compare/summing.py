@@ -10,7 +10,7 @@ from inspector.compare.architectures import PERMUTATION
 from inspector.compare.measure import Sums
 from inspector.compare.operand import Match
 from inspector.compare.streaming import stream, worth_compiling
-from inspector.errors import FormatError, LimitError, NotFoundError
+from inspector.errors import FormatError
 from inspector.ledger import Ledger
 from inspector.sweep import Planned
 from inspector.tensor import Tensor
@@ -45,14 +45,12 @@ def sums_of(
             announce(label)
         with job.phase(label, total):
             for number, outcome in cluster.spread(work, plan, job, scheduler):
-                if isinstance(outcome, FormatError | NotFoundError | LimitError):
-                    results[number] = FormatError(str(outcome))
-                elif isinstance(outcome, Sums):
+                if isinstance(outcome, Sums):
                     results[number] = outcome
                     if topic:
                         ledger.put(*_entry(matches[number]), outcome.to_bytes())
                 else:
-                    raise outcome
+                    results[number] = FormatError(str(outcome))
     return results
 
 

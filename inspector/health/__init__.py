@@ -7,7 +7,7 @@ from typing import Any
 
 from inspector import anatomy, budget, cluster, names, prefetch, words
 from inspector.checkpoint import Checkpoint, TensorList, link_for
-from inspector.errors import BudgetError, InspectorError, NetworkError, RateLimitError, TensorNotFoundError
+from inspector.errors import BudgetError, InspectorError, TensorNotFoundError
 from inspector.findings import worst_first
 from inspector.health import vocabulary
 from inspector.health.checks import CHECKS
@@ -18,9 +18,6 @@ from inspector.ledger import Ledger
 from inspector.manifest import Finding
 from inspector.sweep import Planned
 from inspector.tensor import Tensor
-
-_OUTAGE = 24
-"""This many network failures in a row are an outage, not so many damaged tensors."""
 
 
 def scan(
@@ -41,7 +38,8 @@ class Scanner:
     def __init__(self, checkpoint: Checkpoint, pattern: str | None = None, limit: int | None = None) -> None:
         self._checkpoint, self._pattern, self._job = checkpoint, pattern or None, checkpoint.job
         self._remote = checkpoint.catalog.is_remote
-        self._listing: TensorList = checkpoint.surviving_listing()
+        checkpoint.catalog.source.confirm_unchanged()
+        self._listing: TensorList = checkpoint.listing()
         self._config = anatomy.settings(checkpoint)
         self._infos = {info.name: info for info in self._listing.tensors}
         self._chosen = names.matching(self._infos, pattern)
@@ -71,14 +69,14 @@ class Scanner:
             label += f"; {len(self._profiles):,} more are cached" if self._profiles else ""
             if announce:
                 announce(label)
-            due, failures_in_a_row = time.monotonic() + 0.5, 0
+            due = time.monotonic() + 0.5
             with job.phase(label, cost):
                 for number, outcome in cluster.spread(work, plan, job, scheduler):
-                    failures_in_a_row = failures_in_a_row + 1 if isinstance(outcome, NetworkError) else 0
-                    self._record(plan[number].subject, outcome, failures_in_a_row, ledger)
+                    self._record(plan[number].subject, outcome, ledger)
                     if live and (started := time.monotonic()) > due:
                         yield self.result(finished=False)
                         due = time.monotonic() + max(1, 8 * (time.monotonic() - started))
+            self._checkpoint.catalog.source.confirm_unchanged()
             yield self.result(finished=True)
 
     def _plan(self, ledger: Ledger) -> list[Planned[Tensor]]:
@@ -99,16 +97,12 @@ class Scanner:
         reached.sort(key=lambda each: prefetch.place(each[0]))
         return [Planned(number, tensor, share, _cost(tensor, share)) for number, (tensor, share) in enumerate(reached)]
 
-    def _record(
-        self, tensor: Tensor, outcome: Profile | InspectorError, failures_in_a_row: int, ledger: Ledger
-    ) -> None:
+    def _record(self, tensor: Tensor, outcome: Profile | InspectorError, ledger: Ledger) -> None:
         name = tensor.name
         if isinstance(outcome, Profile):
             self._profiles[name] = outcome
             if self._remote and outcome.coverage == 1:
                 ledger.put([tensor], tensor.recipe, outcome.to_bytes())
-        elif isinstance(outcome, RateLimitError) or failures_in_a_row >= _OUTAGE:
-            raise type(outcome)(f"{outcome} The scan will resume where it stopped.")
         elif not isinstance(outcome, BudgetError):
             self._failures.append(Finding("unreadable-tensor", "error", name, f"{name} could not be read: {outcome}"))
 

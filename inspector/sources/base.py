@@ -61,6 +61,9 @@ class Source(ABC):
         """Whether `path` really lies in the folder of the file `beside`, once links are followed."""
         return True
 
+    def confirm_unchanged(self) -> None:  # noqa: B027 - a remote file is checked with each reply
+        """Raise if a file that was looked at is no longer the same. A verdict comes only after this."""
+
     def file(self, path: str) -> ByteFile:
         """Always the same object for a path, so that each file is resolved once."""
         with self._lock:

@@ -66,7 +66,7 @@ def retrying(attempt: Callable[[], Result], url: str, job: Job) -> Result:
         if failures >= len(_PAUSES) or retry.wait > _LONGEST_WAIT:
             raise retry.final from None
         pause = max(_PAUSES[failures], retry.wait)
-        job.log(f"{str(retry.final).split('. ')[0]}; retrying in {pause:.1f} s")
+        job.warn(f"{str(retry.final).split('. ')[0]}; retrying in {pause:.1f} s")
         job.sleep(pause)
         failures += 1
 

@@ -2,13 +2,14 @@
 
 import io
 import os
+import stat
 import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
 from inspector.bytefile import ByteFile
-from inspector.errors import NotFoundError, SourceError
+from inspector.errors import ChangedError, MissingFileError, SourceError
 from inspector.job import Job
 from inspector.sources.base import ListedSource, Listing, Source
 
@@ -22,38 +23,44 @@ class LocalFile(ByteFile):
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
         self.path = path
-        self._version: tuple[int, int] | None = None
+        self._version = _version_at(path)
 
     def size(self, job: Job) -> int:
-        with self._opened() as file:
-            return os.fstat(file.fileno()).st_size
+        self.confirm_unchanged()
+        if not self._version:
+            raise MissingFileError(f"{self.name} is missing. Keep it beside the other files.")
+        return self._version[0]
 
     def read_into(self, offset: int, buffer: memoryview, job: Job) -> int:
         job.reserve(len(buffer))
-        with self._opened() as file:
-            try:
+        try:
+            with io.FileIO(self.path) as file:
                 filled = _fill(file, offset, buffer)
-            except OSError as error:
-                raise self._unreadable(error) from error
+        except OSError as error:
+            self.size(job)  # Says so if the file is gone.
+            raise SourceError(f"Cannot read {self.name}: {error.strerror}. Check that you may read it.") from error
+        # Afterwards, because a writer may have begun during the read.
+        self.confirm_unchanged()
         job.count(filled)
         return filled
 
-    def _opened(self) -> io.FileIO:
-        try:
-            file = io.FileIO(self.path)
-        except OSError as error:
-            raise self._unreadable(error) from error
-        status = os.fstat(file.fileno())
-        version = (status.st_size, status.st_mtime_ns)
-        self._version = self._version or version
-        if version != self._version:
-            file.close()
-            raise SourceError(f"{self.name} has changed since it was opened. Open it again.")
-        return file
+    @property
+    def was_there(self) -> bool:
+        return self._version is not None
 
-    def _unreadable(self, error: OSError) -> SourceError:
-        kind = NotFoundError if isinstance(error, FileNotFoundError) else SourceError
-        return kind(f"Cannot read {self.name}: {error.strerror}. Check that it is there and that you may read it.")
+    def confirm_unchanged(self) -> None:
+        if (now := _version_at(self.path)) != self._version:
+            what = "changed" if now else "been moved or deleted"
+            raise ChangedError(f"{self.name} has {what} since it was opened. Open it again.")
+
+
+def _version_at(path: Path) -> tuple[int, int] | None:
+    """The size and the time of the last write, or None where there is no regular file."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return (status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
 
 
 def _fill(file: BinaryIO | io.FileIO, offset: int, buffer: memoryview) -> int:
@@ -81,6 +88,7 @@ class LocalSource(Source):
             raise SourceError(f"{path} is neither a regular file nor a folder. Save the checkpoint to a file first.")
         self._root, self.target = (path, "") if path.is_dir() else (path.parent, path.name)
         self.title = path.name
+        self._seen: dict[str, LocalFile] = {}
 
     def address(self, path: str) -> str:
         return str(self._root / path)
@@ -89,7 +97,12 @@ class LocalSource(Source):
         return list_folder(self._root, folder, deep=deep)
 
     def has(self, path: str, job: Job) -> bool:
-        return os.path.isfile(self._root / path)
+        """As it was when first asked, so that a file that vanishes later is a change and not a missing shard."""
+        return self._open(path).was_there
+
+    def confirm_unchanged(self) -> None:
+        for file in list(self._seen.values()):
+            file.confirm_unchanged()
 
     def known_size(self, path: str) -> int | None:
         return os.path.getsize(self._root / path) if os.path.isfile(self._root / path) else None
@@ -103,8 +116,8 @@ class LocalSource(Source):
                 folders += [folder.parent / "blobs", folder.parent.parent / "blobs"]
         return any((self._root / path).resolve().is_relative_to(folder) for folder in folders)
 
-    def _open(self, path: str) -> ByteFile:
-        return LocalFile(path, self._root / path)
+    def _open(self, path: str) -> LocalFile:
+        return self._seen.get(path) or self._seen.setdefault(path, LocalFile(path, self._root / path))
 
 
 class UploadSource(LocalSource):
@@ -153,7 +166,7 @@ class FileSet(ListedSource):
 
     def _open(self, path: str) -> ByteFile:
         if path not in self._members:
-            raise NotFoundError(f"{path} is missing. Open the model by its path, with its other files beside it.")
+            raise MissingFileError(f"{path} is missing. Open the model by its path, with its other files beside it.")
         return self._members[path]
 
 

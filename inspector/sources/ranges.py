@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import httpx2
 
 from inspector.bytefile import REMOTE_LINK, ByteFile
-from inspector.errors import NetworkError, SourceError
+from inspector.errors import ChangedError, MissingFileError, NetworkError, SourceError
 from inspector.job import Job
 from inspector.sources import http
 from inspector.sources.spool import SpooledFile
@@ -89,7 +89,12 @@ class RangedFile(ByteFile):
                 if offset + filled == start and start < self._clipped(stop):
                     raise http.RetryError(self._wrong_bytes())
 
-        http.retrying(attempt, self._url, job)
+        try:
+            http.retrying(attempt, self._url, job)
+        except MissingFileError:
+            if self._size_confirmed:
+                raise self._changed() from None
+            raise
         return filled
 
     def streamed(self) -> ByteFile:
@@ -172,7 +177,7 @@ class RangedFile(ByteFile):
         self.etag = self.etag or etag
 
     def _changed(self) -> SourceError:
-        return SourceError(f"{self.name} changed on the server while it was being read. Open it again.")
+        return ChangedError(f"{self.name} changed on the server while it was being read. Open it again.")
 
     def _wrong_bytes(self) -> NetworkError:
         return NetworkError(
@@ -213,7 +218,7 @@ class _Download:
         try:
             etag = response.headers.get("ETag")
             if self._etag and etag != self._etag:
-                raise SourceError("The file changed on the server while it was being read. Open it again.")
+                raise ChangedError("The file changed on the server while it was being read. Open it again.")
             self._etag = etag
             yield from response.iter_bytes()
         finally:

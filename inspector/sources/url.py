@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote, urlsplit, urlunsplit
 import httpx2
 
 from inspector.bytefile import ByteFile
-from inspector.errors import NotFoundError, SourceError
+from inspector.errors import MissingFileError, NotFoundError, SourceError
 from inspector.job import Job
 from inspector.sources.base import Listing, Source
 from inspector.sources.http import Client
@@ -50,6 +50,8 @@ class UrlSource(Source):
         try:
             self.file(path).size(job)
         except NotFoundError:
+            # Object stores answer 403 for an absent file too. It is absent only if the one we know is still served.
+            self.file(self.target).peek(0, 1, job)
             return False
         return True
 
@@ -72,4 +74,5 @@ def _refusal(address: str, response: httpx2.Response) -> SourceError:
     status = response.status_code
     if status in (401, 403):
         return NotFoundError(f"The server refuses {address} (HTTP {status}). If the link is signed, get a fresh one.")
-    return NotFoundError(f"The server has no file at {address} (HTTP {status}). Check the URL.")
+    kind = MissingFileError if status in (404, 410) else NotFoundError
+    return kind(f"The server has no file at {address} (HTTP {status}). Check the URL.")
