@@ -3,6 +3,8 @@
 import io
 import json
 import struct
+import zipfile
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +16,9 @@ from onnx import helper
 from safetensors.torch import save
 
 from inspector.bytefile import ByteFile, Link
+from inspector.sources.ranges import RangedFile
+from inspector.sources.spool import SpooledFile
+from inspector.stored import StoredValues
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(__file__).parent / "data"
@@ -119,6 +124,15 @@ def torch_bytes(content, **options):
     return buffer.getvalue()
 
 
+def deflated(archive):
+    """The same zip archive with every member compressed."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(archive)) as old, zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    return buffer.getvalue()
+
+
 def write_gguf(path, tensors, architecture="llama", metadata=(), **options):
     """A tensor is an array, or its block bytes with their type."""
     writer = gguf.GGUFWriter(path, architecture, **options)
@@ -150,7 +164,12 @@ def assert_windows(tensor, expected, rtol=0.0, count=12):
     for key in keys:
         actual = tensor[key].numpy()
         np.testing.assert_allclose(as_float64(torch.from_numpy(actual.copy())), expected[key], rtol=rtol, atol=0)
-    with mock.patch.object(ByteFile, "link", Link(workers=2, chunk_bytes=max(expected.size // 3, 8) | 1)):
+    link = Link(workers=2, chunk_bytes=max(expected.size // 3, 8) | 1)
+    with ExitStack() as stack:
+        for kind in (ByteFile, SpooledFile, RangedFile):
+            stack.enter_context(mock.patch.object(kind, "link", link))
+        if isinstance(tensor.full, StoredValues):
+            assert tensor.full.pace().chunk_values <= link.chunk_bytes
         np.testing.assert_allclose(as_float64(torch.from_numpy(tensor.numpy())), expected, rtol=rtol, atol=0)
 
 

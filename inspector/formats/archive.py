@@ -1,6 +1,5 @@
 """Zip archives, as PyTorch and NumPy use them."""
 
-import io
 import struct
 import zipfile
 import zlib
@@ -9,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from inspector import limits, words
-from inspector.bytefile import ByteFile
+from inspector.bytefile import ByteFile, Link
 from inspector.errors import FormatError
+from inspector.formats.containers import Packed
+from inspector.formats.cursor import Stream
 from inspector.job import Job
-from inspector.manifest import Finding, Table
+from inspector.manifest import Container, Finding, Table
 from inspector.sources.header import HeaderReader
-from inspector.sources.spool import SpooledFile
+from inspector.sources.spool import Pull, Spools
 
 MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
@@ -52,16 +53,23 @@ class Member:
         return self.header_offset, self.header_offset + len(self.name) + _USUAL_HEADER_BYTES + self.compressed
 
     def open(self, file: ByteFile) -> ByteFile:
-        stored = _StoredMember(self, file)
-        return SpooledFile(file.name, _Inflater(stored).pull, self.size) if self.method else stored
+        """Its bytes as they lie in the archive."""
+        return _StoredMember(self, file)
+
+    def decoder(self, file: ByteFile) -> Pull:
+        return _Inflater(self.open(file)).pull
 
 
 class _StoredMember(ByteFile):
     def __init__(self, member: Member, file: ByteFile) -> None:
-        self.name, self.link = file.name, file.link
+        self.name = file.name
         self._member = member
         self._file = file
         self._start: int | None = None
+
+    @property
+    def link(self) -> Link:  # type: ignore[override]
+        return self._file.link
 
     def size(self, job: Job) -> int:
         return self._member.compressed
@@ -93,37 +101,16 @@ class _Inflater:
         return b""
 
 
-class _Stream(io.RawIOBase):
-    """What `zipfile` needs to read the central directory."""
-
-    def __init__(self, reader: HeaderReader) -> None:
-        self._reader = reader
-        self._position = 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._reader.size)[whence]
-        if position < 0:
-            raise OSError("before the start of the file")
-        self._position = position
-        return position
-
-    def read(self, size: int = -1) -> bytes:
-        size = self._reader.size - self._position if size < 0 else size
-        limits.enforce(self._reader.name, "bytes of archive directory", size, limits.HEADER_BYTES)
-        data = self._reader.read(self._position, size)
-        self._position += len(data)
-        return data
-
-
 class Archive:
     def __init__(self, reader: HeaderReader) -> None:
         self.reader = reader
         self.members: dict[str, Member] = {}
         self.truncated = False
         self._budget = limits.PICKLE_BYTES
+        self._spools = Spools()
         reader.read(max(reader.size - _TAIL_BYTES, 0), _TAIL_BYTES)
         try:
-            listed = zipfile.ZipFile(_Stream(reader)).infolist()
+            listed = zipfile.ZipFile(Stream(reader)).infolist()
         except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError, struct.error, OverflowError):
             self.truncated = True
             self.salvage(lambda name: None)
@@ -136,6 +123,9 @@ class Archive:
                 self.members[info.filename] = Member(
                     info.filename, info.header_offset, info.compress_size, size, method
                 )
+
+    def container(self, member: Member) -> Container:
+        return Packed(member, member.size, self._spools) if member.method else member
 
     def salvage(self, known_size: Callable[[str], int | None]) -> None:
         """With the directory at the end lost, walk the members from the front for as long as they are whole."""

@@ -1,13 +1,50 @@
 """Sequential reading of a header whose length is not known in advance."""
 
+import io
+from typing import Any
+
 from inspector import limits
 from inspector.sources.header import HeaderReader
 
 _LEAST_AHEAD, _MOST_AHEAD = 4 << 10, 2 << 20
+_LOOK_AHEAD = 256 << 10
 
 
 class EndOfFileError(Exception):
     """The header goes on past the end of the file."""
+
+
+class Stream(io.RawIOBase):
+    """A header as a seekable file, for the standard library."""
+
+    def __init__(self, reader: HeaderReader, position: int = 0) -> None:
+        self._reader = reader
+        self._position = position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._reader.size)[whence]
+        if position < 0:
+            raise OSError("before the start of the file")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        size = self._reader.size - self._position if size < 0 else size
+        limits.enforce(self._reader.name, "bytes of archive directory", size, limits.HEADER_BYTES)
+        data = self._reader.read(self._position, size)
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
 
 class Cursor:
@@ -44,6 +81,10 @@ class Cursor:
         inside = self.need(length)
         self.position += length
         return self.buffer[inside : inside + length]
+
+    def rest(self) -> io.BufferedReader:
+        """A fast look at what follows, which leaves the position where it is."""
+        return io.BufferedReader(Stream(self.reader, self.position), _LOOK_AHEAD)
 
     def readline(self) -> bytes:
         line = b""

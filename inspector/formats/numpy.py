@@ -71,7 +71,7 @@ def parse_npz(archive: Archive) -> Manifest:
             entry, notes = Entry(name, dtypes.unknown("?"), (), file, 0, 0, problem=str(error)), []
         short = "the archive holds less data than its shape needs. Save it again."
         problem = entry.problem or member.problem or (short if entry.offset + entry.nbytes > member.size else None)
-        entries.append(entry._replace(container=member, problem=problem))
+        entries.append(entry._replace(container=archive.container(member), problem=problem))
         findings += notes
     limits.enforce(file, "tensors", len(entries), limits.TENSORS)
     return Manifest("npz", file, archive.reader.size, tuple(entries), {}, (*findings, *checks.unreadable(entries)))

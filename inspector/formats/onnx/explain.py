@@ -34,7 +34,7 @@ def sections(model: Any) -> Iterator[Section]:
         yield Table(key, key.capitalize(), ("name", "dtype", "shape"), rows)
     nodes, producers = [], {}
     consumers: dict[str, list[str]] = defaultdict(list)
-    for path, graph in graphs(model):
+    for path, graph, _ in graphs(model):
         producers.update({text(getattr(value, "name", value)): "graph input" for value in graph.input})
         producers.update({text(tensor.name): "initializer" for tensor in getattr(graph, "initializer", ())})
         for number, node in enumerate(graph.node):

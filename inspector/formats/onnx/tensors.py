@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,12 @@ from inspector.bytefile import ByteFile
 from inspector.dtypes import DType
 from inspector.errors import FormatError
 from inspector.formats import checks
-from inspector.formats.containers import Inline, inline_entry
+from inspector.formats.containers import Inline, Packed, inline_entry
 from inspector.formats.onnx.wire import CUT, Payload, sized
 from inspector.job import Job
 from inspector.manifest import Entry
 from inspector.sources.base import sibling
-from inspector.sources.spool import SpooledFile
+from inspector.sources.spool import Pull, Spools
 
 _TYPES = (
     *("?", "F32", "U8", "I8", "U16", "I16", "I32", "I64", "STRING", "BOOL", "F16", "F64", "U32", "U64", "C64", "C128"),
@@ -25,6 +25,7 @@ _TYPES = (
     *("F6_E2M3", "F6_E3M2"),
 )
 _FIXED_WIDTH_FIELDS = (4, 9, 10)
+_LONGEST_PATH = 1000
 _CONSTANT_NUMBERS = {
     "value_float": ("f", np.float32),
     "value_floats": ("floats", np.float32),
@@ -42,16 +43,25 @@ def type_name(number: int) -> str:
     return _TYPES[number] if 0 <= number < len(_TYPES) else f"ONNX type {number}"
 
 
-def graphs(model: Any) -> Iterator[tuple[str, Any]]:
-    """The main graph, every function and every subgraph, each with its path."""
-    pending = [("", model.graph), *((text(function.name), function) for function in model.functions)]
-    for path, graph in pending:
-        yield path, graph
+class Graph(NamedTuple):
+    """`outer` is the place, among all the graphs, of the one whose names it can see."""
+
+    path: str
+    message: Any
+    outer: int | None = None
+
+
+def graphs(model: Any) -> list[Graph]:
+    """The main graph, every function and every subgraph. An outer graph comes before those inside it."""
+    found = [Graph("", model.graph), *(Graph(text(function.name), function) for function in model.functions)]
+    for place, (path, graph, _) in enumerate(found):
         for node in graph.node:
             for attribute in node.attribute:
-                for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                if inner := [attribute.g] if attribute.HasField("g") else attribute.graphs:
                     steps = (path, text(node.name or node.op_type), text(attribute.name))
-                    pending.append(("/".join(filter(None, steps)), inner))
+                    inner_path = "/".join(filter(None, steps))[-_LONGEST_PATH:]
+                    found += (Graph(inner_path, each, place) for each in inner)
+    return found
 
 
 def _typed_bytes(tensor: Any, dtype: DType) -> bytes:
@@ -76,7 +86,7 @@ class Varints:
     def span(self) -> tuple[int, int]:
         return self.payload.offset, self.payload.offset + self.payload.length
 
-    def open(self, file: ByteFile) -> ByteFile:
+    def decoder(self, file: ByteFile) -> Pull:
         def pull(position: int, wanted: int, job: Job) -> bytes:
             from google.protobuf.message import DecodeError
             from onnx import TensorProto
@@ -90,13 +100,14 @@ class Varints:
             except DecodeError:
                 raise FormatError(f"{file.name} is damaged or truncated inside a tensor. Download it again.") from None
 
-        return SpooledFile(file.name, pull)
+        return pull
 
 
 @dataclass(frozen=True)
 class TensorFinder:
     file: str
     payloads: Sequence[Payload]
+    spools: Spools
 
     def in_graph(self, graph: Any) -> Iterator[Entry]:
         for tensor in getattr(graph, "initializer", ()):
@@ -135,7 +146,7 @@ class TensorFinder:
         if (cut := extra.get(CUT, "")).isdecimal() and len(cut) < 10 and int(cut) < len(self.payloads):
             payload = self.payloads[int(cut)]
             if payload.field not in _FIXED_WIDTH_FIELDS:
-                return entry._replace(container=Varints(payload, dtype))
+                return entry._replace(container=Packed(Varints(payload, dtype), entry.nbytes, self.spools))
             return _holding(entry._replace(offset=payload.offset), payload.length)
         data = tensor.raw_data or _typed_bytes(tensor, dtype)
         return _holding(entry._replace(container=Inline(data)), len(data))

@@ -117,7 +117,7 @@ class ArchiveReader:
     def _tensors(self, folder: str) -> TensorReader:
         def locate(storage: Storage) -> Place:
             if member := self._archive.members.get(f"{self._root}{folder}/{storage.key}"):
-                return Place(member, 0, member.size, member.problem)
+                return Place(self._archive.container(member), 0, member.size, member.problem)
             if self._archive.truncated:
                 return Place(problem=f"{self._archive.cut_short()} Download it again.")
             return Place(problem="its storage is missing from the archive. Save the file again.")

@@ -3,18 +3,30 @@
 `pickle.Unpickler` with a harmless `find_class` would still let a file hash, allocate and set attributes at will.
 """
 
+import copy
+import io
+import pickle
 import pickletools
 from dataclasses import dataclass, field
 from typing import Any
 
 from inspector import limits
 from inspector.errors import FormatError
-from inspector.formats.cursor import EndOfFileError
+from inspector.formats.cursor import Cursor, EndOfFileError
 from inspector.job import Job
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _SIZED_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _IGNORED = ("PROTO", "FRAME", "READONLY_BUFFER")
+_STEPS_BETWEEN_CHECKS = 65536
+_ARGUMENT_BYTES = {opcode.code.encode("latin-1"): opcode.arg.n if opcode.arg else 0 for opcode in pickletools.opcodes}
+"""A negative number is pickletools' mark for an argument that ends with its line, or that begins with its length."""
+_LENGTH_BYTES = {
+    pickletools.TAKEN_FROM_ARGUMENT1: 1,
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+}
 
 
 @dataclass(frozen=True)
@@ -60,20 +72,42 @@ class Pickle:
     storages: tuple[Persistent, ...]
 
 
-def load(stream: Any, file: str, job: Job) -> Pickle:
-    """Read one pickle from anything with `read` and `readline`."""
+def load(stream: Cursor | io.BytesIO, file: str, job: Job) -> Pickle:
+    """Read one pickle, from the stream's position on."""
     machine = _Machine()
     try:
-        for steps, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
-            if not steps % 65536:
+        for steps, (opcode, argument, _) in enumerate(pickletools.genops(stream), 1):  # type: ignore[arg-type]
+            if not steps % _STEPS_BETWEEN_CHECKS:
                 job.check()
-                limits.enforce(file, "or more pickle instructions", steps, limits.PICKLE_STEPS)
+            if steps == _STEPS_BETWEEN_CHECKS and opcode.name != "STOP":
+                rest = stream.rest() if isinstance(stream, Cursor) else copy.copy(stream)
+                limits.enforce(file, "or more pickle instructions", steps + _count(rest), limits.PICKLE_STEPS)
             machine.step(opcode.name, argument)
         return Pickle(machine.stack.pop(), frozenset(machine.imports), tuple(machine.storages))
     except EndOfFileError:
         raise FormatError(f"{file} is truncated inside its pickle. Download it again.") from None
     except (ValueError, IndexError, KeyError, TypeError, AttributeError, OverflowError):
         raise FormatError(f"{file} holds a damaged or truncated pickle. Download it again.") from None
+
+
+def _count(stream: io.BufferedIOBase) -> int:
+    """The instructions up to the end, or enough to pass the limit. Skipping them is far faster than following them."""
+    read, width_of = stream.read, _ARGUMENT_BYTES.get
+    for steps in range(1, limits.PICKLE_STEPS):
+        code = read(1)
+        width = width_of(code)
+        if width is None or code == pickle.STOP:
+            return steps
+        if not width:
+            continue
+        if width > 0:
+            read(width)
+        elif width in _LENGTH_BYTES:
+            stream.seek(int.from_bytes(read(_LENGTH_BYTES[width]), "little"), io.SEEK_CUR)
+        else:
+            for _ in range(2 if code in (pickle.GLOBAL, pickle.INST) else 1):
+                stream.readline(limits.PICKLE_BYTES)
+    return limits.PICKLE_STEPS
 
 
 class _Machine:

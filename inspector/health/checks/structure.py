@@ -45,15 +45,25 @@ def _missing_roles(prefix: str, stack: Stack) -> Iterator[Finding]:
     layers_by_roles = defaultdict(list)
     for layer, shapes in stack.items():
         layers_by_roles[frozenset(shapes)].append(layer)
+    kinds_by_role = defaultdict(list)
+    for kind in layers_by_roles:
+        for role in kind:
+            kinds_by_role[role].append(kind)
+    alike_by_kind = {
+        kind: max(Counter(frozenset(stack[layer].items()) for layer in layers).values())
+        for kind, layers in layers_by_roles.items()
+    }
+    ends = min(stack), max(stack)
     for roles, layers in layers_by_roles.items():
-        fuller = [(len(others), kind) for kind, others in layers_by_roles.items() if roles < kind]
+        # A fuller kind has each of these roles, so it is enough to look among those with the rarest.
+        candidates = min((kinds_by_role[role] for role in roles), key=len)
+        fuller = [(len(layers_by_roles[kind]), kind) for kind in candidates if roles < kind]
         if not fuller or len(layers) > max(len(stack) // 10, 1):
             continue
         common, kind = max(fuller, key=lambda each: (each[0], -len(each[1])))
-        model = stack[layers_by_roles[kind][0]]
-        alike = Counter(frozenset(stack[other].items()) for other in layers_by_roles[kind]).most_common(1)[0][1]
+        model, alike = stack[layers_by_roles[kind][0]], alike_by_kind[kind]
         for layer in layers:
-            at_an_end = layer in (min(stack), max(stack))
+            at_an_end = layer in ends
             for role in names.natural_sorted(kind - roles):
                 # First and last layers often go without a norm or a resampler by design.
                 usual = (
@@ -77,10 +87,10 @@ def _missing_layers(prefix: str, stack: Stack, expected: int | None) -> Iterator
     if min(len({role.rpartition(".")[0] for role in roles}) for roles in stack.values()) < 3:
         return
     expected = expected if expected and expected <= 10 * len(stack) else None
-    absent = sorted(set(range(max(expected or 0, max(stack) + 1))) - stack.keys())
-    if absent and (
-        expected or (len(absent) * 3 <= len(stack) and len({frozenset(roles) for roles in stack.values()}) <= 2)
-    ):
+    numbers = range(max(expected or 0, max(stack) + 1))
+    gaps, kinds = len(numbers) - len(stack), len({frozenset(roles) for roles in stack.values()})
+    if gaps and (expected or (gaps * 3 <= len(stack) and kinds <= 2)):
+        absent = [layer for layer in numbers if layer not in stack]
         said = (
             f"the config says {expected} layers, and there are {len(stack)}"
             if expected
@@ -88,7 +98,7 @@ def _missing_layers(prefix: str, stack: Stack, expected: int | None) -> Iterator
         )
         message = f"Layer {names.spans(absent)} is missing ({prefix}{absent[0]}.*): {said}. {_ADVICE}"
         yield Finding("missing-layer", "error", None, message)
-    elif expected and len(stack) > expected + (1 if len({frozenset(roles) for roles in stack.values()}) > 1 else 0):
+    elif expected and len(stack) > expected + (1 if kinds > 1 else 0):
         message = (
             f"The config says {expected} layers, but {prefix}* has {len(stack)}. "
             "A loader ignores the rest; check that the config is this model's."
