@@ -30,8 +30,8 @@ def parse(budget: str | float | None) -> int | None:
 def left_after_headers(budget: int, spent: int) -> int:
     if spent > budget:
         raise UsageError(
-            f"A budget of {words.size(budget)} is too small for the headers. The least that works is "
-            f"{math.ceil(spent / 1000)}KB ({spent} bytes); values are read only with what lies beyond that."
+            f"A budget of {words.size(budget)} is too small for the headers, which take {spent} bytes. "
+            f"The least that works is {math.ceil((spent + 2 * _LEAST_REMOTE) / 1000)}KB, for a first sample."
         )
     return budget - spent
 

@@ -217,6 +217,8 @@ def test_too_small_a_budget_names_the_least_that_works(run):
     refused = run("scan", DATA / "conversion/llama", "--budget", "1KB")
     least = re.search(r"least that works is (\w+)", refused.err)[1]
     assert (refused.status, run("scan", DATA / "conversion/llama", "--budget", least).status) == (2, 0)
+    headers_only = run("scan", DATA / "conversion/llama", "--budget", re.search(r"take (\d+) bytes", refused.err)[1])
+    assert (headers_only.status, "Raise the budget" in headers_only.out) == (2, True)
 
 
 @pytest.mark.parametrize("format", ["safetensors", "pytorch"])

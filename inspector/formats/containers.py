@@ -1,5 +1,6 @@
 """Bytes that are not simply a range of the file."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -23,8 +24,8 @@ class Inline:
         return None
 
 
-class Encoded(Protocol):
-    """A range of a file that can only be decoded from its start. Hashable."""
+class Encoded(Hashable, Protocol):
+    """A range of a file that can only be decoded from its start."""
 
     def decoder(self, file: ByteFile) -> Pull: ...
 

@@ -1,38 +1,24 @@
 """NumPy's `.npy` and `.npz`."""
 
 import io
-import math
-from typing import Any
 
 import numpy as np
 
 from inspector import dtypes, limits
-from inspector.errors import FormatError
+from inspector.errors import FormatError, LimitError
 from inspector.formats import checks
 from inspector.formats.archive import Archive
-from inspector.manifest import Entry, Finding, Manifest, Shape
+from inspector.formats.arrays import array_entry
+from inspector.formats.cursor import Cursor
+from inspector.formats.pytorch import unpickle
+from inspector.formats.pytorch.tensors import Place, TensorReader
+from inspector.formats.pytorch.tree import Walk
+from inspector.job import Job
+from inspector.manifest import Entry, Finding, Manifest
 from inspector.sources.header import HeaderReader
 
 MAGIC = b"\x93NUMPY"
 _HEADER_BYTES = 10_000
-
-
-def array_entry(name: str, file: str, numpy: np.dtype[Any], shape: Shape, fortran: bool) -> Entry:
-    """For an array at offset 0."""
-    if not checks.is_shape(shape):
-        raise FormatError(f"{name} in {file} has a malformed shape. Save the file again.")
-    # NumPy saves a bfloat16 array as two anonymous bytes a value.
-    dtype = dtypes.DTYPES["BF16"] if numpy == np.dtype("V2") else dtypes.from_numpy(numpy)
-    problem = None
-    if not dtype:
-        dtype = dtypes.unknown("object" if numpy.hasobject else numpy.str)
-        problem = (
-            "it holds pickled objects, which are never loaded." if numpy.hasobject else "it does not hold numbers."
-        )
-        problem += " Save it with a numeric dtype."
-    strides = tuple(math.prod(shape[:axis]) for axis in range(len(shape))) if fortran else None
-    nbytes = 0 if numpy.hasobject else numpy.itemsize * math.prod(shape)
-    return Entry(name, dtype, tuple(shape), file, 0, nbytes, strides, numpy.byteorder == ">", problem=problem)
 
 
 def _read_header(name: str, file: str, head: bytes) -> tuple[Entry, list[Finding]]:
@@ -48,11 +34,23 @@ def _read_header(name: str, file: str, head: bytes) -> tuple[Entry, list[Finding
     return entry, [Finding("assumed-dtype", "note", name, message)] * (numpy == np.dtype("V2"))
 
 
+def _pickled_arrays(entry: Entry, prefix: str, stream: Cursor | io.BytesIO, job: Job) -> list[Entry]:
+    """An array of objects, such as a saved dict, is a pickle. It stays listed itself only if it holds no arrays."""
+    outside = Place(problem="its storage is not in the file. Save it with torch.save.")
+    walk = Walk(entry.file, TensorReader(entry.file, lambda _: outside))
+    walk.visit(prefix, unpickle.load(stream, entry.file, job).root)
+    return [found.entry for found in walk.found] or [entry]
+
+
 def parse_npy(reader: HeaderReader) -> Manifest:
     entry, notes = _read_header("tensor", reader.name, reader.read(0, _HEADER_BYTES + 16))
-    entries, truncation = checks.mark_truncated([entry], reader.name, reader.size)
+    found = [entry]
+    if entry.dtype.name == "object":
+        cursor = Cursor(reader, entry.offset, limits.PICKLE_BYTES)
+        found = checks.uniquely_named(_pickled_arrays(entry, "", cursor, reader.job))
+    entries, truncation = checks.mark_truncated(found, reader.name, reader.size)
     return Manifest(
-        "npy", reader.name, reader.size, tuple(entries), {}, (*truncation, *checks.unreadable([entry]), *notes)
+        "npy", reader.name, reader.size, tuple(entries), {}, (*truncation, *checks.unreadable(found), *notes)
     )
 
 
@@ -67,11 +65,17 @@ def parse_npz(archive: Archive) -> Manifest:
             if int.from_bytes(head[8:10], "little") > 240:
                 head = archive.read(path, _HEADER_BYTES + 16)
             entry, notes = _read_header(name, file, head)
-        except FormatError as error:
+            if entry.dtype.name == "object":
+                entries += _pickled_arrays(
+                    entry, name, io.BytesIO(archive.read(path)[entry.offset :]), archive.reader.job
+                )
+                continue
+        except (FormatError, LimitError) as error:
             entry, notes = Entry(name, dtypes.unknown("?"), (), file, 0, 0, problem=str(error)), []
         short = "the archive holds less data than its shape needs. Save it again."
         problem = entry.problem or member.problem or (short if entry.offset + entry.nbytes > member.size else None)
         entries.append(entry._replace(container=archive.container(member), problem=problem))
         findings += notes
     limits.enforce(file, "tensors", len(entries), limits.TENSORS)
+    entries = checks.uniquely_named(entries)
     return Manifest("npz", file, archive.reader.size, tuple(entries), {}, (*findings, *checks.unreadable(entries)))

@@ -36,6 +36,10 @@ class Scan:
         return sum(finding.severity == severity for finding in self.findings)
 
     @property
+    def saw_values(self) -> bool:
+        return any(tensor.stats and tensor.stats.count for tensor in self.tensors)
+
+    @property
     def verdict(self) -> str:
         errors, warnings = self.count("error"), self.count("warning")
         chosen = words.plural(len(self.tensors), "tensor") + (f" matching `{self.pattern}`" if self.pattern else "")
@@ -44,15 +48,18 @@ class Scan:
         if errors:
             also = f" and {words.plural(warnings, 'warning')}" if warnings else ""
             return f"Damaged: {words.plural(errors, 'error')}{also} in {extent}."
+        if self.finished and not self.saw_values:
+            return f"Unchecked: no value was read from the {chosen}. {self._why_unread()}"
         if warnings:
             return f"Suspect: {words.plural(warnings, 'warning')} in {extent}."
         if not whole:
             return f"No problem in {extent}; the rest is unchecked."
-        return (
-            f"No problem in the {chosen}."
-            if self.pattern or not self.tensors
-            else f"Healthy: no problem in any of its {chosen}."
-        )
+        return f"No problem in the {chosen}." if self.pattern else f"Healthy: no problem in any of its {chosen}."
+
+    def _why_unread(self) -> str:
+        if all(tensor.stats for tensor in self.tensors):
+            return "There is none to read."
+        return "The findings say why." if self.count("warning") else "Raise the budget."
 
     def __repr__(self) -> str:
         return "\n".join(map(words.printable, [self.verdict, *lines_of(self.findings)]))

@@ -25,8 +25,11 @@ _FIGURES = ("min", "max", "mean", "std", "sparsity", "nan", "inf")
 
 
 def tone(result: Scan) -> str:
-    clean = result.coverage == 1 and result.finished
-    return "error" if result.count("error") else "warning" if result.count("warning") else "good" if clean else "note"
+    if result.count("error"):
+        return "error"
+    if result.count("warning") or (result.finished and not result.saw_values):
+        return "warning"
+    return "good" if result.coverage == 1 and result.finished else "note"
 
 
 def figures(result: Scan, metric: str) -> dict[str, float]:

@@ -12,8 +12,8 @@ from inspector import dtypes, limits
 from inspector.dtypes import DTYPES, DType
 from inspector.errors import FormatError
 from inspector.formats import checks
+from inspector.formats.arrays import array_entry
 from inspector.formats.containers import Inline, inline_entry
-from inspector.formats.numpy import array_entry
 from inspector.formats.pytorch.unpickle import Call, Global, Persistent
 from inspector.manifest import Container, Entry, Scaled
 
@@ -103,6 +103,14 @@ def numpy_dtype(call: Call) -> np.dtype[Any]:
     return np.dtype((">" if call.state[1] == ">" else "<") + code if re.fullmatch(r"[biufc]\d{1,2}", code) else "O")
 
 
+def boxed_objects(call: Call) -> list[tuple[str, Any]]:
+    """The labelled items of a NumPy array of objects, if any of them might be or hold an array."""
+    match call.state if call.path.endswith("multiarray._reconstruct") else None:
+        case (*_, shape, _, _, list(items)) if any(isinstance(item, Call | dict | list | tuple) for item in items):
+            return [("" if shape == () else str(number), item) for number, item in enumerate(items)]
+    return []
+
+
 def _size(value: Any) -> Any:
     return value.arguments[0] if isinstance(value, Call) and value.path == "torch.Size" else value
 
@@ -129,7 +137,7 @@ class TensorReader:
         module, _, function = call.path.rpartition(".")
         arguments = call.arguments
         if module.startswith("numpy") and function in ("_reconstruct", "_frombuffer"):
-            return Found(self._array(name, call))
+            return None if boxed_objects(call) else Found(self._array(name, call))
         if call.path == "torch.nn.parameter.Parameter":
             function = "_rebuild_parameter"
         elif not module.startswith("torch") or not function.startswith("_rebuild_"):

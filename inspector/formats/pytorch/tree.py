@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from inspector import limits, words
-from inspector.formats.pytorch.tensors import Found, TensorReader, as_bytes, numpy_dtype, plain_text
+from inspector.formats.pytorch.tensors import Found, TensorReader, as_bytes, boxed_objects, numpy_dtype, plain_text
 from inspector.formats.pytorch.unpickle import Call, Global, Key, Persistent
 
 COLUMNS = ("path", "type", "value", "requires_grad")
@@ -60,7 +60,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
         if not all(isinstance(item, _SIMPLE) for item in value):
             yield from ((str(number), item) for number, item in enumerate(value))
     elif isinstance(value, Call):
-        yield from _call_children(value)
+        yield from boxed_objects(value) or _call_children(value)
 
 
 def _call_children(call: Call) -> Iterator[tuple[str, Any]]:
