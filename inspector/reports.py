@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from inspector.atomic import atomic_write, refuse_existing
 from inspector.compare.result import Diff
 from inspector.errors import OutputError
 from inspector.health.result import Scan
-from inspector.manifest import Table
+from inspector.manifest import Finding, Table
 from inspector.overview import Overview
 from inspector.render import compare, documents, health, sections, text
 
@@ -75,6 +76,25 @@ def _csv(table: Table) -> str:
     return output.getvalue()
 
 
+def _with_findings(table: Table, findings: Sequence[Finding], name_columns: int) -> Table:
+    """Each finding goes into the rows that name its tensor in their first columns, or else into a row of its own."""
+    by_tensor = defaultdict(list)
+    for finding in findings:
+        by_tensor[finding.tensor].append(finding)
+    named = {name for row in table.rows for name in row[:name_columns] if name}
+    rows = []
+    for row in table.rows:
+        found = [finding for name in dict.fromkeys(row[:name_columns]) if name for finding in by_tensor[name]]
+        rows.append((dict(zip(table.columns, row, strict=True)), found))
+    rows += [({table.columns[0]: each.tensor}, [each]) for each in findings if each.tensor not in named]
+    columns = tuple(dict.fromkeys([*table.columns, "findings", "messages"]))
+    filled = (
+        cells | {"findings": [each.check for each in found], "messages": " ".join(text.findings(found))}
+        for cells, found in rows
+    )
+    return Table(table.key, table.title, columns, [list(map(cells.get, columns)) for cells in filled])
+
+
 def of_scan(result: Scan) -> Report:
     return Report(
         {
@@ -82,7 +102,7 @@ def of_scan(result: Scan) -> Report:
             ".json": lambda: documents.dumps(
                 documents.document(result.source, result.bytes_read, health.document(result))
             ),
-            ".csv": lambda: _csv(health.table(result)),
+            ".csv": lambda: _csv(_with_findings(health.table(result), result.findings, name_columns=1)),
         }
     )
 
@@ -93,6 +113,6 @@ def of_diff(result: Diff) -> Report:
         {
             ".html": lambda: _page("Comparison", f"{result.a} and {result.b}", "compare", result),
             ".json": lambda: documents.dumps(documents.document(sources, result.bytes_read, compare.document(result))),
-            ".csv": lambda: _csv(compare.table(result)),
+            ".csv": lambda: _csv(_with_findings(compare.table(result), result.findings, name_columns=2)),
         }
     )

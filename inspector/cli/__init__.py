@@ -1,7 +1,6 @@
 """The command line, `weight-inspector`."""
 
 import gc
-import io
 import os
 import sys
 from collections.abc import Sequence
@@ -12,10 +11,11 @@ from typing import Annotated
 import typer
 
 from inspector import __version__
-from inspector.cli.console import warn
+from inspector.cli import process
+from inspector.cli.console import FAILED, warn
 from inspector.errors import InspectorError
 
-FAILED, INTERRUPTED = 2, 130
+INTERRUPTED = 130
 _MODULES = MappingProxyType(
     {"tensors": ("ls", "show", "export"), "overview": ("info", "report"), "scan": ("scan",), "diff": ("diff",)}
 )
@@ -99,15 +99,16 @@ def run(arguments: Sequence[str] | None = None) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    arguments = sys.argv[1:] if arguments is None else arguments
+    serving = "serve" in arguments[:1]
+    process.guard_streams(prints_result=not serving)
+    if not serving:
+        process.unwind_on_signals()
     # At the default threshold the collector walks 100,000 descriptors over and over while they are being made.
     # A listing makes nothing else, so it needs no collector at all.
     gc.set_threshold(0 if sys.argv[1:2] == ["ls"] else 200_000)
     status = run(arguments)
     gc.freeze()
-    if status == INTERRUPTED:
-        # A normal exit would wait for threads that are blocked on a silent server.
-        sys.stderr.flush()
-        os._exit(status)
+    if status > process.SIGNALLED:
+        process.end_at_once(status)
     sys.exit(status)

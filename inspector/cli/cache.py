@@ -43,4 +43,4 @@ def clear(
 
 def _confirmed(question: str) -> bool:
     print(words.printable(question), "[y/N] ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
+    return bool(sys.stdin) and sys.stdin.readline().strip().lower() in ("y", "yes")

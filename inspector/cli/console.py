@@ -14,6 +14,8 @@ from inspector.job import Job
 from inspector.render import documents, facts, text
 from inspector.sources.access import Access
 
+FAILED = 2
+
 Source = Annotated[str, typer.Argument(help="A Hub repo or URL, a file URL, a local path, or `demo`.")]
 Pattern = Annotated[str | None, typer.Argument(help="A name, part of a name, or a glob such as '*.mlp.*'.")]
 Json = Annotated[bool, typer.Option("--json", help="Print strict JSON.")]

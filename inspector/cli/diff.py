@@ -24,6 +24,7 @@ from inspector.compare import Comparison
 from inspector.compare.lineage import suggested_base
 from inspector.compare.naming import parse_renames
 from inspector.errors import UsageError
+from inspector.export.origin import refuse_own_file
 from inspector.render import compare as rendering
 
 
@@ -55,12 +56,18 @@ def diff(
             raise UsageError(
                 "Name two checkpoints." + (f" This one's base is {base}: try `diff {base} {a}`." if base else "")
             )
-        comparison = Comparison(first, open_checkpoint(b, job, raw), pattern, limit, renames)
+        second = open_checkpoint(b, job, raw)
+        if output:
+            refuse_own_file(output, first, second)
+        comparison = Comparison(first, second, pattern, limit, renames)
         result = comparison.run(singular_values, announce=lambda line: warn([line]), scheduler=scheduler)
-    if as_json:
-        say_json({"a": result.a, "b": result.b}, job, rendering.document(result))
-    else:
-        say(rendering.lines(result))
-    if output:
-        warn([f"Wrote {reports.of_diff(result).write(output, force=force)}"])
+    # The file comes first, because a pager may never take the rest. If it fails, the result is still printed.
+    try:
+        if output:
+            warn([f"Wrote {reports.of_diff(result).write(output, force=force)}"])
+    finally:
+        if as_json:
+            say_json({"a": result.a, "b": result.b}, job, rendering.document(result))
+        else:
+            say(rendering.lines(result))
     raise typer.Exit(1 if result.differs else 0)

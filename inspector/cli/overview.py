@@ -9,6 +9,7 @@ from inspector import expected, overview, publish, reports
 from inspector.cli.console import Force, Json, Raw, Source, open_checkpoint, running, say, say_json
 from inspector.errors import UsageError
 from inspector.export import file_name
+from inspector.export.origin import refuse_own_file
 from inspector.render import documents, sections, text
 from inspector.sources.access import Access
 
@@ -58,6 +59,8 @@ def report(
         publish.check(push, access.fallback_token())
     with running() as job:
         checkpoint = open_checkpoint(source, job, raw)
+        if output:
+            refuse_own_file(output, checkpoint)
         result = overview.overview(checkpoint)
         details = overview.details(checkpoint, result.tensors) if stats else None
         made = reports.of_overview(result, details, title, job.bytes_read)

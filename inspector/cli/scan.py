@@ -5,6 +5,7 @@ import typer
 from inspector import budget as budgets
 from inspector import health, words
 from inspector.cli.console import (
+    FAILED,
     Budget,
     Force,
     Json,
@@ -19,6 +20,7 @@ from inspector.cli.console import (
     say_json,
     warn,
 )
+from inspector.export.origin import refuse_own_file
 from inspector.render import health as rendering
 
 
@@ -32,20 +34,24 @@ def scan(
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Read every tensor once and say what is wrong. Exits with 1 if there is an error."""
+    """Read every tensor once and say what is wrong. Exits with 1 if there is an error, and 2 if no value was read."""
     limit = budgets.parse(budget)
     if output:
         from inspector import reports
 
         reports.check_destination(output := output.expanduser(), reports.RESULT_SUFFIXES, force)
     with running() as job:
-        result = health.scan(
-            open_checkpoint(source, job, raw), pattern, limit, announce=lambda line: warn([line]), scheduler=scheduler
-        )
-    if as_json:
-        say_json(result.source, job, rendering.document(result))
-    else:
-        say([*repr(result).split("\n"), f"Read {words.size(result.bytes_read)} from {result.source}"])
-    if output:
-        warn([f"Wrote {reports.of_scan(result).write(output, force=force)}"])
-    raise typer.Exit(1 if result.count("error") else 0)
+        checkpoint = open_checkpoint(source, job, raw)
+        if output:
+            refuse_own_file(output, checkpoint)
+        result = health.scan(checkpoint, pattern, limit, announce=lambda line: warn([line]), scheduler=scheduler)
+    # The file comes first, because a pager may never take the rest. If it fails, the result is still printed.
+    try:
+        if output:
+            warn([f"Wrote {reports.of_scan(result).write(output, force=force)}"])
+    finally:
+        if as_json:
+            say_json(result.source, job, rendering.document(result))
+        else:
+            say([*repr(result).split("\n"), f"Read {words.size(result.bytes_read)} from {result.source}"])
+    raise typer.Exit(1 if result.count("error") else 0 if result.saw_values else FAILED)

@@ -8,6 +8,7 @@ import typer
 from inspector import detail, words
 from inspector import export as exporting
 from inspector.cli.console import Force, Json, Pattern, Raw, Source, open_checkpoint, running, say, say_json, warn
+from inspector.export.origin import refuse_own_file
 from inspector.names import is_glob
 from inspector.render import documents, text
 
@@ -76,6 +77,7 @@ def export(
     with running() as job:
         checkpoint = open_checkpoint(source, job, raw)
         chosen = [each[part] for each in checkpoint.select(tensor)]
+        refuse_own_file(output.expanduser(), checkpoint)
         if whole_shard:
             for each in chosen:
                 checkpoint.keep_offline(each)

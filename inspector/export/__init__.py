@@ -14,9 +14,13 @@ from inspector import dtypes, words
 from inspector.atomic import atomic_write, refuse_existing
 from inspector.errors import OutputError
 from inspector.export import pt
+from inspector.export.origin import refuse_origin
 from inspector.export.stream import row_major_bytes
 from inspector.tensor import Tensor
 from inspector.torch_types import torch_form
+
+_UNFIT_FOR_SAFETENSORS = re.compile(r"\A__metadata__\Z|[\ud800-\udfff]")
+"""The format keeps one name for itself, and its names must be valid UTF-8."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ def _write_safetensors(file: BinaryIO, tensors: Sequence[Tensor], keyed: bool) -
     forms = {tensor: torch_form(tensor.full.dtype, tensor.shape).stored for tensor in tensors}
     if any(stored.name == "C128" for stored in forms.values()):
         raise OutputError("safetensors has no 128-bit complex type. Export to .pt or .npy.")
+    if unfit := [tensor.name for tensor in tensors if _UNFIT_FOR_SAFETENSORS.search(tensor.name)]:
+        raise OutputError(f"safetensors cannot hold a tensor named {unfit[0]}. Export to .pt or .npy.")
     # Widest first, as the library writes them, so that every tensor is aligned.
     ordered = sorted(tensors, key=lambda tensor: -forms[tensor].bits)
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -71,6 +77,7 @@ def save(tensors: Tensor | Sequence[Tensor], path: str | os.PathLike[str], *, fo
     chosen = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     if not chosen or len({tensor.name for tensor in chosen}) < len(chosen):
         raise OutputError("An export needs at least one tensor, and each under its own name.")
+    refuse_origin(path, chosen)
     total, suffix = sum(tensor.nbytes for tensor in chosen), path.suffix.lower()
     label = chosen[0].name if len(chosen) == 1 else words.plural(len(chosen), "tensor")
     with (
