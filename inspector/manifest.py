@@ -83,7 +83,7 @@ class Scaled:
 
 @dataclass(frozen=True)
 class Manifest:
-    """One parsed file."""
+    """One parsed file. `members` are all the parts of an archive, whether they hold tensors or not."""
 
     format: str
     file: str
@@ -92,6 +92,7 @@ class Manifest:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
     scaled: tuple[Scaled, ...] = ()
+    members: tuple[Container, ...] = ()
 
 
 @dataclass(frozen=True)

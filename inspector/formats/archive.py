@@ -22,6 +22,7 @@ _LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
 _DESCRIPTOR = b"PK\x07\x08"
 _USUAL_HEADER_BYTES = 128
 _TAIL_BYTES = 16 << 10
+_LAST_MEMBERS_BYTES = 512
 _COMPRESSED_READ = 1 << 20
 _METHODS = {0: "stored", 8: "deflate", 12: "bzip2", 14: "lzma", 93: "zstd"}
 
@@ -33,6 +34,7 @@ class Member:
     compressed: int
     size: int
     method: int
+    crc: int | None = None
 
     @property
     def problem(self) -> str | None:
@@ -58,6 +60,12 @@ class Member:
 
     def decoder(self, file: ByteFile) -> Pull:
         return _Inflater(self.open(file)).pull
+
+
+def summed_member(container: Container | None) -> Member | None:
+    """The member that a container stands for, if it can be read and has a checksum."""
+    part = container.part if isinstance(container, Packed) else container
+    return part if isinstance(part, Member) and part.crc is not None and not part.problem else None
 
 
 class _StoredMember(ByteFile):
@@ -101,6 +109,14 @@ class _Inflater:
         return b""
 
 
+class _DirectoryStream(Stream):
+    def read(self, size: int = -1) -> bytes:
+        # torch's last small members lie just before the directory, and a scan checks them.
+        before = min(self._position, _LAST_MEMBERS_BYTES)
+        self._position -= before
+        return super().read(size + before if size >= 0 else size)[before:]
+
+
 class Archive:
     def __init__(self, reader: HeaderReader) -> None:
         self.reader = reader
@@ -110,7 +126,7 @@ class Archive:
         self._spools = Spools()
         reader.read(max(reader.size - _TAIL_BYTES, 0), _TAIL_BYTES)
         try:
-            listed = zipfile.ZipFile(Stream(reader)).infolist()
+            listed = zipfile.ZipFile(_DirectoryStream(reader)).infolist()
         except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError, struct.error, OverflowError):
             self.truncated = True
             self.salvage(lambda name: None)
@@ -120,8 +136,10 @@ class Archive:
             if not info.filename.endswith("/") and 0 <= info.header_offset < reader.size:
                 method = -1 if info.flag_bits & 1 else info.compress_type
                 size = info.file_size if method else min(info.file_size, info.compress_size)
+                # torch writes zero when it is told not to compute checksums.
+                crc = info.CRC if info.CRC or info.filename.endswith(".npy") else None
                 self.members[info.filename] = Member(
-                    info.filename, info.header_offset, info.compress_size, size, method
+                    info.filename, info.header_offset, info.compress_size, size, method, crc
                 )
 
     def container(self, member: Member) -> Container:

@@ -1,5 +1,7 @@
 """A zip file may be PyTorch's or NumPy's; only its members tell."""
 
+from dataclasses import replace
+
 from inspector import words
 from inspector.errors import FormatError
 from inspector.formats import numpy, pytorch
@@ -11,6 +13,11 @@ from inspector.sources.header import HeaderReader
 
 def parse(reader: HeaderReader) -> Manifest:
     archive = Archive(reader)
+    manifest = _parse(archive, reader)
+    return replace(manifest, members=tuple(map(archive.container, archive.members.values())))
+
+
+def _parse(archive: Archive, reader: HeaderReader) -> Manifest:
     if (root := ArchiveReader.root_of(archive)) is not None:
         return pytorch.parse_archive(archive, root)
     if any(name.endswith(".npy") for name in archive.members):

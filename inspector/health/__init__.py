@@ -9,7 +9,7 @@ from inspector import anatomy, budget, cluster, names, prefetch, words
 from inspector.checkpoint import Checkpoint, TensorList, link_for
 from inspector.errors import BudgetError, InspectorError, TensorNotFoundError
 from inspector.findings import worst_first
-from inspector.health import vocabulary
+from inspector.health import archives, vocabulary
 from inspector.health.checks import CHECKS
 from inspector.health.evidence import Evidence
 from inspector.health.profile import Profile, profiles, worth_compiling
@@ -76,6 +76,7 @@ class Scanner:
                     if live and (started := time.monotonic()) > due:
                         yield self.result(finished=False)
                         due = time.monotonic() + max(1, 8 * (time.monotonic() - started))
+            self._failures += self._failed_checksums()
             self._checkpoint.catalog.source.confirm_unchanged()
             yield self.result(finished=True)
 
@@ -105,6 +106,12 @@ class Scanner:
                 ledger.put([tensor], tensor.recipe, outcome.to_bytes())
         elif not isinstance(outcome, BudgetError):
             self._failures.append(Finding("unreadable-tensor", "error", name, f"{name} could not be read: {outcome}"))
+
+    def _failed_checksums(self) -> list[Finding]:
+        whole = [name for name, profile in self._profiles.items() if profile.coverage == 1]
+        examined = {part for name in whole for part in self._infos[name].parts or (name,)}
+        everything = len(whole) == len(self._infos) or (not self._pattern and self._available is None)
+        return archives.failed_checksums(self._checkpoint, self._profiles, examined, everything)
 
     def result(self, finished: bool) -> Scan:
         checkpoint, finished_profiles = self._checkpoint, dict(self._profiles)

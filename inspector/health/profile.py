@@ -14,12 +14,15 @@ import numpy as np
 from inspector import anatomy, budget, windows
 from inspector.dtypes import Array
 from inspector.errors import InspectorError
+from inspector.formats.archive import summed_member
+from inspector.health import crc
 from inspector.job import Job
 from inspector.manifest import Shape
 from inspector.quant.usage import Usage, UsageCounter
 from inspector.stats.peaks import row_peaks
 from inspector.stats.result import Stats
 from inspector.stats.summary import Summary
+from inspector.stored import StoredValues
 from inspector.sweep import Planned, Reading, sweep
 from inspector.tensor import Tensor
 from inspector.windows import Window
@@ -38,6 +41,7 @@ class Profile:
     """Rows run along the first axis, or the first two where experts are stacked.
 
     A faint row is zero or nearly so. With `coverage` under 1, everything is of the sampled windows only.
+    `stretches` are what was read of the tensor's member of an archive.
     """
 
     stats: Stats
@@ -48,6 +52,7 @@ class Profile:
     fingerprint: int = 0
     usage: Usage | None = None
     saturation_limit: float = 1.0
+    stretches: tuple[crc.Stretch, ...] = ()
 
     def to_bytes(self) -> bytes:
         """A histogram's arrays go as hex, because printing 65 floats takes longer than all the rest."""
@@ -67,6 +72,7 @@ class Profile:
             zero_rows=tuple(map(tuple, fields["zero_rows"])),
             faint_rows=tuple(map(tuple, fields["faint_rows"])),
             usage=fields["usage"] and Usage.from_dict(fields["usage"]),
+            stretches=tuple(map(crc.Stretch._make, fields.get("stretches", ()))),
         )
 
 
@@ -105,6 +111,10 @@ class Profiler(Reading[Piece, Profile]):
         self._tensor, self.tensors, self.count, self.nbytes = tensor, (tensor,), tensor.count, tensor.nbytes
         self._counter = UsageCounter(tensor.weight) if tensor.weight else None
         self._values, self._compiled = tensor.observed(self._counter), compiled
+        self._stretches: list[crc.Stretch] = []
+        if share >= 1 and isinstance(self._values, StoredValues) and summed_member(self._values.entry.container):
+            summing = crc.Summing(self._values.file, self._values.entry.offset)
+            self._values, self._stretches = replace(self._values, file=summing), summing.stretches
         self.planned = budget.sample(tensor.name, tensor.shape, self._values.pace(), share, self.nbytes, among)
         self._sampled = sum(map(windows.count_of, self.planned))
         self._row_axes = 2 if anatomy.has_stacked_experts(tensor.info) else min(1, max(tensor.ndim - 1, 0))
@@ -146,6 +156,7 @@ class Profiler(Reading[Piece, Profile]):
             _runs(rows == 0),
             faint,
             zlib.crc32(rows.data, piece.checksum),
+            stretches=crc.joined(self._stretches),
         )
         if not self._counter or not tensor.weight:
             return profile
