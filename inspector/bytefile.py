@@ -22,7 +22,10 @@ class Link:
 
 
 def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A Space sees all the cores of its host, and is told its own share.
+    share = os.environ.get("CPU_CORES", "").partition(".")[0]
+    return min(cores, max(int(share), 1)) if share.isdecimal() else cores
 
 
 LOCAL_LINK = Link(workers=min(_usable_cores(), 8), chunk_bytes=4 << 20)

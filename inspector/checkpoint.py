@@ -126,11 +126,12 @@ class Checkpoint(Mapping[str, Tensor]):
         return (*self.catalog.findings, *(() if self.raw else self.binder.findings(self.job)))
 
     def _load_matches(self, pattern: str | None) -> None:
-        if not pattern:
+        matches = names.matching(self.names, pattern) if pattern else []
+        if not matches:
             self.catalog.load(self.catalog.sets, self.job)
             return
         wanted: list[str] = []
-        for name in names.matching(self.names, pattern):
+        for name in matches:
             group = None if self.raw else self.binder.group(name)
             wanted += group.roles.values() if group else [name]
         self.catalog.load_for(wanted, self.job)
@@ -172,6 +173,10 @@ class Checkpoint(Mapping[str, Tensor]):
             name, caveat = group.roles["codes"] if bound.finding else name, bound.finding
         if not (entry := catalog.entry(name, self.job)):
             if not isinstance(name, str) or not (stored := self._stored_as(name)):
+                if isinstance(name, str) and not catalog.all_read:
+                    # A shard may hold what the index leaves out.
+                    catalog.load(catalog.sets, self.job)
+                    return self[name]
                 raise self._not_found(name)
             tensor = self[stored]
             return replace(

@@ -7,14 +7,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from inspector import words
-from inspector.errors import AmbiguousSourceError, NoWeightsError
+from inspector.errors import AmbiguousSourceError, NotFoundError, NoWeightsError
 from inspector.job import Job
 from inspector.names import natural_sorted
 from inspector.sources.base import Listing, Source
 
 _WEIGHTS = re.compile(r"\.(safetensors|sft|gguf|bin|pt|pth|ckpt|pt2|jit|onnx|npy|npz)$", re.IGNORECASE)
 _INDEX = re.compile(r"(?P<stem>.+)\.(?P<kind>safetensors|bin)(?:\.(?P<old>[^.]+))?\.index(?:\.(?P<new>[^.]+))?\.json")
-_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{3,6})-of-(?P<total>\d{3,6})(?P<tail>\..+)")
+_SHARD = re.compile(
+    # Short numbers count only in the formats that are sharded so: `fold-1-of-5.pt` is a model of its own.
+    r"(?P<stem>.+)-(?=\d{3,}-of-\d{3,}\.|.*\.(?:safetensors|gguf|bin)$)"
+    r"(?P<number>\d{1,6})-of-(?P<total>\d{1,6})(?P<tail>\..+)"
+)
+_GGUF_COMPANION = re.compile("mmproj|imatrix", re.IGNORECASE)
 _TRAINING_STATE = re.compile(
     r"(training_args|optimizer|scheduler|rng_state|scaler|random_states|pytorch-.*\.bin|llamacpp-.*\.bin)[\w.-]*"
 )
@@ -64,7 +69,13 @@ def choose(source: Source, job: Job) -> Choice:
         return _choose_file(source, target)
     listing = source.listing(target, deep=True)
     found = weight_sets(listing)
+    if source.quant:
+        found = _tagged(found, source.quant, source)
+        if len(found) == 1:
+            source.target = found[0].path
     if not found:
+        if source.outage:
+            raise source.outage
         beside = f" It has {words.some(natural_sorted(listing), 5)}." if listing else ""
         raise NoWeightsError(
             f"{source.address(target)} holds no weights in a format that can be read.{beside} "
@@ -82,13 +93,31 @@ def choose(source: Source, job: Job) -> Choice:
     return Choice(chosen, others)
 
 
+def _tagged(found: list[WeightSet], quant: str, source: Source) -> list[WeightSet]:
+    """The GGUFs that llama.cpp and Ollama mean by `owner/name:Q4_K_M`."""
+    models = _without_companions([each for each in found if each.path.lower().endswith(".gguf")])
+    tag = re.compile(rf"(?:^|[-._/])(?P<dynamic>UD-)?{re.escape(quant)}(?:[-./]|$)", re.IGNORECASE)
+    matches = [(each, match) for each in models if (match := tag.search(each.path))]
+    if not matches:
+        others = f"It has {words.some([each.plain_name for each in models], 30)}." if models else "It has no GGUF."
+        raise source.outage or NotFoundError(f"{source.title} has no {quant}. {others} Change or leave out the tag.")
+    return [each for each, match in matches if not match["dynamic"]] or [each for each, _ in matches]
+
+
+def _without_companions(found: list[WeightSet]) -> list[WeightSet]:
+    """A vision projector or an importance matrix is the model only where there is nothing else."""
+    return [each for each in found if not _GGUF_COMPANION.search(each.plain_name)] or found
+
+
 def _choose_file(source: Source, path: str) -> Choice:
     name = posixpath.basename(path)
     if _INDEX.fullmatch(name) or name.endswith(".index.json"):
         return Choice((WeightSet(path, name, (), index=path),))
     # The parts of a split GGUF mean nothing alone: only the first has the model's metadata.
     if name.lower().endswith(".gguf") and _SHARD.fullmatch(name):
-        return Choice((WeightSet(path, name, all_shards(path)),))
+        # Whether `10-of-12` follows `9` or `09` shows only in the names beside it.
+        beside = [each.files for each in weight_sets(source.listing(posixpath.dirname(path))) if path in each.files]
+        return Choice((WeightSet(path, name, beside[0] if beside else all_shards(path)),))
     return Choice((WeightSet(path, name, (path,)),))
 
 
@@ -115,7 +144,7 @@ def weight_sets(listing: Iterable[str]) -> list[WeightSet]:
         elif not _WEIGHTS.search(path):
             continue
         elif shard := _SHARD.fullmatch(path):
-            shards[shard["stem"] + shard["tail"], shard["total"]].append(path)
+            shards[shard["stem"].removesuffix(shard["tail"]) + shard["tail"], shard["total"]].append(path)
         else:
             singles.append(WeightSet(path, posixpath.basename(path), (path,)))
     sharded = []
@@ -145,7 +174,7 @@ def _pipeline(found: list[WeightSet], listing: Listing, folder: str) -> tuple[We
 
 
 def _natural(found: list[WeightSet], folder: str) -> tuple[WeightSet, ...]:
-    models = [each for each in found if not _TRAINING_STATE.fullmatch(each.plain_name)] or found
+    models = _without_companions([each for each in found if not _TRAINING_STATE.fullmatch(each.plain_name)] or found)
     if here := [each for each in models if each.folder == folder]:
         return _best(here)
     return _best(models) if len({each.folder for each in models}) == 1 else ()
@@ -167,12 +196,11 @@ def _best(candidates: list[WeightSet], variants: bool = False) -> tuple[WeightSe
     names = [each.plain_name for each in candidates]
     if all(name.endswith((".pt", ".pth")) for name in names) or all(name.endswith(".npy") for name in names):
         return tuple(replace(each, prefix=posixpath.splitext(each.plain_name)[0] + ".") for each in candidates)
-    # The same weights in two formats, or a GGUF beside its vision projector, leave no real doubt.
+    # The same weights in two formats leave no real doubt.
     stems = {posixpath.splitext(name)[0] for name in names}
     if len(stems) == 1 and (safe := [each for each in candidates if each.plain_name.endswith(".safetensors")]):
         return (safe[0],)
-    main = [each for each in candidates if "mmproj" not in each.plain_name and "imatrix" not in each.plain_name]
-    return (main[0],) if len(main) == 1 else ()
+    return ()
 
 
 def _alternatives(source: Source, listing: Listing, sets: Iterable[WeightSet]) -> tuple[Alternative, ...]:

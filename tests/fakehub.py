@@ -17,6 +17,11 @@ API = re.compile(
     r"/api/(?:models|datasets)/(?P<repo>[^/]+(?:/[^/]+)?)(?:/(?P<verb>revision|preupload|commit)/(?P<rev>[^/]+))?"
 )
 RESOLVE = re.compile(r"/(?:datasets/)?(?P<repo>[^/]+(?:/[^/]+)?)/resolve/(?P<rev>[^/]+)/(?P<path>.+)")
+TREE = re.compile(
+    r"/api/(?:models/(?P<repo>[^/]+/[^/]+)/tree/(?P<rev>[^/]+)|buckets/(?P<bucket>[^/]+/[^/]+)/tree)(?:/(?P<folder>.+))?"
+)
+BUCKET_FILE = re.compile(r"/buckets/(?P<bucket>[^/]+/[^/]+)/resolve/(?P<path>.+)")
+PAGE = 1000
 PIECE = 256 << 10
 
 
@@ -78,6 +83,9 @@ class FakeHub:
         self.latency = 0.0
         self.connection_rate = self.link_rate = None
         self.ignore_range = self.mirror = False
+        self.masked_hashes = False
+        self.moved_to = None
+        """Another Hub's endpoint, to which every request is redirected with 308."""
         self.epoch = 0
 
     def close(self):
@@ -143,6 +151,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.fail(outage)
         if kind == "cdn":
             return self.cdn(url)
+        if self.hub.moved_to:
+            return self.reply(308, {"Location": self.hub.moved_to + self.path})
         if token and token not in self.hub.users:
             return self.reply(401, {"X-Error-Message": "Invalid credentials in Authorization header"})
         if kind == "api" and self.hub.api_faults:
@@ -151,7 +161,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.json({"name": self.hub.users[token], "type": "user"}) if token else self.reply(401)
         if url.path == "/api/repos/create":
             return self.create()
-        match = (API if kind == "api" else RESOLVE).fullmatch(url.path)
+        routes = (TREE, API) if kind == "api" else (BUCKET_FILE, RESOLVE)
+        match = next(filter(None, (route.fullmatch(url.path) for route in routes)), None)
         return self.repo(match, self.hub.users.get(token)) if match else self.reply(404)
 
     do_HEAD = do_POST = do_GET
@@ -176,7 +187,9 @@ class Handler(BaseHTTPRequestHandler):
         return self.json({"url": f"{self.hub.endpoint}/datasets/{name}"})
 
     def repo(self, match, user):
-        name, revision = match["repo"], unquote(match["rev"] or "main")
+        """A bucket is served as the `main` of the repo of that name."""
+        fields = match.groupdict()
+        name, revision = fields.get("bucket") or fields["repo"], unquote(fields.get("rev") or "main")
         repo = self.hub.repos.get(name)
         if not repo or (repo.private and user not in repo.readers):
             return self.reply(404 if user else 401, {"X-Error-Code": "RepoNotFound"})
@@ -185,6 +198,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if self.command == "POST":
             return self.upload(name, match["verb"], user)
+        if match.re is TREE:
+            return self.tree(commit, repo.commits[commit], unquote(match["folder"] or ""))
         if self.record.kind == "api":
             return self.describe(name, repo, commit)
         if repo.gated and user not in repo.readers:
@@ -206,9 +221,24 @@ class Handler(BaseHTTPRequestHandler):
         for sibling, (path, content) in zip(siblings, files.items(), strict=True):
             if not self.hub.mirror:
                 sibling["size"] = size = size_of(content)
-                sibling["lfs"] = {"size": size, "sha256": self.hub.digests[commit, path], "pointerSize": 130}
+                sibling["lfs"] = {"size": size, "sha256": self.digest(commit, path), "pointerSize": 130}
         flags = {"gated": repo.gated and "manual", "private": repo.private}
-        self.json({"id": name, "sha": commit, "siblings": siblings, "cardData": repo.card, **flags})
+        self.json({"id": name, "sha": commit, "siblings": siblings[:PAGE], "cardData": repo.card, **flags})
+
+    def digest(self, commit, path):
+        return "*" * 64 if self.hub.masked_hashes else self.hub.digests[commit, path]
+
+    def tree(self, commit, files, folder):
+        url = urlsplit(self.path)
+        start = int(parse_qs(url.query).get("cursor", [0])[0])
+        items = [
+            {"type": "file", "path": path, "size": size_of(content), "lfs": {"oid": self.digest(commit, path)}}
+            for path, content in files.items()
+            if path.startswith(folder)
+        ]
+        following = f'<{self.hub.endpoint}{url.path}?recursive=true&cursor={start + PAGE}>; rel="next"'
+        headers = {"Link": following} if start + PAGE < len(items) else {}
+        self.reply(200, headers, json.dumps(items[start : start + PAGE]).encode())
 
     def upload(self, name, verb, user):
         if user != name.split("/")[0]:

@@ -24,6 +24,17 @@ ENDPOINT = "https://mirror.example"
         ("https://huggingface.co/a/b/blob/main/x%20y.gguf", HubAddress("a/b", "model", "main", "x y.gguf")),
         ("www.huggingface.co/spaces/a/b/resolve/v2/m.pt?download=true", HubAddress("a/b", "space", "v2", "m.pt")),
         (f"{ENDPOINT}/a/b/resolve/main/m.pt", HubAddress("a/b", "model", "main", "m.pt")),
+        ("a/b:Q4_K_M", HubAddress("a/b", quant="Q4_K_M")),
+        ("a/b@v2:UD-Q4_K_XL", HubAddress("a/b", revision="v2", quant="UD-Q4_K_XL")),
+        ("hf.co/a/b:q8_0", HubAddress("a/b", quant="q8_0")),
+        ("a/b/run:1/m.pt", HubAddress("a/b", path="run:1/m.pt")),
+        ("https://huggingface.co/a/b?show_file_info=q%2Fm.gguf", HubAddress("a/b", path="q/m.gguf")),
+        ("hf.co/a/b/tree/v2/q?show_file_info=q/m.gguf", HubAddress("a/b", "model", "v2", "q/m.gguf")),
+        ("a/b?show_file_info=m.gguf", HubAddress("a/b", path="m.gguf")),
+        ("hf://buckets/a/b/run@3/m.pt", HubAddress("a/b", "bucket", None, "run@3/m.pt")),
+        ("https://huggingface.co/buckets/a/b", HubAddress("a/b", "bucket")),
+        ("https://huggingface.co/buckets/a/b/tree/run/x", HubAddress("a/b", "bucket", None, "run/x")),
+        (f"{ENDPOINT}/buckets/a/b/resolve/run%2Fm.pt", HubAddress("a/b", "bucket", None, "run/m.pt")),
         ("https://huggingface.co.example/a/b", UrlAddress("https://huggingface.co.example/a/b")),
     ],
 )
@@ -41,7 +52,18 @@ def test_a_local_path_wins_except_in_public(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "text", ["/etc/hostname", "file:///etc", "~", "http://127.0.0.1:1/x", "a/b/../../c", "../x", "a/b@.."]
+    "text",
+    [
+        "/etc/hostname",
+        "file:///etc",
+        "~",
+        "http://127.0.0.1:1/x",
+        "a/b/../../c",
+        "../x",
+        "a/b@..",
+        "a/b?show_file_info=../c",
+        "hf://buckets/a/b/../c",
+    ],
 )
 def test_a_public_server_refuses_paths_and_foreign_urls(text):
     with pytest.raises(SourceError, match="public server"):

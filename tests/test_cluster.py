@@ -80,6 +80,20 @@ def test_progress_moves_within_a_task_and_what_was_finished_outlasts_a_stop(clie
     assert (resumed.coverage, resumed.bytes_read < total - 190_000) == (1, True)
 
 
+def test_an_outage_ends_the_job_and_the_workers_retries_are_shown(client, publish, hub):
+    model, log = inspector.open(publish(LARGE)), []
+    model.listing()
+    hub.outage = {"cdn": 403}
+    with pytest.raises(errors.NotFoundError, match="HTTP 403"):
+        inspector.scan(model, client=client)
+    hub.outage = {}
+    wait_until(lambda: not any(client.processing().values()) and transfer_ended(hub))
+    hub.faults = [503] * 3
+    result = inspector.scan(model, client=client, job=inspector.Job(on_warning=log.append))
+    assert (result.findings, result.coverage) == ((), 1)
+    assert "HTTP 503; retrying" in log[0]
+
+
 def test_all_tasks_of_a_diff_use_the_same_arithmetic(client, tmp_path, monkeypatch):
     monkeypatch.setattr("inspector.compare.streaming._WORTH_COMPILING", 1_000_000)
     a, b = (write(tmp_path / str(side), {f"t{n}": randn(500, 600, seed=n + side) for n in range(6)}) for side in (0, 9))

@@ -1,12 +1,15 @@
 """Our failure is not the model's: it ends the job with its cause, gives no verdict, and is not remembered."""
 
+import shutil
 import threading
 
+import numpy as np
 import pytest
+from huggingface_hub import constants, hf_hub_download
 
 import inspector
 from inspector import errors
-from tests.helpers import DATA, model_files, randn, write_all
+from tests.helpers import DATA, assert_same, model_files, randn, write_all
 from tests.test_remote import plain_url
 
 SOUND = {f"layers.{number}.weight": randn(40, 40, seed=number) for number in range(10)}
@@ -134,3 +137,96 @@ def test_at_a_plain_url_only_a_shard_that_was_never_there_is_missing(hub, publis
     hub.outage = {"cdn": 404}
     with pytest.raises(errors.ChangedError):
         inspector.scan(model)
+
+
+@pytest.mark.parametrize(("kind", "headers_read"), [("resolve", False), ("cdn", False), ("cdn", True)])
+def test_a_hang_shows_as_retries_and_ends(hub, publish, monkeypatch, kind, headers_read):
+    log, files = [], model_files({f"t{n}": randn(600, 1000) for n in range(8)}, shards=2)
+    model = inspector.open(publish(files))
+    if headers_read:
+        model.listing()
+    hub.outage = {kind: "hang"}
+    with monkeypatch.context() as patch:
+        patch.setattr(model.catalog.source._client, "_range_timeout", 0.2)
+        patch.setattr(model.catalog.source._client, "_other_timeout", 0.2)
+        with pytest.raises(errors.NetworkError, match="timed out"):
+            inspector.scan(model, job=inspector.Job(log.append))
+    assert any("timed out; retrying" in line for line in log)
+    hub.outage = {}
+    assert inspector.scan(model).coverage == 1
+
+
+def test_threads_that_wait_for_a_new_link_share_its_failure(hub, publish, monkeypatch):
+    model = inspector.open(publish(model_files({"w": randn(8000, 1000)})))
+    monkeypatch.setattr(model.catalog.source._client, "_other_timeout", 0.5)
+    hub.epoch, hub.outage = 1, {"resolve": "hang"}
+    with pytest.raises(errors.NetworkError, match="timed out"):
+        inspector.scan(model)
+    assert len(hub.seen("resolve")) <= 1 + 2 * 3
+
+
+def test_the_hubs_timeout_settings_are_honoured(hub, publish, monkeypatch):
+    monkeypatch.setattr("inspector.sources.http._SILENT_SECONDS", 0.02)
+    name, hub.latency = publish(model_files(SOUND)), 0.3
+    variables = ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT")
+    for variable in variables:
+        monkeypatch.delenv(variable, raising=False)
+    for variable in variables:
+        with pytest.raises(errors.NetworkError, match=f"timed out.*{variable}"):
+            inspector.open(name)
+        monkeypatch.setenv(variable, "30")
+    assert len(inspector.open(name)) == 10
+
+
+def test_a_full_temporary_disk_is_no_damage(tmp_path):
+    resource = pytest.importorskip("resource")
+    np.savez_compressed(tmp_path / "m.npz", w=np.tile(randn(1000).numpy(), (8000, 1)))
+    model, limits = inspector.open(tmp_path / "m.npz"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8 << 20, limits[1]))
+    try:
+        with pytest.raises(errors.OutputError, match="temporary"):
+            inspector.scan(model)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert inspector.scan(model).coverage == 1
+
+
+def test_a_trace_on_the_hub_gets_no_verdict_in_an_outage(hub, publish, run):
+    traces = [publish({"pytorch-toy.bin": randn(50).numpy().tobytes()}) for _ in range(2)]
+    hub.outage = {"cdn": 503}
+    outcome = run("trace", "compare", *traces)
+    assert (outcome.status, outcome.out, "HTTP 503" in outcome.err) == (2, "", True)
+
+
+def cached(hub, name, *paths):
+    for path in paths:
+        hf_hub_download(name, path, endpoint=hub.endpoint)
+    hub.requests.clear()
+    return name
+
+
+def test_a_partly_cached_repo_is_not_judged_by_its_cached_part(hub, publish):
+    name = cached(hub, publish(FILES), *FILES.keys() - {SECOND})
+    config_only = cached(hub, publish(FILES), "config.json")
+    hub.outage = dict.fromkeys(("api", "resolve"), 503)
+    with pytest.raises(errors.NetworkError, match="HTTP 503"):
+        inspector.open(config_only)
+    model = inspector.open(name)
+    assert_same(model["layers.0.weight"].torch(), SOUND["layers.0.weight"])
+    with pytest.raises(errors.NetworkError, match="HTTP 503"):
+        inspector.scan(model)
+    hub.outage = {}
+    assert_sound(inspector.scan(model))
+
+
+@pytest.mark.parametrize("cached_by", ["another tool", "us"])
+def test_a_repo_cleared_from_the_hubs_cache_is_read_from_the_hub_again(hub, publish, cached_by):
+    model = inspector.open(cached(hub, publish(FILES), *(FILES if cached_by == "another tool" else ())))
+    tensor = model["layers.0.weight"]
+    model.keep_offline(tensor)
+    hub.requests.clear()
+    assert_same(tensor.torch(), SOUND["layers.0.weight"])
+    assert not hub.requests
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    assert_same(tensor.torch(), SOUND["layers.0.weight"])
+    assert_sound(inspector.scan(model))

@@ -48,5 +48,12 @@ class Access:
             return None
         from huggingface_hub.utils import get_token
 
-        token = get_token()
+        try:
+            token = get_token()
+        except NotADirectoryError:  # HF_HOME is a file, so no login is saved there.
+            return None
+        except (OSError, UnicodeError):
+            raise TokenError(
+                f"The saved login at {constants.HF_TOKEN_PATH} cannot be read. Remove it, or set HF_TOKEN."
+            ) from None
         return checked_token(token) if token else None

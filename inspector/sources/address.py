@@ -2,17 +2,19 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from inspector.errors import NotFoundError, SourceError
 
 DEMOS = ("demo", "demo-damaged")
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co", "www.hf.co")
+_KINDS = ("models", "datasets", "spaces", "buckets")
 _QUOTES = "\"'`“”‘’<>"  # noqa: RUF001 - curly quotes come along when an address is pasted from prose
 _NAME = re.compile(r"\w(?:[\w.-]{0,94}\w)?", re.ASCII)
 _SPECIAL_REF = re.compile(r"refs/(?:pr/\d+|convert/[\w.-]+)")
+_TAGGED = re.compile(r"(?P<repo>[^/:]+/[^/:]+):(?P<quant>[\w.-]+)")
 _FILE_PAGES = ("tree", "blob", "resolve", "raw", "blame", "commit", "commits")
 _LOOKS_LIKE_FILE = re.compile(r"\.(safetensors|gguf|bin|pt2?|pth|ckpt|onnx|np[yz]|jit|json)$", re.IGNORECASE)
 _FORMS = "Give a Hub repo (owner/name), a Hub or file URL, a local path, or `demo`."
@@ -24,6 +26,7 @@ class HubAddress:
     kind: str = "model"
     revision: str | None = None
     path: str = ""
+    quant: str | None = None
 
 
 @dataclass(frozen=True)
@@ -81,28 +84,37 @@ def parse(text: str, *, endpoint: str, public: bool) -> Address:
 
 
 def _parse_remote(text: str, endpoint: str) -> HubAddress | UrlAddress | None:
-    if text.startswith("hf://"):
-        return _parse_repo(text.removeprefix("hf://"))
     if text.lower().split("/")[0] in _HUB_HOSTS:
         text = "https://" + text
     if not re.match(r"https?://", text, re.IGNORECASE):
         # A bare `model.pt` is a mistyped path, but repos named like `owner/model.gguf` exist.
-        return None if "/" not in text and _LOOKS_LIKE_FILE.search(text) else _parse_repo(text)
+        if "/" not in text and _LOOKS_LIKE_FILE.search(text):
+            return None
+        text, _, shown = text.removeprefix("hf://").partition("?show_file_info=")
+        return _at_shown_file(_parse_repo(text), f"show_file_info={shown}")
     try:
         url = urlsplit(text)
         _ = url.port
     except ValueError:
         raise SourceError(f"That URL is malformed. {_FORMS}") from None
     if url.hostname in _HUB_HOSTS:
-        return _parse_page(url.path)
-    if text.startswith(endpoint + "/") and (page := _parse_page(urlsplit(text.removeprefix(endpoint)).path, False)):
+        if not (page := _at_shown_file(_parse_page(url.path), url.query)):
+            raise SourceError(f"That Hub URL does not name a repo. {_FORMS}")
         return page
+    if text.startswith(endpoint + "/"):
+        return _at_shown_file(_parse_page(urlsplit(text.removeprefix(endpoint)).path), url.query) or UrlAddress(text)
     return UrlAddress(text)
+
+
+def _at_shown_file(address: HubAddress | None, query: str) -> HubAddress | None:
+    """The Hub's own tensor viewer names its file in the query."""
+    shown = parse_qs(query).get("show_file_info")
+    return _checked(replace(address, path=shown[0])) if address and shown else address
 
 
 def _split_kind(path: str) -> tuple[str, str]:
     prefix, _, rest = path.partition("/")
-    return (prefix[:-1], rest) if prefix in ("datasets", "spaces", "models") and "/" in rest else ("model", path)
+    return (prefix[:-1], rest) if prefix in _KINDS and "/" in rest else ("model", path)
 
 
 def _split_revision(text: str) -> tuple[str, str]:
@@ -113,26 +125,33 @@ def _split_revision(text: str) -> tuple[str, str]:
 
 def _parse_repo(text: str) -> HubAddress | None:
     kind, text = _split_kind(text.rstrip("/"))
+    if kind == "bucket":
+        owner, name, *path_parts = text.split("/")
+        return _checked(HubAddress(f"{owner}/{name}", kind, None, "/".join(path_parts)))
+    if (tagged := _TAGGED.fullmatch(text)) and (address := _parse_repo(tagged["repo"])):
+        return replace(address, kind=kind, quant=tagged["quant"])
     repo, marked, rest = text.partition("@")
     if marked and repo.count("/") <= 1:
         revision, path = _split_revision(rest)
         return _checked(HubAddress(repo, kind, revision or None, path))
     parts = text.split("/")
     if len(parts) > 3 and parts[2] in ("tree", "blob", "resolve"):
-        return _parse_page(text if kind == "model" else f"{kind}s/{text}", False)
+        return _parse_page(text if kind == "model" else f"{kind}s/{text}")
     return _checked(HubAddress("/".join(parts[:2]), kind, None, "/".join(parts[2:])))
 
 
-def _parse_page(path: str, required: bool = True) -> HubAddress | None:
+def _parse_page(path: str) -> HubAddress | None:
+    if _TAGGED.fullmatch(path.strip("/")):
+        return _parse_repo(path.strip("/"))
     kind, path = _split_kind(path.strip("/"))
     parts = path.split("/")
+    if kind == "bucket":
+        inner = "/".join(parts[3:]) if len(parts) > 2 and parts[2] in _FILE_PAGES else ""
+        return _checked(HubAddress("/".join(parts[:2]), kind, None, unquote(inner)))
     length = 1 if len(parts) > 2 and parts[1] in _FILE_PAGES and parts[2] not in _FILE_PAGES else 2
     page, rest = parts[length : length + 1], "/".join(parts[length + 1 :])
     revision, inner = _split_revision(rest) if page and page[0] in _FILE_PAGES else ("", "")
-    address = _checked(HubAddress("/".join(parts[:length]), kind, revision or None, unquote(inner)))
-    if required and not address:
-        raise SourceError(f"That Hub URL does not name a repo. {_FORMS}")
-    return address
+    return _checked(HubAddress("/".join(parts[:length]), kind, revision or None, unquote(inner)))
 
 
 def _checked(address: HubAddress) -> HubAddress | None:

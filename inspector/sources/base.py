@@ -1,21 +1,26 @@
 """What every source offers: a pinned set of named files."""
 
 import posixpath
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 from inspector.bytefile import ByteFile
+from inspector.errors import SourceError
 from inspector.job import Job
 
 Listing = Mapping[str, int | None]
 """File paths, with `/` between folders, and their sizes where known."""
 
+_ELSEWHERE = re.compile(r"/|[A-Za-z]:|\w+://")
+"""An absolute path, a Windows drive or a URL."""
+
 
 def sibling(file: str, relative: str) -> str | None:
     """The path that `file` means by `relative`, or None if it would leave the folder of `file`."""
     inner = posixpath.normpath(relative.replace("\\", "/"))
-    if inner.startswith("/") or inner.split("/")[0] in (".", "..") or ":" in inner or "\0" in inner:
+    if _ELSEWHERE.match(relative) or _ELSEWHERE.match(inner) or inner.split("/")[0] in (".", "..") or "\0" in inner:
         return None
     return posixpath.join(posixpath.dirname(file), inner)
 
@@ -30,6 +35,10 @@ class Source(ABC):
     remote: bool = False
     complete: bool = True
     """False where the listing may leave out files that exist."""
+    outage: SourceError | None = None
+    """Why the listing holds only what is cached."""
+    quant: str | None = None
+    """The GGUF that the user asked for by its tag, such as Q4_K_M."""
 
     def __init__(self) -> None:
         self._files: dict[str, ByteFile] = {}

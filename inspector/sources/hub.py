@@ -1,41 +1,34 @@
-"""A Hub repo, pinned to one commit."""
+"""A Hub repo, pinned to one commit, or a bucket."""
 
 import json
-import re
 import threading
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import TypeVar
 from urllib.parse import quote
 
 from huggingface_hub import constants
 
-from inspector import limits, words
+from inspector import words
 from inspector.bytefile import ByteFile
-from inspector.errors import NetworkError, NotFoundError, OfflineError, SourceError, TokenError
+from inspector.errors import ChangedError, NetworkError, NotFoundError, OfflineError, SourceError, TokenError
 from inspector.job import Job
 from inspector.sources import hub_cache
 from inspector.sources.access import Access
 from inspector.sources.address import HubAddress
-from inspector.sources.base import ListedSource, Listing, Source, sibling
+from inspector.sources.base import ListedSource, Source
 from inspector.sources.http import Client
 from inspector.sources.hub_errors import bad_token, refusal
+from inspector.sources.hub_listing import HubListing, Lister
 from inspector.sources.local import LocalFile
 from inspector.sources.ranges import RangedFile
 from inspector.sources.remote import RemoteFile
+from inspector.sources.url import UrlFile
 
-_COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+Result = TypeVar("Result")
+
 _STREAMED_HEADER_BYTES = 32 << 20
-
-
-@dataclass(frozen=True)
-class _Repo:
-    commit: str
-    sizes: Listing
-    open_to_all: bool
-    digests: Mapping[str, str | None]
 
 
 def open_hub(address: HubAddress, access: Access, job: Job) -> Source:
@@ -47,12 +40,22 @@ def open_hub(address: HubAddress, access: Access, job: Job) -> Source:
     except NetworkError as error:
         if access.public:
             raise
-        if cached := hub_cache.open_snapshot(address):
-            job.log("The Hub is out of reach; using the files in its local cache")
-            return cached
-        raise OfflineError(
+        outage = OfflineError(
             f"{address.repo} is not cached and the Hub is out of reach, so you may be offline. {error}"
-        ) from None
+        )
+    if not (snapshot := hub_cache.open_snapshot(address)):
+        raise outage
+    source: Source = snapshot
+    if constants.is_offline_mode():
+        job.log("Offline mode is on; using the files in the Hub's cache")
+    else:
+        # What is not cached is asked of the Hub again, so that an outage is neither a finding nor remembered.
+        job.warn("The Hub is out of reach; using its local cache. With HF_HUB_OFFLINE=1 nothing else is tried")
+        cached = HubListing(snapshot.commit or "", dict(snapshot.listing("", deep=True)), complete=False)
+        client = Client(access.own_token() or access.fallback_token(), access.endpoint)
+        source = HubSource(address, access, client, cached)
+    source.outage = outage
+    return source
 
 
 def _connect(address: HubAddress, access: Access, job: Job) -> "HubSource":
@@ -61,7 +64,7 @@ def _connect(address: HubAddress, access: Access, job: Job) -> "HubSource":
     if token and not own and access.public and not access.share_token:
         # The operator's token may raise the rate limit, but no answer that it alone can get may reach a visitor.
         try:
-            source = HubSource(address, access, token, job)
+            source = _listed(address, access, token, job)
             if source.open_to_all:
                 return source
         except NetworkError:
@@ -69,37 +72,29 @@ def _connect(address: HubAddress, access: Access, job: Job) -> "HubSource":
         except SourceError:
             pass
         token = None
-    return HubSource(address, access, token, job)
+    return _listed(address, access, token, job)
 
 
-def _fetch_json(client: Client, url: str, address: HubAddress, signed_in: bool, job: Job) -> Any:
-    body = client.fetch(url, limits.JSON_BYTES, partial(refusal, address, signed_in, None), job)
-    try:
-        return json.loads(body or b"")
-    except ValueError:
-        return None
+def _listed(address: HubAddress, access: Access, token: str | None, job: Job) -> "HubSource":
+    client = Client(token, access.endpoint)
+    listing = Lister(client, address, job).listing()
+    source = (_BucketSource if address.kind == "bucket" else HubSource)(address, access, client, listing)
+    found = f"Pinned {address.repo} to commit {listing.commit[:7]}" if listing.commit else f"Listed {address.repo}"
+    job.log(f"{found}: {words.plural(len(listing.sizes), 'file')}")
+    if address.path and not source.has(address.path, job) and not source.listing(address.path, deep=True):
+        from inspector.names import nearest
 
-
-def _describe(client: Client, endpoint: str, address: HubAddress, signed_in: bool, job: Job) -> _Repo:
-    revision = f"/revision/{quote(address.revision, safe='')}" if address.revision else ""
-    url = f"{endpoint}/api/{address.kind}s/{address.repo}{revision}?blobs=true"
-    info = _fetch_json(client, url, address, signed_in, job)
-    try:
-        sizes = {file["rfilename"]: file.get("size") for file in info.get("siblings") or ()}
-        if _COMMIT.fullmatch(info["sha"]):
-            safe = {path: size for path, size in sizes.items() if sibling("", path) == path}
-            digests = {file["rfilename"]: (file.get("lfs") or {}).get("sha256") for file in info.get("siblings") or ()}
-            return _Repo(info["sha"], safe, info.get("private") is False and info.get("gated") is False, digests)
-    except (AttributeError, KeyError, TypeError):
-        pass
-    raise NetworkError(f"{endpoint} did not answer as the Hub does. Check HF_ENDPOINT and any proxy.")
+        close = nearest(address.path, listing.sizes.keys())
+        hint = f"Did you mean {' or '.join(close)}?" if close else "Check the path."
+        raise NotFoundError(f"{address.repo} has no file or folder {address.path}. {hint}")
+    return source
 
 
 def whoami(token: str, endpoint: str, job: Job) -> str:
     """The name of the account that `token` belongs to."""
     if constants.is_offline_mode():
         raise OfflineError("Offline mode is on (HF_HUB_OFFLINE), so the token cannot be checked.")
-    body = Client(token, endpoint).fetch(f"{endpoint}/api/whoami-v2", 1 << 20, lambda _: bad_token(), job)
+    body, _ = Client(token, endpoint).fetch(f"{endpoint}/api/whoami-v2", 1 << 20, lambda _: bad_token(), job)
     try:
         return str(json.loads(body or b"")["name"])
     except (ValueError, KeyError, TypeError):
@@ -109,21 +104,13 @@ def whoami(token: str, endpoint: str, job: Job) -> str:
 class HubSource(ListedSource):
     remote = True
 
-    def __init__(self, address: HubAddress, access: Access, token: str | None, job: Job) -> None:
-        self._client = Client(token, access.endpoint)
-        repo = _describe(self._client, access.endpoint, address, token is not None, job)
-        super().__init__(repo.sizes)
-        self.title, self.target, self.commit = address.repo, address.path, repo.commit
-        self.open_to_all = repo.open_to_all
-        self._digests = repo.digests
-        self._pin = _Pin(address, repo.commit, access, token)
-        job.log(f"Pinned {address.repo} to commit {repo.commit[:7]}: {words.plural(len(repo.sizes), 'file')}")
-        if address.path and not self.has(address.path, job) and not self.listing(address.path, deep=True):
-            from inspector.names import nearest
-
-            close = nearest(address.path, repo.sizes.keys())
-            hint = f"Did you mean {' or '.join(close)}?" if close else "Check the path."
-            raise NotFoundError(f"{address.repo} has no file or folder {address.path}. {hint}")
+    def __init__(self, address: HubAddress, access: Access, client: Client, listing: HubListing) -> None:
+        super().__init__(listing.sizes)
+        self.title, self.target, self.quant = address.repo, address.path, address.quant
+        self.commit, self.complete, self.open_to_all = listing.commit or None, listing.complete, listing.open_to_all
+        self._client = client
+        self._digests = listing.digests
+        self._pin = _Pin(address, listing.commit, access, client.credentials[0])
 
     def address(self, path: str) -> str:
         return hub_cache.pinned_address(replace(self._pin.address, path=path), self._pin.commit)
@@ -136,12 +123,22 @@ class HubSource(ListedSource):
         self._client.close()
 
     def _open(self, path: str) -> ByteFile:
-        pin = self._pin
-        if not pin.access.public and (cached := hub_cache.find(pin.address, pin.commit, path)):
-            return _CachedHubFile(path, cached, pin)
-        refuse = partial(refusal, pin.address, pin.token is not None, path)
-        ranged = RangedFile(path, pin.url(path), self._client, refuse, self._sizes.get(path), resolve_first=True)
-        return _HubFile(ranged, pin)
+        return _HubFile(self._ranged(path, self._pin.url(path), self._sizes.get(path)), self._pin)
+
+    def _ranged(self, path: str, url: str, size: int | None) -> RangedFile:
+        refuse = partial(refusal, self._pin.address, self._pin.token is not None, path)
+        return RangedFile(path, url, self._client, refuse, size, resolve_first=True)
+
+
+class _BucketSource(HubSource):
+    """A bucket has no commits and its files can be overwritten, so each is pinned as a plain URL is."""
+
+    def address(self, path: str) -> str:
+        return f"hf://buckets/{self.title}/{path}".rstrip("/")
+
+    def _open(self, path: str) -> ByteFile:
+        url = f"{self._pin.access.endpoint}/buckets/{self.title}/resolve/{quote(path, safe='')}"
+        return UrlFile(self._ranged(path, url, size=None), url)
 
 
 class _Pin:
@@ -159,23 +156,22 @@ class _Pin:
         return f"{self.access.endpoint}/{kind}{self.address.repo}/resolve/{self.commit}/{quote(path)}"
 
 
-class _CachedHubFile(LocalFile):
-    def __init__(self, name: str, path: Path, pin: _Pin) -> None:
-        super().__init__(name, path)
-        self._pin = pin
-
-    def keep_offline(self, job: Job) -> None:
-        hub_cache.remember_revision(self._pin.address, self._pin.commit)
+class _CachedCopy(LocalFile):
+    """A class of its own tells a cluster that only this machine has the file."""
 
 
 class _HubFile(RemoteFile):
+    """Read from the Hub's cache for as long as it is there, and otherwise from the Hub."""
+
     def __init__(self, ranged: RangedFile, pin: _Pin) -> None:
         super().__init__(ranged)
         self._pin = pin
         self._download_lock = threading.Lock()
+        if not pin.access.public and (cached := hub_cache.find(pin.address, pin.commit, self.name)):
+            self._current = _CachedCopy(self.name, cached)
 
     def identity(self, job: Job) -> str | None:
-        return self._pin.url(self.name)
+        return None if isinstance(self._current, _CachedCopy) else self._pin.url(self.name)
 
     def prove_access(self, job: Job) -> None:
         # A gated repo lists its files to everyone; only resolving one of them proves access.
@@ -188,8 +184,17 @@ class _HubFile(RemoteFile):
             return self.read(offset, length, job)
         return self._attempt(lambda file: file.read(offset, length, job), job)
 
+    def _attempt(self, read: Callable[[ByteFile], Result], job: Job) -> Result:
+        if isinstance(copy := self._current, _CachedCopy):
+            try:
+                return read(copy)
+            except ChangedError:
+                job.log(f"{self.name} is no longer in the Hub's cache; reading it from the Hub")
+                self._current = self._ranged
+        return super()._attempt(read, job)
+
     def _for_data(self, file: ByteFile, job: Job) -> ByteFile:
-        if file is self._ranged or self._pin.access.public or job.is_limited:
+        if isinstance(file, RangedFile | _CachedCopy) or self._pin.access.public or job.is_limited:
             return file
         self.keep_offline(job)
         return self._current
@@ -199,8 +204,9 @@ class _HubFile(RemoteFile):
         if pin.access.public:
             raise SourceError("A public server keeps no shards. Use --whole-shard on your own machine.")
         with self._download_lock:
-            if not isinstance(self._current, LocalFile):
+            if not (path := hub_cache.find(pin.address, pin.commit, self.name)):
                 size = self._ranged.known_size
                 with job.phase(f"Downloading {self.name} ({words.size(size)}) into the Hub's cache", size):
                     path = hub_cache.download(pin.address, pin.commit, self.name, pin.access.endpoint, pin.token, job)
-                self._current = LocalFile(self.name, path)
+            hub_cache.remember_revision(pin.address, pin.commit)
+            self._current = _CachedCopy(self.name, path)

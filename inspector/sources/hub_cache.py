@@ -54,6 +54,7 @@ class Snapshot(ListedSource):
     def __init__(self, address: HubAddress, folder: Path) -> None:
         super().__init__(list_folder(folder, "", deep=True))
         self.title, self.target, self.commit = address.repo, address.path, folder.name
+        self.quant = address.quant
         self._address = address
         self._folder = folder
 
@@ -105,9 +106,8 @@ def download(address: HubAddress, commit: str, path: str, endpoint: str, token: 
     if "path" not in outcome:
         raise SourceError(
             f"The download of {path} failed ({outcome.get('error', 'it ended early')}). "
-            "Check the network and the free disk space, then try again."
+            "Check the network, and that HF_HOME is a folder with free space, then try again."
         )
-    remember_revision(address, commit)
     return Path(outcome["path"])
 
 

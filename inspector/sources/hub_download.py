@@ -20,6 +20,13 @@ class _Relay(tqdm):  # type: ignore[misc]
     def update(self, n: float | None = 1) -> None:
         _tell(bytes=max(int(n or 0), 0))
 
+    # Without these two, Xet makes a second bar of this class for the same bytes on the wire.
+    def update_transfer(self, n: float | None = 1) -> None:
+        pass
+
+    def set_transfer_postfix_str(self, *arguments: Any, **options: Any) -> None:
+        pass
+
 
 def main() -> None:
     # Leaving by an exception lets the library remove its partial file.

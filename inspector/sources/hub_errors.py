@@ -1,9 +1,9 @@
 """The Hub's refusals, in words that give the way out."""
 
-import httpx2
-
+from inspector import words
 from inspector.errors import GatedError, NotFoundError, RateLimitError, RevisionError, SourceError, TokenError
 from inspector.sources.address import HubAddress
+from inspector.sources.http import Reply
 
 _SIGN_IN = "sign in (in the app, with `hf auth login`, or with HF_TOKEN)"
 
@@ -15,9 +15,9 @@ def bad_token() -> TokenError:
     )
 
 
-def refusal(address: HubAddress, signed_in: bool, path: str | None, response: httpx2.Response) -> SourceError:
-    repo, status = address.repo, response.status_code
-    code, reason = response.headers.get("X-Error-Code"), response.headers.get("X-Error-Message", "")
+def refusal(address: HubAddress, signed_in: bool, path: str | None, reply: Reply) -> SourceError:
+    repo, status = address.repo, reply.status
+    code, reason = reply.headers.get("X-Error-Code"), reply.headers.get("X-Error-Message", "")
     if code == "GatedRepo":
         page = f"https://huggingface.co/{'' if address.kind == 'model' else address.kind + 's/'}{repo}"
         then = "with the account that you are signed in to" if signed_in else f"then {_SIGN_IN}"
@@ -33,9 +33,9 @@ def refusal(address: HubAddress, signed_in: bool, path: str | None, response: ht
         return SourceError(f"The Hub has disabled {repo}. Look for another copy of the model.")
     if status == 401 and signed_in and ("Invalid credentials" in reason or code is None):
         return bad_token()
-    if path and code != "RepoNotFound":
-        return NotFoundError(
-            f"The Hub does not serve {path} of {repo} (HTTP {status}). Check the name and your access."
-        )
+    if code != "RepoNotFound" and (path or status == 403):
+        what = f"{path} of {repo}" if path else repo
+        said = f" It says: {words.printable(reason[:300]).rstrip('. ')}." if reason else ""
+        return NotFoundError(f"The Hub does not serve {what} (HTTP {status}).{said} Check your access, and try again.")
     way_out = "that your token may read it" if signed_in else f"if it is private, {_SIGN_IN}"
     return NotFoundError(f"{repo} was not found on the Hub, or is private. Check the spelling, and {way_out}.")

@@ -2,10 +2,9 @@
 
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
-
-import httpx2
 
 from inspector.bytefile import REMOTE_LINK, ByteFile
 from inspector.errors import ChangedError, MissingFileError, NetworkError, SourceError
@@ -16,6 +15,7 @@ from inspector.sources.spool import SpooledFile
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)")
 _NETWORK_READ = 64 << 10
 _EXPIRED = (400, 401, 403, 410)
+_MOVED_FOR_GOOD = (301, 308)
 
 
 class RangeIgnoredError(Exception):
@@ -37,14 +37,22 @@ class RangedFile(ByteFile):
         self, name: str, url: str, client: http.Client, refuse: http.Refuse, size: int | None, resolve_first: bool
     ) -> None:
         self.name = name
-        self.etag: str | None = None
         self.known_size = size
         self._url = url
         self._client = client
-        self._refuse = refuse
+        self._explain = refuse
         self._size_confirmed = False
         self._location = None if resolve_first else _Location(url, signed=False)
+        self._resolve_from = url
+        self._resolve_failure: http.RetryError | None = None
+        # The Hub's files are pinned or have an ETag, and a mirror may date them by the hour of the request.
+        self._validators = ("ETag",) if resolve_first else ("ETag", "Last-Modified")
+        self._versions: dict[tuple[str, str], str] = {}
         self._lock = threading.Lock()
+
+    @property
+    def etag(self) -> str | None:
+        return self._versions.get(("ETag", "identity"))
 
     def size(self, job: Job) -> int:
         if self.known_size is None:
@@ -57,10 +65,10 @@ class RangedFile(ByteFile):
         if self.known_size is not None and self.known_size > limit:
             return None
         job.reserve(self.known_size or (self.size(job) if job.is_limited else 0))
-        return self._client.fetch(self._url, limit, self._refuse, job)
+        return self._client.fetch(self._url, limit, self._refuse, job)[0]
 
     def resolve(self, job: Job) -> None:
-        http.retrying(self._located, self._url, job)
+        http.retrying(self._located, job)
 
     def read_into(self, offset: int, buffer: memoryview, job: Job) -> int:
         job.reserve(len(buffer))
@@ -70,97 +78,99 @@ class RangedFile(ByteFile):
             nonlocal filled, renewals
             while (start := offset + filled) < (stop := self._clipped(offset + len(buffer))):
                 location = self._located()
-                response = self._client.get(location.url, (start, stop))
-                if self._must_resolve(response, location) and renewals < 3:
+                reply = self._client.get(location.url, (start, stop))
+                if (reply.is_redirect or (location.signed and reply.status in _EXPIRED)) and renewals < 3:
                     renewals += 1
-                    self._renew(response, location, job)
+                    self._renew(reply, location, job)
                     continue
-                try:
-                    for data in self._body(response, start, stop):
+                with closing(reply):
+                    for data in self._body(reply, start, stop):
                         buffer[filled : filled + len(data)] = data
                         filled += len(data)
                         job.count(len(data))
                         renewals = 0
-                except httpx2.TransportError as error:
-                    failure = http.connection_failure(error, location.url)
-                    raise http.RetryError(failure, progressed=offset + filled > start) from None
-                finally:
-                    response.close()
                 if offset + filled == start and start < self._clipped(stop):
                     raise http.RetryError(self._wrong_bytes())
 
-        try:
-            http.retrying(attempt, self._url, job)
-        except MissingFileError:
-            if self._size_confirmed:
-                raise self._changed() from None
-            raise
+        http.retrying(attempt, job, lambda: filled)
         return filled
 
     def streamed(self) -> ByteFile:
         """The same file for a server that ignores Range: read from the start, only as far as needed."""
-        return SpooledFile(self.name, _Download(self._url, self._client, self._refuse).pull, self.known_size)
+        return SpooledFile(self.name, _Download(self._whole_body).pull, self.known_size)
+
+    def _whole_body(self) -> Iterator[bytes]:
+        with closing(self._client.follow(self._url, self._refuse)) as reply:
+            self._confirm_version(reply)
+            yield from reply.pieces()
 
     def _clipped(self, stop: int) -> int:
         return min(stop, self.known_size) if self._size_confirmed and self.known_size is not None else stop
 
     def _located(self) -> _Location:
+        earlier = self._resolve_failure
         with self._lock:
-            self._location = self._location or self._resolve()
+            if self._location:
+                return self._location
+            # Threads that waited for a failed attempt share its failure, or each would sit out a hang in turn.
+            if self._resolve_failure and self._resolve_failure is not earlier:
+                raise self._resolve_failure
+            try:
+                self._location = self._resolve()
+            except http.RetryError as failure:
+                self._resolve_failure = failure
+                raise
             return self._location
 
     def _resolve(self) -> _Location:
         # Sent without Range, because a signature made for one range is refused for every other.
-        url = self._url
-        for _ in range(10):
-            response = self._client.get(url)
-            if not response.has_redirect_location:
-                http.check_status(response, self._refuse)
-                http.discard(response)
+        url, self._resolve_from = self._resolve_from, self._url
+        for _ in range(http.MOST_REDIRECTS):
+            reply = self._client.get(url)
+            if not reply.is_redirect:
+                reply.check_status(self._refuse)
+                reply.discard()
                 return _Location(url, signed=url != self._url)
-            url = http.redirect_target(response)
-            if "X-Linked-Etag" in response.headers or http.origin(url) != http.origin(self._url):
-                if (size := response.headers.get("X-Linked-Size", "")).isdecimal() and self.known_size is None:
+            url = reply.redirect_target()
+            at_home = http.origin(url) in {http.origin(reply.url), *self._client.hub_origins}
+            if "X-Linked-Etag" in reply.headers or not (at_home or reply.status in _MOVED_FOR_GOOD):
+                if (size := reply.headers.get("X-Linked-Size", "")).isdecimal() and self.known_size is None:
                     self.known_size = int(size)
                 return _Location(url, signed=True)
         raise http.too_many_redirects(url)
 
-    def _must_resolve(self, response: httpx2.Response, location: _Location) -> bool:
-        return response.has_redirect_location or (location.signed and response.status_code in _EXPIRED)
-
-    def _renew(self, response: httpx2.Response, stale: _Location, job: Job) -> None:
-        onward = response.has_redirect_location and stale.signed
-        target = http.redirect_target(response) if onward else None
-        if not onward:
-            http.discard(response)
+    def _renew(self, reply: http.Reply, stale: _Location, job: Job) -> None:
+        reply.discard()
         with self._lock:
             # Threads that meet the same expired link share one new one.
             if self._location is stale:
-                if stale.signed and not onward:
+                self._location = None
+                if reply.is_redirect:
+                    self._resolve_from = stale.url
+                else:
                     job.log(f"The link to {self.name} has expired; asking for a new one")
-                self._location = _Location(target, signed=True) if target else None
 
-    def _body(self, response: httpx2.Response, start: int, stop: int) -> Iterator[bytes]:
+    def _body(self, reply: http.Reply, start: int, stop: int) -> Iterator[bytes]:
         """The reply's bytes, once it is certain that they begin at `start` of the same file as before."""
-        claimed = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "").strip())
-        if response.status_code == 416:
+        claimed = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", "").strip())
+        if reply.status == 416:
             self._confirm_size(int(claimed[3]) if claimed and claimed[3] != "*" else start)
             return
-        http.check_status(response, self._refuse)
-        plain = response.headers.get("Content-Encoding", "identity") == "identity"
-        self._confirm_etag(response.headers.get("ETag") if plain else None)
-        if response.status_code != 206 or not plain:
-            if plain and (length := response.headers.get("Content-Length", "")).isdecimal():
+        reply.check_status(self._refuse)
+        plain = reply.headers.get("Content-Encoding", "identity") == "identity"
+        self._confirm_version(reply)
+        if reply.status != 206 or not plain:
+            if plain and (length := reply.headers.get("Content-Length", "")).isdecimal():
                 self._confirm_size(int(length))
             raise RangeIgnoredError
         if not claimed or claimed[1] is None or int(claimed[1]) != start or not start <= int(claimed[2]) < stop:
             raise http.RetryError(self._wrong_bytes())
         left = int(claimed[2]) + 1 - start
-        if response.headers.get("Content-Length", str(left)) != str(left):
+        if reply.headers.get("Content-Length", str(left)) != str(left):
             raise http.RetryError(self._wrong_bytes())
         if claimed[3] != "*":
             self._confirm_size(int(claimed[3]))
-        for data in response.iter_raw():
+        for data in reply.pieces():
             if len(data) > left:
                 raise self._wrong_bytes()
             left -= len(data)
@@ -171,10 +181,16 @@ class RangedFile(ByteFile):
             raise self._changed()
         self.known_size, self._size_confirmed = size, True
 
-    def _confirm_etag(self, etag: str | None) -> None:
-        if etag and self.etag and etag != self.etag:
-            raise self._changed()
-        self.etag = self.etag or etag
+    def _confirm_version(self, reply: http.Reply) -> None:
+        if validator := next((name for name in self._validators if reply.headers.get(name)), None):
+            version, encoding = reply.headers[validator], reply.headers.get("Content-Encoding", "identity")
+            if self._versions.setdefault((validator, encoding), version) != version:
+                raise self._changed()
+
+    def _refuse(self, reply: http.Reply) -> SourceError:
+        error = self._explain(reply)
+        was_there = self._size_confirmed and isinstance(error, MissingFileError)
+        return self._changed() if was_there else error
 
     def _changed(self) -> SourceError:
         return ChangedError(f"{self.name} changed on the server while it was being read. Open it again.")
@@ -189,13 +205,10 @@ class RangedFile(ByteFile):
 class _Download:
     """One GET of a whole file, kept open between reads. After a drop it starts over and skips what we have."""
 
-    def __init__(self, url: str, client: http.Client, refuse: http.Refuse) -> None:
-        self._url = url
-        self._client = client
-        self._refuse = refuse
+    def __init__(self, start: Callable[[], Iterator[bytes]]) -> None:
+        self._start = start
         self._body: Iterator[bytes] | None = None
         self._position = 0
-        self._etag: str | None = None
 
     def pull(self, position: int, wanted: int, job: Job) -> bytes:
         def attempt() -> bytes:
@@ -211,15 +224,4 @@ class _Download:
                     return data[position - self._position :]
             return b""
 
-        return http.retrying(attempt, self._url, job)
-
-    def _start(self) -> Iterator[bytes]:
-        response = self._client.follow(self._url, self._refuse)
-        try:
-            etag = response.headers.get("ETag")
-            if self._etag and etag != self._etag:
-                raise ChangedError("The file changed on the server while it was being read. Open it again.")
-            self._etag = etag
-            yield from response.iter_bytes()
-        finally:
-            response.close()
+        return http.retrying(attempt, job)

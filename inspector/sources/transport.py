@@ -1,78 +1,81 @@
-"""httpx's requests over urllib3's connections, which receive for a fraction of the processor time."""
+"""The way to a server: directly or through the environment's proxy, and whose certificates are trusted."""
 
+import os
 import ssl
-import time
-from collections.abc import Callable, Iterator
+import sys
+from functools import cache
+from typing import Any
+from urllib.parse import unquote
+from urllib.request import getproxies, proxy_bypass
 
-import httpx2
 import urllib3
-from urllib3 import exceptions
 
-_PIECE_BYTES, _PIECE_SECONDS = 512 << 10, 0.02
+from inspector.errors import UsageError
 
-
-class DirectTransport(httpx2.BaseTransport):
-    """For GET without a proxy. Redirects, retries and decoding stay with the caller."""
-
-    def __init__(self, trusted: Callable[[], ssl.SSLContext], kept_connections: int) -> None:
-        self._trusted = trusted
-        self._pools = urllib3.PoolManager(maxsize=kept_connections)
-
-    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        url, limits = request.url, request.extensions["timeout"]
-        if url.scheme not in ("http", "https") or not url.raw_host:
-            raise httpx2.UnsupportedProtocol(url.scheme)
-        try:
-            secure = {"ssl_context": self._trusted()} if url.scheme == "https" else None
-            reply = self._pools.connection_from_host(url.raw_host.decode(), url.port, url.scheme, secure).urlopen(
-                request.method,
-                url.raw_path.decode(),
-                headers=dict(request.headers),
-                retries=False,
-                redirect=False,
-                timeout=urllib3.Timeout(connect=limits["connect"], read=limits["read"]),
-                preload_content=False,
-                decode_content=False,
-            )
-        except exceptions.HTTPError as error:
-            raise _translated(error) from None
-        headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in reply.headers.items()]
-        return httpx2.Response(reply.status, headers=headers, stream=_Body(reply), request=request)
-
-    def close(self) -> None:
-        for pool in filter(None, map(self._pools.pools.get, self._pools.pools.keys())):
-            pool.close()
+_KEPT_CONNECTIONS = 64
+_SYSTEM_VERIFIES = sys.platform in ("darwin", "win32")
+# The proxy looks names up, as it does for huggingface_hub.
+_PROXY_SCHEMES = {"socks": "socks5h", "socks5": "socks5h"}
 
 
-class _Body(httpx2.SyncByteStream):
-    def __init__(self, reply: urllib3.BaseHTTPResponse) -> None:
-        self._reply = reply
-
-    def __iter__(self) -> Iterator[bytes]:
-        """TLS delivers 16 KB at a time, so what arrives close together is passed on together."""
-        parts: list[bytes] = []
-        size, due, failure = 0, 0.0, None
-        try:
-            while part := self._reply.read1(_PIECE_BYTES):
-                parts.append(part)
-                if (size := size + len(part)) >= _PIECE_BYTES // 2 or time.monotonic() > due:
-                    yield b"".join(parts)
-                    parts, size, due = [], 0, time.monotonic() + _PIECE_SECONDS
-        except exceptions.HTTPError as error:
-            failure = _translated(error)
-        if parts:
-            yield b"".join(parts)
-        if failure:
-            raise failure
-
-    def close(self) -> None:
-        # A body that was read to its end has given its connection back already, and that one stays open.
-        self._reply.close()
-        self._reply.release_conn()
+def connections_to(scheme: str, host: str, port: int) -> urllib3.PoolManager:
+    options: dict[str, Any] = {"maxsize": _KEPT_CONNECTIONS}
+    if scheme == "https":
+        options["ssl_context"] = _trusted_certificates()
+    proxies = getproxies()
+    address = proxies.get(scheme) or proxies.get("all")
+    if not address or proxy_bypass(host) or proxy_bypass(f"{host}:{port}"):
+        return urllib3.PoolManager(**options)
+    try:
+        return _through_proxy(urllib3.util.parse_url(address if "://" in address else f"http://{address}"), options)
+    except ValueError:
+        # The address may hold a password, so it is not quoted.
+        raise UsageError(
+            f"The proxy in {scheme.upper()}_PROXY or ALL_PROXY is malformed. "
+            "Write it as http://HOST:PORT or socks5://HOST:PORT."
+        ) from None
 
 
-def _translated(error: exceptions.HTTPError) -> httpx2.TransportError:
-    handshake = isinstance(error, exceptions.SSLError) and "CERTIFICATE" in str(error).upper()
-    if handshake or isinstance(error, exceptions.NewConnectionError | exceptions.LocationValueError):
-        return httpx2.ConnectError(str(error))
-    return (httpx2.ReadTimeout if isinstance(error, exceptions.TimeoutError) else httpx2.ReadError)(str(error))
+def login_header(login: str) -> str:
+    """From the `user:password` of a URL."""
+    return urllib3.make_headers(basic_auth=unquote(login, "latin-1"))["authorization"]
+
+
+def _through_proxy(proxy: urllib3.util.Url, options: dict[str, Any]) -> urllib3.PoolManager:
+    scheme, bare = proxy.scheme or "", proxy._replace(auth=None)
+    if scheme.startswith("socks"):
+        from urllib3.contrib.socks import SOCKSProxyManager
+
+        user, _, password = map(unquote, (proxy.auth or "").partition(":"))
+        url = bare._replace(scheme=_PROXY_SCHEMES.get(scheme, scheme)).url
+        return SOCKSProxyManager(url, user or None, password or None, **options)
+    headers = {"Proxy-Authorization": login_header(proxy.auth)} if proxy.auth else {}
+    trusted = _trusted_certificates() if scheme == "https" else None
+    return urllib3.ProxyManager(bare.url, proxy_headers=headers, proxy_ssl_context=trusted, **options)
+
+
+@cache
+def _trusted_certificates() -> ssl.SSLContext:
+    """Loading them takes longer than a small request."""
+    file, folder = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
+    if not file and not folder and (_SYSTEM_VERIFIES or not ssl.get_default_verify_paths().cafile):
+        return _SystemTrust(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        return ssl.create_default_context(cafile=file or None, capath=folder or None)
+    except OSError:
+        raise UsageError(f"No certificates can be read from SSL_CERT_FILE ({file}). Correct or unset it.") from None
+
+
+class _SystemTrust(ssl.SSLContext):
+    """A truststore context allows one handshake at a time, so each connection gets its own."""
+
+    def wrap_socket(self, *arguments: Any, **options: Any) -> ssl.SSLSocket:
+        return self._own_context().wrap_socket(*arguments, **options)
+
+    def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
+        return self._own_context().wrap_bio(*arguments, **options)
+
+    def _own_context(self) -> ssl.SSLContext:
+        import truststore
+
+        return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

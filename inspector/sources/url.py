@@ -4,13 +4,11 @@ import posixpath
 from functools import partial
 from urllib.parse import quote, unquote, urlsplit, urlunsplit
 
-import httpx2
-
 from inspector.bytefile import ByteFile
 from inspector.errors import MissingFileError, NotFoundError, SourceError
 from inspector.job import Job
 from inspector.sources.base import Listing, Source
-from inspector.sources.http import Client
+from inspector.sources.http import Client, Reply
 from inspector.sources.ranges import RangedFile
 from inspector.sources.remote import RemoteFile
 
@@ -70,8 +68,8 @@ class UrlSource(Source):
         return UrlFile(RangedFile(path, url, self._client, refuse, size=None, resolve_first=False), url)
 
 
-def _refusal(address: str, response: httpx2.Response) -> SourceError:
-    status = response.status_code
+def _refusal(address: str, reply: Reply) -> SourceError:
+    status = reply.status
     if status in (401, 403):
         return NotFoundError(f"The server refuses {address} (HTTP {status}). If the link is signed, get a fresh one.")
     kind = MissingFileError if status in (404, 410) else NotFoundError

@@ -89,7 +89,7 @@ def record(request: Request, job: Job, on_tensor: Callable[[str, Any], None] | N
 
 def _location(model: str) -> tuple[str, dict[str, Any]]:
     where = address.parse(model, endpoint=Access().endpoint, public=False)
-    if isinstance(where, address.HubAddress) and where.kind == "model":
+    if isinstance(where, address.HubAddress) and where.kind == "model" and not where.quant:
         return where.repo, {"revision": where.revision or "main", "subfolder": where.path}
     if isinstance(where, Path) and where.is_dir():
         return os.path.abspath(where), {}
