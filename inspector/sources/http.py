@@ -87,8 +87,10 @@ class Reply:
         """TLS delivers 16 KB at a time, so what arrives close together is passed on together."""
         parts: list[bytes] = []
         size, due, failure = 0, 0.0, None
+        # urllib3's decoding copies the bytes even when there is nothing to decode.
+        encoded = self.headers.get("Content-Encoding", "identity") != "identity"
         try:
-            while part := self._response.read1(_PIECE_BYTES, decode_content=True):
+            while part := self._response.read1(_PIECE_BYTES, decode_content=encoded):
                 parts.append(part)
                 if (size := size + len(part)) >= _PIECE_BYTES // 2 or time.monotonic() > due:
                     yield b"".join(parts)
