@@ -50,7 +50,7 @@ def open_checkpoint(source: str, job: Job, raw: bool = False) -> Checkpoint:
 @contextmanager
 def running() -> Iterator[Job]:
     """A job that shows a progress bar on a terminal, and stops its threads when the block is left."""
-    job = Job()
+    job = Job(on_warning=lambda line: warn([line]))
     try:
         if sys.stderr.isatty():
             with _progress_bar(job):

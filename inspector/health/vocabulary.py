@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from inspector.checkpoint import Checkpoint
-from inspector.errors import BudgetError, FormatError, LimitError, SourceError
+from inspector.errors import BudgetError, FormatError, LimitError
 from inspector.formats import gguf
 from inspector.sources.documents import parse_object, read_document
 
@@ -29,9 +29,7 @@ class Vocabulary:
 
 
 def load(checkpoint: Checkpoint) -> Vocabulary | None:
-    with suppress(
-        SourceError, FormatError, LimitError, BudgetError, TypeError, KeyError, ValueError, AttributeError, IndexError
-    ):
+    with suppress(FormatError, LimitError, BudgetError, TypeError, KeyError, ValueError, AttributeError, IndexError):
         found = _from_gguf(checkpoint) if checkpoint.catalog.manifests[0].format == "gguf" else _from_files(checkpoint)
         return found if found.texts else None
     return None
