@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SDK ?= docker
+STAGE ?= build/space
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench space
 
 run: $(VENV)/.app
 	$(BIN)/python app.py
@@ -18,6 +20,14 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The Hub refuses a git push with binaries in its history, so only what the app needs is uploaded.
+space: $(VENV)/.app
+	@test -n "$(SPACE)" || { echo "Name the Space: make space SPACE=owner/name [SDK=gradio]"; exit 2; }
+	rm -rf "$(STAGE)" && mkdir -p "$(STAGE)"
+	tar -c --exclude __pycache__ app.py inspector docs Dockerfile pyproject.toml requirements.txt | tar -x -C "$(STAGE)"
+	sed 's/^sdk: docker$$/sdk: $(SDK)/' README.md > "$(STAGE)/README.md"
+	$(BIN)/hf upload "$(SPACE)" "$(STAGE)" . --repo-type space --delete "inspector/*"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
