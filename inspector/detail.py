@@ -9,6 +9,7 @@ from inspector import dtypes, windows
 from inspector.dtypes import Array
 from inspector.manifest import Shape
 from inspector.quant.usage import Usage
+from inspector.stats.heatmap import Grid
 from inspector.stats.result import Stats
 from inspector.tensor import Tensor
 
@@ -27,6 +28,19 @@ def describe(tensor: Tensor) -> Detail:
     last = first[-10:] if tensor.count <= len(first) else tensor.last(10)
     survey = tensor.survey(picture=False)
     return Detail(tensor, survey.stats, first, last, survey.usage)
+
+
+def zoomed(tensor: Tensor, rows: range, columns: range, cell: tuple[int, int]) -> Tensor:
+    """Those cells of its heatmap, or as many of them as one slice holds around the value that `cell` shows."""
+    grid = Grid(tensor.shape)
+
+    def strength(window: windows.Window) -> float:
+        largest = float(np.abs(dtypes.to_real(tensor.values.read(window, tensor.job)).astype(np.float64)).max())
+        return math.inf if math.isnan(largest) else largest
+
+    covered = grid.covered(*cell)
+    window = covered[0] if len(covered) == 1 else max(covered, key=strength)
+    return tensor[grid.zoom(rows, columns, tuple(axis.start for axis in window))]
 
 
 @dataclass(frozen=True, eq=False)

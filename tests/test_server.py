@@ -1,7 +1,10 @@
 """The public server, as scripts and agents meet it."""
 
+import ast
 import asyncio
+import json
 import os
+import re
 import threading
 import time
 
@@ -15,9 +18,11 @@ from inspector.job import Job
 from inspector.web.files import Files
 from inspector.web.gate import HEAVY_BYTES, Gate
 from inspector.web.settings import Limits, Settings
+from inspector.web.visitor import Visitors
+from inspector.web.wording import for_the_page
 from tests.appserver import running_app
 from tests.browser.steps import wait_until
-from tests.helpers import model_files, randn, write
+from tests.helpers import ROOT, model_files, randn, write
 
 TOOLS = {"list_tensors", "tensor_stats", "scan", "diff"}
 
@@ -112,6 +117,66 @@ def test_gradios_own_routes_serve_and_fetch_nothing(server, hub):
     assert (refused.status_code, "weight-inspector info" in refused.text) == (413, True)
 
 
+def test_a_route_that_is_not_listed_is_closed(server):
+    for route in ("gradio_api/new-in-next-release", "gradio_api/runs", "gradio_api/vibe-code", "monitoring", "docs"):
+        assert {httpx.request(verb, server.url + route).status_code for verb in ("GET", "POST")} == {403}
+    for route in ("", "config", "theme.css", "gradio_api/info", "gradio_api/openapi.json", "gradio_api/mcp/schema"):
+        assert httpx.get(server.url + route).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("list_tensors", {"data": ["demo"]}),
+        ("scan", {"data": ["demo", "norm"]}),
+        ("diff", {"data": ["demo", "demo"]}),
+        ("v2/scan", {"source": "demo"}),
+    ],
+)
+def test_optional_arguments_are_optional_over_plain_http(server, route, body):
+    url = f"{server.url}gradio_api/call/{route}"
+    events = httpx.get(f"{url}/{httpx.post(url, json=body).json()['event_id']}", timeout=60).text
+    (reply,) = json.loads(events.partition("event: complete\ndata: ")[2])
+    assert (reply["total"] > 0, reply["next_offset"]) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("public", "unused", "unheard", "leaving", "ended"),
+    [
+        (1, 3000, 500, 0, 0),
+        (1, 3700, 0, 0, 1),
+        (1, 700, 700, 0, 1),
+        (0, 7200, 7200, 0, 0),
+        (0, 5, 5, 1, 0),
+        (0, 20, 20, 1, 1),
+    ],
+)
+def test_when_a_visit_ends(public, unused, unheard, leaving, ended):
+    visitors = Visitors(Settings.from_environment("0.0.0.0" if public else None))
+    visitor = visitors.get("key")
+    upload = write(visitor.new_upload() / "m.pt", b"x")
+    visitors.hear("key", leaving)
+    visitor.last_used -= unused
+    visitor.last_heard -= unheard
+    visitors.end_visits()
+    assert (visitors.hear("key", False), upload.exists()) == (not ended, not ended)
+
+
+def test_no_message_on_the_page_names_a_flag_or_a_verb():
+    never_on_the_page = ("cli", "cluster", "render", "web", "atomic.py", "origin.py", "run.py")
+    excused = ("record with --tokens", "llama-debug --save-logits", "A public server keeps no shards")
+    for path in (ROOT / "inspector").rglob("*.py"):
+        if not set(path.relative_to(ROOT).parts) & set(never_on_the_page):
+            tree = ast.parse(path.read_text())
+            docstrings = [node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)]
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Constant) and node not in docstrings:
+                    text = for_the_page(str(node.value))
+                    assert not re.search(r" --[a-z]|`(ls|show|scan|diff|cache info)`", text) or any(
+                        each in text for each in excused
+                    ), path
+
+
 def test_past_a_limit_the_answer_is_quick_and_gives_the_command(client, publish, hub):
     repo = publish(model_files({"w": randn(2000, 1000)}))
     with pytest.raises(AppError, match=f"limit for a job is 5.0 MB.*weight-inspector scan {repo}"):
@@ -150,7 +215,7 @@ def test_the_same_tools_over_mcp(server, publish):
     thread.join()
     tools, listed = outcome
     assert {tool.name for tool in tools} == TOOLS
-    assert "secret_weight" in listed.content[0].text
+    assert [each["name"] for each in json.loads(listed.content[0].text)["tensors"]] == ["secret_weight"]
 
 
 def test_heavy_jobs_queue_and_light_ones_pass():

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import inspector
+from inspector import detail
 from inspector.dtypes import DTYPES
 from inspector.stats.heatmap import Grid
 from inspector.stats.peaks import row_peaks
@@ -171,3 +172,20 @@ def test_zooming_keeps_the_cell_in_view(shape, data):
     grid = Grid(tuple(shape))
     ((row, column),) = np.argwhere(grid.pooled(values, tuple(map(range, shape))) == -7)
     assert values[grid.zoom(range(row, row + 1), range(column, column + 1))].min() == -7
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_clicking_on_a_nan_always_ends_at_its_exact_cell(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    shape = [(8, 310, 150), (3, 5, 211, 97), (2, 997, 3), (5, 7, 3001)][seed % 4]
+    values = np.ones(shape, np.float32)
+    # At either side of a boundary between leading indices.
+    values[tuple(random.choice([0, length - 1]) for length in shape)] = np.nan
+    values = np.roll(values, 1, axis=0)
+    np.save(tmp_path / "t.npy", values)
+    (tensor,) = inspector.open(tmp_path / "t.npy").values()
+    for _ in range(6):
+        heatmap = tensor.survey().heatmap
+        (cell,) = np.argwhere(np.isnan(heatmap.cells)).tolist()
+        tensor = detail.zoomed(tensor, *(range(max(at - 3, 0), at + 4) for at in cell), tuple(cell))
+    assert heatmap.grid.pool == (1, 1)

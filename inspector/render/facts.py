@@ -91,26 +91,40 @@ def progress_line(progress: Progress) -> str:
 def python_snippet(source: str, tensor: Tensor, raw: bool) -> str:
     part = f"[{tensor.selection}]" if tensor.selection else ""
     return (
-        f"import inspector\n\nmodel = inspector.open({source!r}{', raw=True' if raw else ''})\n"
+        f"import inspector\n\nmodel = inspector.open({_as_files([source])[0]!r}{', raw=True' if raw else ''})\n"
         f"tensor = model[{tensor.name!r}]{part}\nprint(tensor.stats())\nvalues = tensor.torch()"
     )
 
 
 def command(verb: str, arguments: list[str], options: list[str]) -> str:
     """A command that is safe to paste, whatever the names in it hold."""
+    program, arguments = ["weight-inspector", *verb.split()], _as_files(arguments)
     if any(argument.startswith("-") for argument in arguments):
-        return shlex.join(["weight-inspector", verb, *options, "--", *arguments])
-    return shlex.join(["weight-inspector", verb, *arguments, *options])
+        return shlex.join([*program, *options, "--", *arguments])
+    return shlex.join([*program, *arguments, *options])
+
+
+def _as_files(arguments: list[str]) -> list[str]:
+    """An upload is a file or a folder on the visitor's own machine."""
+    files = [re.sub(r"^upload:\d+/?$", "./folder", each) for each in arguments]
+    files = [re.sub(r"^upload:\d+/", "./", each) for each in files]
+    if len(files) > 1 and files[0] == files[1] and arguments[0] != arguments[1]:
+        files[:2] = (f"{side}/{files[0].removeprefix('./')}" for side in "ab")
+    return files
 
 
 def job_command(verb: str, arguments: list[object], budget: object = None, *options: str) -> str:
-    """How to do a server's job on one's own machine. An upload is a file there."""
-    given = [re.sub(r"^upload:\d+/?", "./", str(argument)) for argument in arguments if argument]
+    """How to do a server's job on one's own machine."""
+    given = [str(argument) for argument in arguments if argument]
     return command(verb, given, [*([f"--budget={budget}"] if budget else []), *options])
 
 
+def view(part: object, raw: bool) -> list[str]:
+    """The options that choose a slice, and values as stored."""
+    return [*([f"--slice={part}"] if part else []), *(["--raw"] if raw else [])]
+
+
 def shell_snippet(source: str, tensor: Tensor, raw: bool) -> str:
-    options = [*([f"--slice={tensor.selection}"] if tensor.selection else []), *(["--raw"] if raw else [])]
-    output = ["-o", file_name(tensor.name, suffix=".pt")]
+    options, output = view(tensor.selection, raw), ["-o", file_name(tensor.name, suffix=".pt")]
     lines = command("show", [source, tensor.name], options), command("export", [source, tensor.name], options + output)
     return "\n".join(map(words.printable, lines))

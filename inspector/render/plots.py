@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from inspector import words
-from inspector.stats.heatmap import Heatmap
+from inspector.slicing import Selection
+from inspector.stats.heatmap import Grid, Heatmap
 from inspector.stats.result import Histogram
 
 # Strength is shown as opacity, so one image suits light and dark pages. These match views.css.
@@ -55,10 +56,23 @@ def colour_limit(heatmap: Heatmap) -> float:
     return min(float(sizes.max()), _OUTLIER_FACTOR * float(np.percentile(sizes, 95, method="lower")))
 
 
-def picture(heatmap: Heatmap, limit: float | None = None) -> Picture:
+def _axes(grid: Grid, indices: Selection | None) -> list[int | tuple[int, int, int, int]]:
+    """For each axis of the whole tensor: a fixed index, or its start, step, length and whether it runs across."""
+    axes: list[int | tuple[int, int, int, int]] = []
+    shown = 0
+    for item in (indices or Selection.everything(grid.shape)).items:
+        if isinstance(item, range):
+            axes.append((item.start, item.step, len(item), int(shown >= grid.split)))
+        elif item is not None:
+            axes.append(item)
+        shown += not isinstance(item, int)
+    return axes
+
+
+def picture(heatmap: Heatmap, limit: float | None = None, indices: Selection | None = None) -> Picture:
     from PIL import Image
 
-    cells = heatmap.cells
+    cells, grid = heatmap.cells, heatmap.grid
     limit = colour_limit(heatmap) if limit is None else limit
     finite = np.where(np.isfinite(cells), cells, 0)
     pixels = np.empty((*cells.shape, 4), np.uint8)
@@ -79,5 +93,13 @@ def picture(heatmap: Heatmap, limit: float | None = None) -> Picture:
         limit,
         {kind for kind, mask in special.items() if mask.any()},
         marks,
-        json.dumps({"cells": cells.shape, "pool": heatmap.grid.pool, "extent": heatmap.grid.extent, "values": labels}),
+        json.dumps(
+            {
+                "cells": cells.shape,
+                "pool": grid.pool,
+                "extent": grid.extent,
+                "axes": _axes(grid, indices),
+                "values": labels,
+            }
+        ),
     )

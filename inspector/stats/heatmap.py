@@ -8,7 +8,7 @@ import numpy as np
 from inspector import dtypes
 from inspector.dtypes import Array
 from inspector.manifest import Shape
-from inspector.windows import Window, flat_positions
+from inspector.windows import Window, flat_positions, flat_span
 
 MOST_CELLS = 96
 
@@ -57,12 +57,23 @@ class Grid:
         picture[np.ix_(rows[row_starts], columns[column_starts])] = stronger(high, low)
         return picture
 
-    def zoom(self, rows: range, columns: range) -> tuple[slice, ...]:
-        """The smallest slice of the tensor that holds these cells."""
+    def covered(self, row: int, column: int) -> list[Window]:
+        """The values of one cell. They are several windows where it runs from one leading index into the next."""
+        sides = (self.shape[: self.split], self.shape[self.split :])
+        down, across = (
+            list(flat_span(shape, min(cell, count - 1) * pool, min((cell + 1) * pool, extent)))
+            for shape, cell, count, pool, extent in zip(
+                sides, (row, column), self.cells, self.pool, self.extent, strict=True
+            )
+        )
+        return [rows + columns for rows in down for columns in across]
+
+    def zoom(self, rows: range, columns: range, focus: Shape = ()) -> tuple[slice, ...]:
+        """The smallest slice that holds these cells; with `focus`, only those on its side of a boundary."""
         split = self.split
         return (
-            *_bounds(rows, self.pool[0], self.shape[:split]),
-            *_bounds(columns, self.pool[1], self.shape[split:]),
+            *_bounds(rows, self.pool[0], self.shape[:split], focus[:split]),
+            *_bounds(columns, self.pool[1], self.shape[split:], focus[split:]),
         )
 
 
@@ -78,14 +89,17 @@ def stronger(first: Array, second: Array) -> Array:
     return np.where(wins, second, first)
 
 
-def _bounds(cells: range, pool: int, shape: Shape) -> list[slice]:
-    if not shape:
-        return []
+def _bounds(cells: range, pool: int, shape: Shape, focus: Shape) -> list[slice]:
     end = math.prod(shape) - 1
-    first = np.unravel_index(min(max(cells.start * pool, 0), end), shape)
-    last = np.unravel_index(min(max(cells.stop * pool - 1, 0), end), shape)
-    bounds, narrowing = [], True
-    for start, stop in zip(first, last, strict=True):
-        bounds.append(slice(int(start), int(stop) + 1) if narrowing else slice(None))
-        narrowing = narrowing and start == stop
+    first, last = (min(max(position, 0), end) for position in (cells.start * pool, cells.stop * pool - 1))
+    bounds = []
+    for axis in range(len(shape)):
+        block = math.prod(shape[axis + 1 :])
+        if focus and last - first < block:
+            # A slice that held both sides of a boundary would take all of both, and come no closer.
+            first, last = max(first, focus[axis] * block), min(last, (focus[axis] + 1) * block - 1)
+        bounds.append(slice(first // block, last // block + 1))
+        if first // block != last // block:
+            return bounds + [slice(None)] * (len(shape) - len(bounds))
+        first, last = first % block, last % block
     return bounds

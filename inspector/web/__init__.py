@@ -1,21 +1,22 @@
 """The web app."""
 
+import json
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 
 import gradio as gr
-from starlette.middleware import Middleware
 
 from inspector.errors import UsageError
 from inspector.render import html
 from inspector.warmup import compile_kernels
 from inspector.web import page
 from inspector.web.app import build
-from inspector.web.guard import Guard
+from inspector.web.guard import guarding
 from inspector.web.settings import Settings
-from inspector.web.visitor import Visitors
+from inspector.web.visitor import PARAMETERS, Visitors
 
 
 def _share_the_process() -> None:
@@ -29,6 +30,21 @@ def _share_the_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
+def _theme() -> gr.themes.Base:
+    # Gradio's own choice is 400 and 600, and its file for 600 lacks the Latin letters.
+    text, mono = (gr.themes.LocalFont(name, weights=(400, 700)) for name in ("Source Sans Pro", "IBM Plex Mono"))
+    return gr.themes.Default(
+        primary_hue="indigo", neutral_hue="slate", font=(text, "sans-serif"), font_mono=(mono, "monospace")
+    )
+
+
+def _head() -> str:
+    # Given as `css`, the rules would be rewritten, and those inside media queries lost.
+    style = html.static("views.css") + page.static("app.css")
+    script = f"const settings = {json.dumps({'parameters': PARAMETERS})};\n{page.static('visit.js')}"
+    return f"<style>{style}</style><script>{{{script}}}</script>"
+
+
 def launch(host: str | None = None, port: int | None = None) -> None:
     settings = Settings.from_environment(host)
     visitors = Visitors(settings)
@@ -40,10 +56,9 @@ def launch(host: str | None = None, port: int | None = None) -> None:
         build(visitors).launch(
             server_name=settings.host,
             server_port=port,
-            theme=gr.themes.Default(primary_hue="indigo", neutral_hue="slate"),
-            # Given as `css`, the rules would be rewritten, and those inside media queries lost.
-            head=f"<style>{html.static('views.css')}{page.static('app.css')}</style>",
-            app_kwargs={"middleware": [Middleware(Guard, files=visitors.files)]},
+            theme=_theme(),
+            head=_head(),
+            app_kwargs={"lifespan": partial(guarding, visitors)},
             max_file_size=settings.limits.upload_bytes,
             mcp_server=find_spec("mcp") is not None,
             footer_links=["api"],

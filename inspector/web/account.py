@@ -1,4 +1,4 @@
-"""Signing in with a pasted token."""
+"""Signing in, with a pasted token or the Hub's own login, and signing out."""
 
 import gradio as gr
 
@@ -18,20 +18,20 @@ class Account:
         self._toggle = page.output(toggle)
         with gr.Column(elem_id="account", variant="panel"):
             if page.settings.oauth:
-                gr.LoginButton(size="md")
+                # Gradio adds its login routes for this button, which itself would lose the view on the way back.
+                gr.LoginButton(visible=False)
+                login = gr.Button("Sign in with Hugging Face", variant="huggingface", size="md", elem_id="login")
+                page.in_browser(login, "weightInspector.signIn()")
             self._status = page.panel("account-status")
             with gr.Row(elem_classes="inline"):
                 self._token = page.output(
                     gr.Textbox(type="password", label="Hub token", placeholder="hf_…", container=False, scale=3)
                 )
                 submit = gr.Button("Use token", size="md", scale=0, min_width=100)
-                self._sign_out = gr.Button("Sign out", size="md", scale=0, min_width=100, elem_id="sign-out")
-        toggle.click(None, js="() => { document.body.classList.toggle('wi-show-account') }", api_visibility="private")
+                sign_out = gr.Button("Sign out", size="md", scale=0, min_width=100, elem_id="sign-out")
+        page.in_browser(toggle, "document.body.classList.toggle('wi-show-account')")
         page.on([submit.click, self._token.submit], self.sign_in, [self._token])
-        page.on([self._sign_out.click], self.sign_out)
-        if page.settings.oauth:
-            # The login lives in a cookie, and would be back with the next page.
-            self._sign_out.click(None, js="() => { location.assign('logout') }", api_visibility="private")
+        page.on([sign_out.click], self.sign_out)
 
     def shown(self, visitor: Visitor) -> Updates:
         # The box is always emptied: Gradio's deep links would otherwise save what is in it.
@@ -44,17 +44,21 @@ class Account:
     def sign_in(self, visitor: Visitor, text: str) -> Updates:
         try:
             token = checked_token(str(text or ""))
-            visitor.account, visitor.token = whoami(token, visitor.access.endpoint, Job()), token
+            account = whoami(token, visitor.access.endpoint, Job())
         except InspectorError as error:
-            return self.shown(visitor) | {self._status: notice(error)}
-        return self.shown(visitor)
+            return self.shown(visitor) | {self._status: notice(error) + self.shown(visitor)[self._status]}
+        emptied = self.sign_out(visitor) if visitor.account not in (None, account) else {}
+        visitor.account, visitor.token = account, token
+        return emptied | self.shown(visitor)
 
     def sign_out(self, visitor: Visitor) -> Updates:
         """What was opened with the token closes with it."""
+        page = self._page
         visitor.forget_results()
         visitor.token = visitor.account = None
-        emptied = {panel: value for reset in self._page.sign_out_resets for panel, value in reset().items()}
-        return self._page.cleared() | emptied | self.shown(visitor)
+        # The Hub's login lives in a cookie, and would be back with the next page.
+        logout = page.effect(logout=True) if page.settings.oauth else {}
+        return page.without_results() | self.shown(visitor) | page.address(visitor) | logout
 
     def _fallback(self, visitor: Visitor) -> str:
         try:

@@ -1,11 +1,13 @@
 """The Gradio API and MCP tools. They return the CLI's JSON, a page at a time."""
 
 import hashlib
+import json
 import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from types import MappingProxyType
+from typing import Any, cast
 
 import gradio as gr
 from anyio import CapacityLimiter, to_thread
@@ -22,8 +24,16 @@ from inspector.web.runner import explained
 from inspector.web.visitor import Visitors
 
 PAGE, _LARGEST_PAGE = 1000, 10_000
+MCP_HEADER = "x-weight-inspector-mcp"
+"""Marks a call that came as an MCP tool, whose result Gradio turns into text with `str`."""
+_ARGUMENTS = MappingProxyType({"list_tensors": 4, "tensor_stats": 2, "scan": 5, "diff": 6})
 Opener = Callable[[str], Checkpoint]
 Work = Callable[[Opener], tuple[Any, documents.Document]]
+
+
+def with_defaults(endpoint: str, arguments: list[Any]) -> list[Any]:
+    """Over plain HTTP Gradio wants every argument. To our endpoints, None means the default."""
+    return arguments + [None] * (_ARGUMENTS.get(endpoint, 0) - len(arguments))
 
 
 def _pager(offset: Any, limit: Any) -> Callable[[Any], tuple[Any, documents.Document]]:
@@ -56,11 +66,12 @@ def register(visitors: Visitors) -> None:
 
         try:
             # A limiter of its own, since the shared pool's forty threads are Gradio's to use.
-            return await to_thread.run_sync(run, abandon_on_cancel=True, limiter=CapacityLimiter(1))
+            result = await to_thread.run_sync(run, abandon_on_cancel=True, limiter=CapacityLimiter(1))
         except Exception as error:
-            raise gr.Error(str(explained(error, command)), print_exception=False) from None
+            raise gr.Error(str(explained(error, visitors.settings.at_home(command))), print_exception=False) from None
         finally:
             job.cancel()
+        return cast(dict[str, Any], json.dumps(result)) if request and request.headers.get(MCP_HEADER) else result
 
     async def list_tensors(
         request: gr.Request, source: str, pattern: str = "", offset: int = 0, limit: int = PAGE

@@ -18,9 +18,9 @@ class Item:
     label: str
     members: Sequence[str]
 
-    @property
-    def shown(self) -> Sequence[str]:
-        return names.natural_sorted(self.members[:_MEMBERS_SHOWN])
+    def shown(self, chosen: str | None) -> Sequence[str]:
+        beyond = [name for name in self.members[_MEMBERS_SHOWN:] if name == chosen]
+        return names.natural_sorted([*self.members[:_MEMBERS_SHOWN], *beyond])
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,15 @@ class NameIndex:
     def matching(self, query: str) -> list[str]:
         return names.natural_sorted(name for family in self._matching_families(query) for name in family.members)
 
-    def page(self, query: str, number: int) -> ListPage:
+    def page(self, query: str, number: int | None, chosen: str | None = None) -> ListPage:
+        """With no `number`, the page on which `chosen` stands."""
         families = self._matching_families(query)
         matches = sum(len(family.members) for family in families)
         flat = self.matching(query) if matches <= _FOLD_ABOVE or len(families) == 1 else None
         pages = max(-(-len(families if flat is None else flat) // _PAGE), 1)
+        if number is None:
+            rows = [family.members for family in families] if flat is None else [[name] for name in flat]
+            number = next((place for place, row in enumerate(rows) if chosen in row), 0) // _PAGE
         number = min(max(number, 0), pages - 1)
         shown = slice(number * _PAGE, (number + 1) * _PAGE)
         if flat is None:

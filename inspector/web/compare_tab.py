@@ -1,6 +1,6 @@
 """The Compare tab: two sources, their verdict, and one pair up close."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,13 +13,14 @@ from inspector.compare.lineage import suggested_base
 from inspector.compare.naming import parse_renames
 from inspector.compare.operand import Match
 from inspector.compare.result import Diff, Pair
-from inspector.errors import UsageError
+from inspector.errors import InspectorError, UsageError
 from inspector.job import Job
 from inspector.render import compare, facts
 from inspector.render.html import render
 from inspector.sources.address import tidy
-from inspector.web.model_tab import download_buttons, ranked, require_both, source_boxes
-from inspector.web.page import BLANK, Page, notice
+from inspector.web import exports
+from inspector.web.model_tab import ranked, require_both, source_boxes
+from inspector.web.page import BLANK, Page, Step, notice
 from inspector.web.runner import Task, Updates
 from inspector.web.visitor import Visitor
 
@@ -30,6 +31,7 @@ _SINGULAR_VALUES = 16
 
 @dataclass(frozen=True)
 class _Compared:
+    typed: Mapping[str, str]
     result: Diff
     matches: list[Match]
 
@@ -37,19 +39,20 @@ class _Compared:
 class CompareTab:
     def __init__(self, page: Page, tab: gr.Tab) -> None:
         self._page = page
-        self._boxes = source_boxes(page, "compare", "A: the original or base", "B: the conversion or fine-tune")
+        sides = ("A: the original or base", "B: the conversion or fine-tune")
+        self._boxes = source_boxes(page, "compare", sides, _command, lambda: self._verdict)
         with gr.Row(elem_classes="inline"):
             hints = ("All tensors, or a pattern", "Budget, e.g. 20MB", "Renames: OLD=NEW …")
             self._boxes += [
-                page.search_box(f"compare-{name}", hint) for name, hint in zip(FIELDS[2:], hints, strict=True)
+                page.box(f"compare-{name}", hint, remember=True) for name, hint in zip(FIELDS[2:], hints, strict=True)
             ]
             start = gr.Button("Compare", variant="primary", size="md", scale=0, min_width=100)
         self._verdict = page.panel("compare-verdict", self._invitation())
         with gr.Column(elem_classes="wi-when"):
             with gr.Row(elem_classes="inline"):
-                download_buttons(page, reports.RESULT_SUFFIXES, self._report, lambda: self._saved)
+                exports.report_buttons(page, reports.RESULT_SUFFIXES, self._report, self._command, lambda: self._saved)
                 page.copy_link_button()
-            self._saved = page.panel("compare-saved")
+            self._saved = page.saved_panel("compare-saved")
             self._pair = page.panel("pair")
             self._views = page.panel("compare-views")
             self._table = page.panel("compare-table", key=True)
@@ -58,68 +61,74 @@ class CompareTab:
             pair=self._show_pair, singular=lambda visitor, link: self._show_pair(visitor, link, True), delta=self._delta
         )
         page.actions["compare-table"] = lambda visitor, place: self._ranked(self._compared(visitor).result, place)
-        page.when_shown(tab, self._suggest)
-        page.sign_out_resets.append(lambda: {self._verdict: self._invitation(), self._table: BLANK, self._pair: BLANK})
+        page.add_tab(tab, self._shown)
 
     def _invitation(self) -> str:
         hint = "Any two sources, in any formats. They are streamed side by side, and neither is downloaded."
         return render("common", "empty", "Is the conversion right? What did the fine-tune change?", hint)
 
-    def _suggest(self, visitor: Visitor) -> Task | Updates:
+    def _shown(self, visitor: Visitor) -> Step:
+        if isinstance(compared := visitor.results.get("compared"), _Compared):
+            return self._drawn(compared.result) if visitor.must_draw("compare") else {}
         opened = visitor.opened
-        if not opened or "compared" in visitor.results or "compare" in visitor.jobs or "suggested" in opened.results:
+        if not opened or "compare" in visitor.jobs or not visitor.must_draw("suggestion"):
             return {}
-        opened.results["suggested"] = True
 
         def work(job: Job) -> Iterator[Updates]:
             base = suggested_base(opened.checkpoint.using(job))
-            yield {self._boxes[0]: base, self._boxes[1]: opened.typed} if base else {self._boxes[0]: opened.typed}
+            ours = {"", *visitor.results.get("suggested", ())}
+            if {visitor.typed.get("compare-a", ""), visitor.typed.get("compare-b", "")} <= ours:
+                sources = visitor.results["suggested"] = (base, opened.typed) if base else (opened.typed, "")
+                yield self._page.fill_boxes(visitor, dict(zip(self._boxes, sources, strict=False)))
 
         return Task("suggest", work, lambda error: {})
 
-    def follow(self, visitor: Visitor, values: list[str]) -> Task:
-        """From a shared link."""
-        shown = dict(zip(self._boxes, values, strict=True)) | self._page.effect(tab="Compare")
-        return replace(self.compare(visitor, *values), first=shown)
+    def follow(self, visitor: Visitor, link: Mapping[str, str]) -> Iterator[Step]:
+        """From the address."""
+        wanted, shown = ([each.get(name, "") for name in FIELDS] for each in (link, visitor.comparison))
+        if wanted != shown or "compared" not in visitor.results:
+            yield self._page.fill_boxes(visitor, dict(zip(self._boxes, wanted, strict=True)))
+            yield self.compare(visitor, *wanted)
+        if "compared" in visitor.results:
+            visitor.comparison = {name: value for name, value in visitor.comparison.items() if name != "pair"}
+            yield self._shown(visitor)
+            yield self._show_pair(visitor, [link["pair"]]) if link.get("pair") else {self._pair: BLANK}
 
-    def compare(self, visitor: Visitor, *typed: Any) -> Task:
-        a, b, pattern, limit, renames = (str(value or "").strip() for value in typed)
+    def compare(self, visitor: Visitor, *values: Any) -> Task:
+        a, b, pattern, limit, renames = texts = [str(value or "").strip() for value in values]
+        typed = {f"compare-{name}": text for name, text in zip(FIELDS, texts, strict=True)}
 
         def work(job: Job) -> Iterator[Updates]:
             visitor.results.pop("compared", None)
-            yield {
-                self._verdict: render("common", "empty", "Comparing…", "The log below shows how far it is."),
-                self._table: BLANK,
-            }
+            visitor.comparison = {}
+            waiting = render("common", "empty", "Comparing…", "The log below shows how far it is.")
+            yield {self._verdict: waiting} | dict.fromkeys((self._table, self._views, self._pair, self._saved), BLANK)
             require_both(a, b)
             options = (pattern, budget.parse(limit), parse_renames(renames.split()))
             first, second = (Checkpoint.open(source, visitor.access, job) for source in (a, b))
             comparison = Comparison(first, second, *options)
             result = comparison.run()
-            visitor.results["compared"] = _Compared(result, comparison.matches)
+            job.check()
+            visitor.results["compared"] = _Compared(typed, result, comparison.matches)
             shown = [
                 tidy(given) if each.catalog.source.commit else each.source for given, each in ((a, first), (b, second))
             ]
-            query = {
+            visitor.comparison = {
                 name: value for name, value in zip(FIELDS, (*shown, pattern, limit, renames), strict=True) if value
             }
-            drawn = {
-                self._verdict: render("compare", "verdict", result),
-                self._views: render("compare", "views", result).strip() or BLANK,
-            }
-            yield (
-                drawn
-                | {self._pair: BLANK, self._saved: BLANK}
-                | self._ranked(result, (None, False, 0))
-                | self._page.effect(query=query)
-            )
+            visitor.drawn.add("compare")
+            yield self._drawn(result) | self._page.address(visitor)
 
-        return Task(
-            "compare",
-            work,
-            lambda error: {self._verdict: notice(error)},
-            command=facts.job_command("diff", [a, b, pattern], limit),
-        )
+        return Task("compare", work, lambda error: {self._verdict: notice(error)}, _command(typed))
+
+    def _drawn(self, result: Diff) -> Updates:
+        return {
+            self._verdict: render("compare", "verdict", result),
+            self._views: render("compare", "views", result).strip() or BLANK,
+        } | self._ranked(result, (None, False, 0))
+
+    def _command(self, visitor: Visitor, *options: str) -> str:
+        return _command(self._compared(visitor).typed, *options)
 
     def _ranked(self, result: Diff, place: Any) -> Updates:
         return {self._table: ranked(compare.table(result), place, "compare", "pair")}
@@ -144,7 +153,9 @@ class CompareTab:
     def _show_pair(self, visitor: Visitor, link: Any, decompose: bool = False) -> Task:
         def work(job: Job) -> Iterator[Updates]:
             pair, match = self._find(visitor, link[0])
-            yield {self._pair: render("compare", "pair", pair, [], False), **self._page.effect(reveal="pair")}
+            visitor.comparison = visitor.comparison | {"pair": pair.label}
+            reveal = self._page.effect(reveal=["pair", "start"])
+            yield {self._pair: render("compare", "pair", pair, [], False)} | reveal | self._page.address(visitor)
             tensors = [("A", delta.as_tensor(match.a, job)), ("B", delta.as_tensor(match.b, job))]
             tensors += [("B - A", delta.difference(match, job))] if match.a.shape == match.b.shape else []
             share = _PLOTTED_BYTES / max(match.a.nbytes, match.b.nbytes, 1)
@@ -154,17 +165,27 @@ class CompareTab:
             ]
             if decompose and match.a.count and match.a.shape:
                 pair = replace(pair, singular_values=delta.singular_values(match, _SINGULAR_VALUES, job))
-            yield {self._pair: render("compare", "pair", pair, surveys, share < 1), **self._page.effect(reveal="pair")}
+            yield {self._pair: render("compare", "pair", pair, surveys, share < 1)} | self._page.effect(
+                reveal=["pair", "start"]
+            )
 
-        return Task("pair", work, lambda error: {self._pair: notice(error)})
+        def failed(error: InspectorError) -> Updates:
+            return {self._pair: notice(error)} | self._page.effect(reveal=["pair", "nearest"])
+
+        return Task("pair", work, failed, self._command(visitor))
 
     def _delta(self, visitor: Visitor, name: Any) -> Task:
-        def work(job: Job) -> Iterator[Updates]:
+        def prepare(job: Job) -> exports.Export:
             tensor = delta.difference(self._find(visitor, name)[1], job)
-            path = visitor.new_export(export.file_name(tensor.name, suffix=".pt"), export.size(tensor, ".pt"))
-            yield self._page.deliver(visitor, export.save(tensor, path).path, self._saved)
+            return exports.of_tensor(tensor, export.file_name(tensor.name, suffix=".pt"))
 
-        return Task("export", work, lambda error: {self._saved: notice(error)})
+        return exports.task(self._page, visitor, prepare, self._saved, "weight-inspector serve")
 
     def _report(self, visitor: Visitor, job: Job) -> tuple[str, reports.Report]:
         return "comparison", reports.of_diff(self._compared(visitor).result)
+
+
+def _command(typed: Mapping[str, str], *options: str) -> str:
+    a, b, pattern, limit, renames = (typed.get(f"compare-{name}", "").strip() for name in FIELDS)
+    renaming = [f"--rename={each}" for each in renames.split()]
+    return facts.job_command("diff", [a or "A", b or "B", pattern], limit, *renaming, *options)

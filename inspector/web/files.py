@@ -1,12 +1,10 @@
-"""The visitors' files on disk: their quota, their expiry, and the links that deliver them."""
+"""The visitors' files on disk: their quota and their expiry."""
 
 import os
-import secrets
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote
+from typing import Any
 
 from inspector import words
 from inspector.atomic import PARTIAL_SUFFIX
@@ -14,15 +12,7 @@ from inspector.errors import QuotaError
 from inspector.storage import Exports
 from inspector.web.settings import Settings
 
-DOWNLOADS = "/download/"
 _GRADIO_HASH_LENGTH = 64
-
-
-@dataclass(frozen=True)
-class Download:
-    path: Path
-    browser: str | None
-    """The cookie of the only browser that may fetch it, where there is one."""
 
 
 class Files:
@@ -31,17 +21,15 @@ class Files:
         self.exports = Exports.default()
         self.root = self.exports.folder.parent
         self.uploads = Exports(self.root / "weight-inspector-uploads")
-        self._downloads: dict[str, Download] = {}
 
-    def link(self, path: Path, browser: str | None) -> str:
-        """An address that shows nothing of the server's paths, and cannot be guessed."""
-        key = secrets.token_urlsafe(18)
-        self._downloads[key] = Download(path, browser if self._settings.public else None)
-        return f"{DOWNLOADS[1:]}{key}/{quote(path.name)}"
-
-    def find(self, key: str, browser: str | None) -> Path | None:
-        found = self._downloads.get(key)
-        return found.path if found and found.browser in (None, browser) and found.path.is_file() else None
+    def is_fresh_upload(self, path: Any) -> bool:
+        """Gradio keeps each in a folder of its own, beside ours."""
+        return (
+            isinstance(path, str)
+            and "\0" not in path
+            and Path(path).is_absolute()
+            and Path(path).resolve().parent.parent == self.root
+        )
 
     def make_room(self, nbytes: int, kind: str) -> None:
         """Raise unless an `export` or `upload` of this size is allowed, and fits."""
@@ -52,9 +40,7 @@ class Files:
             limits.disk_bytes is not None
             and nbytes + sum(size for folder in self._folders() for _, size in folder.files()) > limits.disk_bytes
         ):
-            raise QuotaError(
-                "This server's disk quota is full. Clear your files in the Storage tab, or try again later."
-            )
+            raise QuotaError("This server's disk quota is full, so clear your files in the Storage tab or try later.")
 
     def start_clean(self) -> None:
         """No page outlives the process, so on a public server nothing left on disk has an owner."""
@@ -72,9 +58,6 @@ class Files:
         if (minutes := self._settings.limits.file_minutes) is not None:
             for folder in self._folders():
                 _remove_older(folder.folder, time.time() - 60 * minutes)
-        for key, download in list(self._downloads.items()):
-            if not download.path.exists():
-                del self._downloads[key]
 
     def _folders(self) -> list[Exports]:
         """Ours, and on a public server also those in which Gradio keeps uploads that no page has claimed."""

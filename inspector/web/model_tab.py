@@ -1,60 +1,46 @@
 """What the tabs that work on the whole model have in common."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gradio as gr
 
-from inspector.atomic import atomic_write
 from inspector.errors import UsageError
-from inspector.export import file_name
-from inspector.job import Job
 from inspector.manifest import Table
 from inspector.names import natural_key
-from inspector.render import facts, sections
+from inspector.render import sections
 from inspector.render.html import render
-from inspector.reports import Report
-from inspector.web.page import BLANK, Page, notice
-from inspector.web.runner import Task, Updates
-from inspector.web.uploads import receive
+from inspector.web.page import Page
+from inspector.web.runner import Updates
+from inspector.web.uploads import upload_button
 from inspector.web.visitor import Visitor
 
 _PAGE = 25
-MakeReport = Callable[[Visitor, Job], tuple[str, Report]]
-"""Gives the report, and the stem of its file name."""
 
 
-def download_buttons(page: Page, suffixes: tuple[str, ...], make: MakeReport, where: Callable[[], gr.HTML]) -> None:
-    def download(suffix: str, visitor: Visitor) -> Task:
-        def work(job: Job) -> Iterator[Updates]:
-            yield {where(): BLANK}
-            stem, report = make(visitor, job)
-            content = report.content(suffix)
-            with atomic_write(path := visitor.new_export(file_name(stem, suffix=suffix), len(content))) as file:
-                file.write(content)
-            yield page.deliver(visitor, path, where())
+def source_boxes(
+    page: Page,
+    name: str,
+    hints: tuple[str, str],
+    command: Callable[[Mapping[str, str]], str],
+    where: Callable[[], gr.HTML],
+) -> list[gr.Textbox]:
+    """For A and for B: a source to type, or to fill by uploading. `command` is made from the boxes' texts."""
 
-        command = facts.job_command(
-            "report", [visitor.opened and visitor.opened.typed], None, "--stats", "-o", f"report{suffix}"
-        )
-        return Task("export", work, lambda error: {where(): notice(error)}, command=command)
+    def source_box(side: str, hint: str) -> gr.Textbox:
+        def received(visitor: Visitor, source: str) -> Updates:
+            return page.fill_boxes(visitor, {box: source})
 
-    for suffix in suffixes:
-        button = gr.Button(f"Download {suffix[1:].upper()}", size="md", scale=0, min_width=145)
-        page.on([button.click], partial(download, suffix))
+        def command_with(visitor: Visitor, source: str) -> str:
+            return command(visitor.typed | {f"{name}-{side}": source})
 
-
-def source_boxes(page: Page, name: str, *hints: str) -> list[gr.Textbox]:
-    """For A and for B: a source to type, or to fill by uploading."""
-    boxes = []
-    for side, hint in zip("ab", hints, strict=True):
         with gr.Row(elem_classes="inline"):
-            boxes.append(box := page.search_box(f"{name}-{side}", hint))
-            upload = gr.UploadButton(f"Upload {side.upper()}", file_count="multiple", size="md", scale=0, min_width=100)
-        page.on([upload.upload], lambda visitor, paths, box=box: {box: receive(visitor, paths)}, [upload])
-    return boxes
+            box = page.box(f"{name}-{side}", hint, remember=True)
+            upload_button(page, f"{name}-upload-{side}", f"Upload {side.upper()}", received, command_with, where)
+        return box
+
+    return list(map(source_box, "ab", hints))
 
 
 def require_both(a: str, b: str) -> None:

@@ -9,10 +9,10 @@ from inspector import overview, publish, reports
 from inspector.errors import UsageError
 from inspector.export import file_name
 from inspector.job import Job
-from inspector.render import sections
+from inspector.render import facts, sections
 from inspector.render.html import render
-from inspector.web.model_tab import download_buttons
-from inspector.web.page import BLANK, Page, notice
+from inspector.web.exports import report_buttons
+from inspector.web.page import Page, notice
 from inspector.web.runner import Task, Updates
 from inspector.web.source_bar import SourceBar
 from inspector.web.visitor import Visitor
@@ -26,40 +26,38 @@ class OverviewTab:
         self._top = page.panel("overview-top", self._placeholder())
         with gr.Column(elem_classes="wi-when"):
             with gr.Row(elem_classes="inline"):
-                self._search = page.search_box("overview-search", "Search modules, metadata, nodes, code")
-                download_buttons(page, reports.OVERVIEW_SUFFIXES, self._report, lambda: self._saved)
+                self._search = page.box(
+                    "overview-search", "Search modules, metadata, nodes, code", remember=True, then=self._searched
+                )
+                report_buttons(page, reports.OVERVIEW_SUFFIXES, self._report, _command, lambda: self._saved)
             with gr.Accordion("Report options, and pushing to the Hub", open=False):
                 stats = gr.Checkbox(
                     label="Add each tensor's statistics and values (reads the whole model)", container=False
                 )
                 with gr.Row(elem_classes="inline"):
-                    dataset = page.search_box("dataset", "Your dataset repo, as owner/name")
+                    dataset = page.box("dataset", "Your dataset repo, as owner/name")
                     push = gr.Button("Push report", size="md", scale=0, min_width=120)
-            self._saved = page.panel("overview-saved")
+            self._saved = page.saved_panel("overview-saved")
             self._parts = page.panel("overview", key=True)
-        page.on([self._search.input], self._found, [self._search], mode="always_last")
         page.on([stats.input], self._set_stats, [stats])
         page.on([push.click, dataset.submit], self._push, [dataset])
-        page.when_shown(tab, self.show)
-        page.resets.append(self._reset)
+        page.add_tab(tab, self.show)
+        page.follows_the_model(self._top, self._parts, self._saved, self._search)
 
     def _placeholder(self) -> str:
         return render("common", "empty", "No model is open", "Open one above to see its files, modules and metadata.")
 
-    def _reset(self) -> Updates:
-        emptied = {self._parts: BLANK, self._saved: BLANK, self._search: ""}
-        return {self._top: self._placeholder(), **emptied}
-
     def show(self, visitor: Visitor) -> Task | Updates:
         opened = visitor.opened
-        if not opened or "overview" in opened.results:
+        if not opened or "overview" in visitor.drawn:
             return {}
 
         def work(job: Job) -> Iterator[Updates]:
             yield {self._top: render("common", "empty", "Reading the headers…", "No tensor data is read for this.")}
             result = opened.results["overview"] = overview.overview(opened.checkpoint.using(job))
             shown = {self._top: render("overview", "top", result)}
-            yield shown | self._found(visitor, "") | self._bar.refreshed(opened, job)
+            yield shown | self._found(visitor) | self._bar.refreshed(opened, job)
+            visitor.drawn.add("overview")
 
         return Task("overview", work, lambda error: {self._top: notice(error)})
 
@@ -69,8 +67,12 @@ class OverviewTab:
             raise UsageError("The overview is not ready yet. Open the Overview tab again.")
         return result
 
-    def _found(self, visitor: Visitor, query: Any) -> Updates:
-        found = sections.searched(sections.of_overview(self._result(visitor)), str(query or ""))
+    def _searched(self, visitor: Visitor) -> Updates:
+        return self._found(visitor) if visitor.opened and "overview" in visitor.opened.results else {}
+
+    def _found(self, visitor: Visitor) -> Updates:
+        query = visitor.typed.get("overview-search", "")
+        found = sections.searched(sections.of_overview(self._result(visitor)), query)
         return {self._parts: render("overview", "parts", found[:_ROWS], _ROWS, bool(query))}
 
     def _set_stats(self, visitor: Visitor, wanted: bool) -> Updates:
@@ -93,3 +95,8 @@ class OverviewTab:
             yield {self._saved: render("common", "notice", f"Pushed {name}: {url}", "good")}
 
         return Task("export", work, lambda error: {self._saved: notice(error)})
+
+
+def _command(visitor: Visitor, *options: str) -> str:
+    stats = ["--stats"] if visitor.report_stats else []
+    return facts.job_command("report", [visitor.require_opened().typed], None, *stats, *options)

@@ -6,13 +6,13 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from inspector import words
-from inspector.errors import CancelledError, InspectorError, QuotaError
+from inspector.errors import CancelledError, ChangedError, InspectorError, QuotaError
 from inspector.job import Job
-from inspector.web.visitor import LANES_OF_THEIR_OWN, Visitor
+from inspector.web.visitor import LANES_OF_THEIR_OWN, LANES_THAT_RESTART, Visitor
 
 Updates = dict[Any, Any]
 """New values by component."""
@@ -27,17 +27,13 @@ class Task:
     lane: str
     work: Callable[[Job], Iterator[Updates]]
     failed: Callable[[InspectorError], Updates]
-    then: Callable[[], "Task | Updates"] | None = None
-    """What follows if the work succeeds."""
-    first: Updates = field(default_factory=dict)
-    """Shown before the work begins."""
     command: str = ""
     """Does the same on the visitor's own machine; offered when a limit is met."""
 
 
-def explained(error: Exception, command: str = "") -> InspectorError:
-    if isinstance(error, QuotaError) and command:
-        return QuotaError(f"{error} On your own machine there is no limit: {command}")
+def explained(error: Exception, way_out: str = "") -> InspectorError:
+    if isinstance(error, QuotaError) and way_out:
+        return QuotaError(f"{str(error).removesuffix('.')}; {way_out}.")
     if isinstance(error, InspectorError):
         return error
     # The text of an unforeseen error may hold a path of the server, so only the operator's log gets it.
@@ -45,10 +41,10 @@ def explained(error: Exception, command: str = "") -> InspectorError:
     return InspectorError(f"Something went wrong on our side ({type(error).__name__}). Try again, or report it.")
 
 
-async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updates]) -> AsyncGenerator[Any, None]:
+async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updates]) -> AsyncGenerator[Updates, None]:
     """Waiting here holds no thread of Gradio's, so no visitor's job can hold up another's.
 
-    Yields updates, and last of all the task's `then` if it is due.
+    Raises CancelledError at the end if the task was stopped or replaced, so that nothing follows it.
     """
     loop = asyncio.get_running_loop()
     inbox: asyncio.Queue[Updates | InspectorError | None] = asyncio.Queue()
@@ -65,7 +61,8 @@ async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updat
                     job.check()
                     post(updates)
         except Exception as error:
-            post(CancelledError("Stopped.") if job.cancelled else explained(error, task.command))
+            way_out = task.command and visitor.settings.at_home(task.command)
+            post(CancelledError("Stopped.") if job.cancelled else explained(error, way_out))
         else:
             post(None)
 
@@ -74,14 +71,14 @@ async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updat
     visitor.jobs[task.lane] = job
     threading.Thread(target=work, name=f"inspector-{task.lane}", daemon=True).start()
     try:
-        yield task.first | dock(visitor, "")
+        yield dock(visitor, "")
         updates: Updates = {}
         while True:
             message: Updates | InspectorError | None = {}
             with suppress(TimeoutError):
                 message = await asyncio.wait_for(inbox.get(), _TICK_SECONDS)
             if visitor.jobs.get(task.lane) is not job:
-                return
+                raise CancelledError("Replaced by another job.")
             if job.cancelled:
                 message = CancelledError("Stopped before it was finished.")
             if not isinstance(message, dict):
@@ -96,11 +93,12 @@ async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updat
         visitor.note(resting if not message or job.cancelled else f"Failed: {message}")
         if visitor.opened and task.lane not in LANES_OF_THEIR_OWN:
             visitor.opened.bytes_read += job.bytes_read
+            visitor.opened.has_changed |= isinstance(message, ChangedError)
         yield updates | (task.failed(message) if message else {}) | dock(visitor, resting)
-        if not message and task.then:
-            yield task.then
+        job.check()
     finally:
-        # Gradio closes this generator when the tab closes, but knows nothing of the thread.
+        # Gradio closes this generator when the connection ends, but knows nothing of the thread.
         job.cancel()
         if visitor.jobs.get(task.lane) is job:
             del visitor.jobs[task.lane]
+            visitor.was_interrupted |= task.lane not in LANES_THAT_RESTART

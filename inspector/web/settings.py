@@ -59,6 +59,14 @@ class Settings:
     share_token: bool
     oauth: bool
     limits: Limits
+    repository: str | None = None
+    """A git URL from which visitors can install this."""
+
+    def at_home(self, command: str) -> str:
+        """How a visitor does a job with no limits."""
+        if self.repository:
+            return f"on your own machine, run `pip install git+{self.repository}` and then `{command}`"
+        return f"on your own machine, run `pip install .` in a copy of Weight Inspector and then `{command}`"
 
     @classmethod
     def from_environment(cls, host: str | None = None) -> "Settings":
@@ -69,4 +77,6 @@ class Settings:
         public = reachable if public is None else public
         # Anywhere but on a Space, Gradio's login is a mock that signs everyone in as the operator.
         oauth = on_space and os.environ.get("SYSTEM") == "spaces" and bool(os.environ.get("OAUTH_CLIENT_ID"))
-        return cls(host, public, bool(_switch("INSPECTOR_SHARE_TOKEN")), oauth, Limits.from_environment(public))
+        space = f"https://huggingface.co/spaces/{os.environ['SPACE_ID']}" if on_space else None
+        share_token, limits = bool(_switch("INSPECTOR_SHARE_TOKEN")), Limits.from_environment(public)
+        return cls(host, public, share_token, oauth, limits, os.environ.get("INSPECTOR_REPOSITORY") or space)

@@ -1,6 +1,6 @@
 """The address bar: opening a source, and the line that sums it up."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gradio as gr
@@ -10,12 +10,13 @@ from inspector.checkpoint import Checkpoint
 from inspector.errors import AmbiguousSourceError, InspectorError
 from inspector.headline import Headline, headline
 from inspector.job import Job
+from inspector.render import facts
 from inspector.render.html import render
 from inspector.sources.address import tidy
 from inspector.web.browse import NameIndex
-from inspector.web.page import BLANK, Page, notice
+from inspector.web.page import BLANK, Page, Step, notice
 from inspector.web.runner import Task, Updates
-from inspector.web.uploads import receive
+from inspector.web.uploads import upload_button
 from inspector.web.visitor import Opened, Visitor
 
 START = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,44 +32,50 @@ _EXAMPLES = (
 class SourceBar:
     def __init__(self, page: Page) -> None:
         self._page = page
-        self.after_open: list[Callable[[Visitor, Job], Iterator[Updates]]] = []
         hint = "Hub repo or Hub URL" if page.settings.public else "Hub repo, URL or local path"
         with gr.Row(elem_classes="inline"):
-            self._box = page.output(
-                gr.Textbox(
-                    START, label="Source", placeholder=hint, container=False, max_lines=1, elem_id="source", scale=1
-                )
-            )
+            self._box = page.box("source", hint, label="Source", value=START, scale=1)
             button = gr.Button("Open", variant="primary", size="md", scale=0, min_width=90)
-            upload = gr.UploadButton(
-                "Upload", file_count="multiple", size="md", scale=0, min_width=90, elem_id="upload"
-            )
-        page.on([upload.upload], lambda visitor, paths: self.open(visitor, receive(visitor, paths)), [upload])
+            upload_button(page, "upload", "Upload", self._open_and_show, self._command, lambda: self.news)
         page.panel("examples", render("app", "examples", _EXAMPLES))
+        self.news = page.panel("news")
+        """What concerns the visit, or a source that did not open, rather than the open model."""
         self._summary = page.panel("summary")
         self._notes = page.panel("source-notes")
-        page.on([button.click, self._box.submit], self.open, [self._box])
-        page.actions["open"] = self.open
-        page.resets.append(lambda: {self._summary: BLANK, self._notes: BLANK})
+        page.on([button.click, self._box.submit], self._open_and_show, [self._box])
+        page.actions["open"] = self._open_and_show
+        page.follows_the_model(self.news, self._summary, self._notes)
         page.on_rest = self._summary_line
 
-    def open(self, visitor: Visitor, text: Any, raw: bool = False) -> Task:
+    def _command(self, visitor: Visitor, source: str) -> str:
+        return facts.job_command("scan" if visitor.tab == "health" else "info", [source])
+
+    def _open_and_show(self, visitor: Visitor, text: Any) -> Iterator[Step]:
+        yield self.open(visitor, text, {})
+        yield from self._page.fill_tab(visitor)
+
+    def open(self, visitor: Visitor, text: Any, link: Mapping[str, str]) -> Task:
+        """`link` is the place to start at. The open model stays until the new one is known to open."""
         typed = tidy(str(text or ""))
 
         def work(job: Job) -> Iterator[Updates]:
-            visitor.close_model(keep=job)
-            yield self._page.cleared() | {self._box: typed}
-            checkpoint = Checkpoint.open(typed, visitor.access, job, raw=raw)
+            yield {self._box: typed, self.news: BLANK}
+            checkpoint = Checkpoint.open(typed, visitor.access, job, raw=link.get("raw") == "1")
             if not checkpoint.catalog.is_remote:
                 checkpoint.catalog.load(checkpoint.catalog.sets, job)
             opened = Opened(typed, checkpoint, NameIndex(checkpoint.names))
+            opened.name, opened.part = link.get("tensor"), link.get("slice", "")
+            shown = self.drawn(opened, job)
             job.check()
+            visitor.close_model(keep=job)
             visitor.opened = opened
-            yield self.refreshed(opened, job) | self._page.effect(query=opened.link())
-            for step in self.after_open:
-                yield from step(visitor, job)
+            visitor.drawn.add("summary")
+            yield self._page.without_the_model() | shown | self._page.address(visitor)
 
-        return Task("view", work, self._failed, then=lambda: visitor.tab(visitor) if visitor.tab else {})
+        return Task("open", work, self._failed, facts.job_command("info", [typed]))
+
+    def drawn(self, opened: Opened, job: Job) -> Updates:
+        return {self._box: opened.typed} | self.refreshed(opened, job)
 
     def refreshed(self, opened: Opened, job: Job) -> Updates:
         """The summary and the findings, which grow as more headers are read."""
@@ -89,6 +96,6 @@ class SourceBar:
 
     def _failed(self, error: InspectorError) -> Updates:
         if not isinstance(error, AmbiguousSourceError):
-            return {self._notes: notice(error)}
+            return {self.news: notice(error)}
         options = [(source, source.rpartition("/")[2], size) for source, size in error.choices]
-        return {self._notes: render("app", "choices", str(error).partition("\n")[0], options, True)}
+        return {self.news: render("app", "choices", str(error).partition("\n")[0], options, True)}

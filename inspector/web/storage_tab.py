@@ -1,5 +1,6 @@
 """The Storage tab. On a public server it shows and clears the visitor's own files only."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +16,10 @@ from inspector.web.visitor import Visitor
 
 class StorageTab:
     def __init__(self, page: Page, tab: gr.Tab) -> None:
+        self._page = page
         self._public = page.settings.public
         self._panel = page.panel("storage")
-        page.when_shown(tab, self.show)
+        page.add_tab(tab, self.show)
         page.actions.update(refresh=self.show, ask=self.show, delete=self.delete)
 
     def show(self, visitor: Visitor, asked: Any = None) -> Updates:
@@ -28,10 +30,13 @@ class StorageTab:
         report = replace(report, uploads=visitor.uploads.usage())
         return {self._panel: render("app", "storage", report, asked, not self._public)}
 
-    def delete(self, visitor: Visitor, target: Any) -> Updates:
+    def delete(self, visitor: Visitor, target: Any) -> Iterator[Updates]:
         match target:
             case ["exports", _]:
+                yield self._page.without_links()
                 visitor.exports.clear()
+                if exporting := visitor.jobs.get("export"):
+                    exporting.cancel()
             case ["uploads", _]:
                 visitor.uploads.clear()
             case ["cache", _] if not self._public:
@@ -40,4 +45,4 @@ class StorageTab:
                 storage.clear_hub_repo(name)
             case _:
                 raise UsageError("Only your own files can be cleared here.")
-        return self.show(visitor)
+        yield self.show(visitor)

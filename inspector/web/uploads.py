@@ -1,22 +1,47 @@
-"""Files from the browser, moved into a folder that only their visitor can name."""
+"""Files from the browser: admitted before they are sent, then moved into a folder that only their visitor can name."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from gradio.utils import get_upload_folder
+import gradio as gr
 
-from inspector.errors import OutputError, UsageError
+from inspector.errors import OutputError, QuotaError, UsageError
+from inspector.web.page import Page, Step, notice
+from inspector.web.runner import Updates, explained
 from inspector.web.visitor import Visitor
 
 
-def receive(visitor: Visitor, paths: Sequence[str] | None) -> str:
+def upload_button(
+    page: Page,
+    name: str,
+    label: str,
+    received: Callable[[Visitor, str], Step | Iterator[Step]],
+    command: Callable[[Visitor, str], str],
+    where: Callable[[], gr.HTML],
+) -> None:
+    """`received` gets the upload's source string. For one past a limit, the `command` for that source shows `where`."""
+    button = gr.UploadButton(label, file_count="multiple", size="md", scale=0, min_width=100, elem_id=name)
+
+    def admit(visitor: Visitor, offer: Any) -> Updates:
+        nbytes, file = offer
+        try:
+            page.visitors.files.make_room(int(nbytes), "upload")
+        except QuotaError as error:
+            return {where(): notice(explained(error, page.settings.at_home(command(visitor, f"upload:0/{file}"))))}
+        return page.effect(upload=True)
+
+    page.actions[name] = admit
+    page.on([button.upload], lambda visitor, paths: received(visitor, _receive(visitor, paths)), [button])
+
+
+def _receive(visitor: Visitor, paths: Sequence[str] | None) -> str:
     """Files that arrive together share a folder. Returns their source string."""
-    arrived = [Path(path).resolve() for path in paths or ()]
     # The browser names these paths, so nothing but a fresh upload is taken.
-    if not arrived or any(path.parent.parent != Path(get_upload_folder()).resolve() for path in arrived):
+    if not paths or not all(visitor.server.files.is_fresh_upload(str(path)) for path in paths):
         raise UsageError("No upload arrived. Choose the files again.")
-    batch = visitor.new_upload()
+    arrived, batch = [Path(path).resolve() for path in paths], visitor.new_upload()
     try:
         batch.mkdir(parents=True)
         for path in arrived:

@@ -5,27 +5,34 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from inspector.checkpoint import Checkpoint
-from inspector.errors import QuotaError, UsageError
+from inspector.errors import NotFoundError, OutputError, QuotaError, UsageError
 from inspector.job import Job
 from inspector.sources.access import Access
 from inspector.sources.cache import Cache, ScopedCache
 from inspector.storage import Exports
 from inspector.web.browse import NameIndex
+from inspector.web.downloads import Downloads
 from inspector.web.files import Files
 from inspector.web.gate import Gate
 from inspector.web.settings import Settings
 
-_IDLE_SECONDS, _IDLE_IN_PUBLIC, _TIDY_SECONDS = 24 * 3600, 3600, 30
+_IDLE_SECONDS, _IDLE_IN_PUBLIC, _SILENT_IN_PUBLIC = 24 * 3600, 3600, 600
+_RELOAD_SECONDS = 12
+"""A page that goes cannot tell whether it is being closed or reloaded."""
+_TIDY_SECONDS, _EXPIRE_EVERY = 2, 15
 _MOST_VISITORS = 2000
 _LOG_LINES = 200
 LANES_OF_THEIR_OWN = ("compare", "pair", "trace")
 """Jobs that have nothing to do with the open model."""
+LANES_THAT_RESTART = ("open", "view", "overview", "pair", "suggest")
+"""Jobs that the address alone starts again after a reload."""
+PARAMETERS = ("source", "tensor", "slice", "raw", "tab", "a", "b", "pattern", "budget", "rename", "pair")
+"""Ours, in the page's address. Others there may be secrets."""
 
 
 @dataclass(eq=False)
@@ -39,6 +46,9 @@ class Opened:
     query: str = ""
     name: str | None = None
     part: str = ""
+    zoomed_from: list[str] = field(default_factory=list)
+    has_changed: bool = False
+    """Its files are no longer those that were opened."""
     results: dict[str, Any] = field(default_factory=dict)
     """Each tab's last result, for its downloads."""
 
@@ -56,7 +66,7 @@ class Visitor:
         self._id = secrets.token_hex(16)
         shared = server.files.exports
         self.exports = Exports(shared.folder / self._id) if server.settings.public else shared
-        self.browser: str | None = None
+        self.downloads = Downloads(server.settings.public)
         self.token: str | None = None
         self.account: str | None = None
         self.opened: Opened | None = None
@@ -64,14 +74,20 @@ class Visitor:
         """Results that belong to no one open model."""
         self.whole_shards = False
         self.report_stats = False
-        self.tab: Callable[[Visitor], Any] | None = None
-        """Fills the tab in view, when it is chosen and again when another model opens."""
+        self.tab = "tensors"
+        self.comparison: dict[str, str] = {}
+        """The Compare tab's part of the address."""
+        self.typed: dict[str, str] = {}
+        self.drawn: set[str] = set()
+        """The parts of the page that show their results already."""
+        self.was_interrupted = False
         self.uploads = Exports(server.files.uploads.folder / self._id)
         self._batches = itertools.count(1)
         self.jobs: dict[str, Job] = {}
         """The running job of each lane. A new job takes the lane from the old one."""
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
-        self.last_seen = time.monotonic()
+        self.last_used = self.last_heard = time.monotonic()
+        self.has_arrived = self.is_leaving = False
 
     @property
     def owner(self) -> str:
@@ -82,9 +98,41 @@ class Visitor:
     def access(self) -> Access:
         return replace(self.server.access(self.token, self.owner), uploads=self.uploads.folder)
 
+    @property
+    def has_ended(self) -> bool:
+        silent, idle = (time.monotonic() - last for last in (self.last_heard, self.last_used))
+        if self.is_leaving:
+            return silent > _RELOAD_SECONDS
+        expired = idle > _IDLE_IN_PUBLIC or silent > _SILENT_IN_PUBLIC if self.settings.public else idle > _IDLE_SECONDS
+        return expired and not self.jobs
+
+    def link(self) -> dict[str, str]:
+        """The query of an address that opens this view."""
+        tab = {} if self.tab == "tensors" else {"tab": self.tab}
+        return (self.opened.link() if self.opened else {}) | tab | (self.comparison if self.tab == "compare" else {})
+
+    def begin_page(self) -> None:
+        """A new page shows nothing yet, and no job of the old one can reach it."""
+        self.stop()
+        self.jobs.clear()
+        self.drawn.clear()
+        self.was_interrupted = self.whole_shards = self.report_stats = False
+
+    def must_draw(self, part: str) -> bool:
+        """True once, until the page or the model is new."""
+        if part in self.drawn:
+            return False
+        self.drawn.add(part)
+        return True
+
     def new_export(self, name: str, nbytes: int = 0) -> Path:
         self.server.files.make_room(nbytes, "export")
-        return self.exports.new_path(name)
+        path = self.exports.new_path(name)
+        try:
+            path.parent.mkdir(parents=True)
+        except OSError as error:
+            raise OutputError(f"Cannot write {name}: {error.strerror}. Free some space, then try again.") from error
+        return path
 
     def new_upload(self) -> Path:
         return self.uploads.folder / str(next(self._batches))
@@ -92,6 +140,9 @@ class Visitor:
     def require_opened(self) -> Opened:
         if not self.opened:
             raise UsageError("No model is open. Enter a source above and press Open.")
+        upload = self.opened.typed.removeprefix("upload:")
+        if upload != self.opened.typed and not (self.uploads.folder / upload).exists():
+            raise NotFoundError("That upload was cleared, or has expired. Upload it again.")
         return self.opened
 
     def note(self, line: str) -> None:
@@ -107,6 +158,7 @@ class Visitor:
             if job is not keep and lane not in LANES_OF_THEIR_OWN:
                 self.jobs.pop(lane, job).cancel()
         opened, self.opened = self.opened, None
+        self.drawn &= {"compare", "trace"}
         if opened:
             opened.checkpoint.close()
 
@@ -115,9 +167,13 @@ class Visitor:
         self.close_model()
         self.jobs.clear()
         self.results.clear()
+        self.comparison = {}
+        self.downloads.revoke()
+        self.log.clear()
 
     def leave(self) -> None:
-        self.forget_results()
+        self.stop()
+        self.close_model()
         self.token = self.account = None
         self.uploads.clear()
         if self.settings.public:
@@ -140,33 +196,43 @@ class Visitors:
         cache = ScopedCache(self.cache, owner) if public else self.cache
         return Access(token, public=public, share_token=self.settings.share_token, cache=cache)
 
-    def get(self, session: str | None, browser: str | None) -> Visitor:
-        """`browser` is our cookie. A session's id travels in URLs, so alone it is not enough to be its visitor."""
-        if not session:
-            raise UsageError("This request belongs to no page. Reload the page.")
+    def get(self, key: str) -> Visitor:
+        """The visitor whose page made up this secret `key`."""
         with self._lock:
-            if not (visitor := self._present.get(session)):
+            if key not in self._present:
                 if len(self._present) >= _MOST_VISITORS:
                     raise QuotaError("This server is full. Try again later.")
-                visitor = self._present[session] = Visitor(self)
-                visitor.browser = browser
-        if self.settings.public and visitor.browser not in (None, browser):
-            raise UsageError("This page belongs to another browser. Reload it.")
-        visitor.last_seen = time.monotonic()
+                self._present[key] = Visitor(self)
+            visitor = self._present[key]
+            visitor.last_used = visitor.last_heard = time.monotonic()
+            visitor.is_leaving = False
         return visitor
 
-    def forget(self, session: str | None) -> None:
+    def present(self) -> list[Visitor]:
         with self._lock:
-            visitor = self._present.pop(session or "", None)
-        if visitor:
+            return list(self._present.values())
+
+    def hear(self, key: str, leaving: bool) -> bool:
+        """A page says that it is still there, or is going. False if its visit has ended."""
+        with self._lock:
+            if not (visitor := self._present.get(key)):
+                return False
+            visitor.last_heard, visitor.is_leaving = time.monotonic(), leaving
+        if leaving:
+            visitor.was_interrupted |= bool(visitor.jobs.keys() - set(LANES_THAT_RESTART))
+            visitor.stop()
+        return True
+
+    def end_visits(self) -> None:
+        with self._lock:
+            ended = [self._present.pop(key) for key, visitor in list(self._present.items()) if visitor.has_ended]
+        for visitor in ended:
             visitor.leave()
 
     def keep_tidy(self) -> None:
         """Runs for as long as the server does."""
-        while True:
+        for turn in itertools.count(1):
             time.sleep(_TIDY_SECONDS)
-            self.files.expire()
-            for session, visitor in list(self._present.items()):
-                idle = time.monotonic() - visitor.last_seen
-                if idle > (_IDLE_IN_PUBLIC if self.settings.public else _IDLE_SECONDS) and not visitor.jobs:
-                    self.forget(session)
+            self.end_visits()
+            if turn % _EXPIRE_EVERY == 0:
+                self.files.expire()

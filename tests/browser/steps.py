@@ -1,10 +1,36 @@
 import time
 
 
+def window(page):
+    """`page` may be a frame."""
+    return getattr(page, "page", page)
+
+
+def field(page, box):
+    return page.locator(f"#{box}").locator("input, textarea")
+
+
+def paste(page, box, text):
+    """Over what the box holds."""
+    field(page, box).click()
+    page.evaluate("text => navigator.clipboard.writeText(text)", str(text))
+    window(page).keyboard.press("Control+a")
+    window(page).keyboard.press("Control+v")
+
+
 def enter(page, box, text):
-    field = page.locator(f"#{box}").locator("input, textarea")
-    field.fill(str(text))
-    field.press("Enter")
+    paste(page, box, text)
+    window(page).keyboard.press("Enter")
+
+
+def back(page, steps=1):
+    window(page).evaluate("steps => history.go(-steps)", steps)
+
+
+def upload(page, *paths, button="Upload"):
+    with window(page).expect_file_chooser() as chooser:
+        press(page, button)
+    chooser.value.set_files(paths)
 
 
 def press(page, name):
@@ -16,7 +42,7 @@ def go_to(page, tab):
 
 
 def download(page, name):
-    with page.expect_download() as started:
+    with window(page).expect_download() as started:
         press(page, name)
     return started.value
 

@@ -3,16 +3,10 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.steps import download, enter, figure, go_to, press, sign_in
+from tests.browser.steps import download, enter, figure, go_to, press, sign_in, upload
 from tests.helpers import public_sample, randn, sharded, write_all
 
 pytestmark = pytest.mark.browser
-
-
-def upload(page, *paths):
-    with page.expect_file_chooser() as chooser:
-        press(page, "Upload")
-    chooser.value.set_files(paths)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ const send = (action, value) => trigger("click", { action, value });
 element.addEventListener("click", (event) => {
   const control = event.target.closest("[data-action]");
   if (!control) return;
+  event.preventDefault();
   if (control.matches(".wi-row")) {
     element.querySelectorAll("[aria-current]").forEach((row) => row.removeAttribute("aria-current"));
     control.setAttribute("aria-current", "true");
@@ -60,11 +61,29 @@ function readOut(box, cell) {
   element.querySelectorAll(".wi-cells output").forEach((readout) => (readout.hidden = !box?.contains(readout)));
   if (!box) return;
   const map = mapOf(box);
-  const place = cell.map((at, axis) => {
-    const start = at * map.pool[axis];
-    return map.pool[axis] > 1 ? `${start}:${Math.min(start + map.pool[axis], map.extent[axis])}` : start;
-  });
-  box.querySelector("output").textContent = `row ${place[0]}, column ${place[1]} of this view: ${map.values[cell[0] * map.cells[1] + cell[1]]}`;
+  const first = cell.map((at, axis) => at * map.pool[axis]);
+  const last = first.map((start, axis) => Math.min(start + map.pool[axis], map.extent[axis]) - 1);
+  box.querySelector("output").textContent = `${placeText(indexOf(map, first), indexOf(map, last))}: ${map.values[cell[0] * map.cells[1] + cell[1]]}`;
+}
+
+// The index in the whole tensor of a row and column of the picture. An axis is a fixed index, or [start, step, length, side].
+function indexOf(map, position) {
+  const left = [...position];
+  return map.axes.toReversed().map((axis) => {
+    if (typeof axis === "number") return axis;
+    const [start, step, length, side] = axis;
+    const at = left[side] % length;
+    left[side] = Math.floor(left[side] / length);
+    return start + step * at;
+  }).reverse();
+}
+
+function placeText(first, last) {
+  const differing = first.filter((at, axis) => at !== last[axis]).length;
+  const spans = first.map((at, axis) => (at === last[axis] ? at : `${Math.min(at, last[axis])}:${Math.max(at, last[axis]) + 1}`));
+  if (first.length === 2) return `row ${spans[0]}, column ${spans[1]} of the tensor`;
+  // Where a cell runs from the end of one leading index into the next, it is no slice.
+  return differing > 1 && first.some((at, axis) => at > last[axis]) ? `[${first.join(", ")}] to [${last.join(", ")}]` : `[${spans.join(", ")}]`;
 }
 
 function outline(box, spans) {
@@ -77,6 +96,7 @@ function outline(box, spans) {
 
 const spanned = (cell) => cell.map((at, axis) => [Math.min(at, dragStart[axis]), Math.max(at, dragStart[axis]) + 1]);
 const around = (cell) => cell.map((at) => [Math.max(at - 3, 0), at + 4]);
+const zoom = (cell, spans) => send("zoom", JSON.stringify({ cell, spans }));
 
 element.addEventListener("pointerdown", (event) => {
   const box = event.target.closest(".wi-cells.zoomable");
@@ -100,7 +120,7 @@ element.addEventListener("pointerup", (event) => {
   if (box && dragStart) {
     const spans = spanned(cellAt(event, box));
     outline(box, null);
-    send("zoom", JSON.stringify(spans.every(([start, stop]) => stop - start === 1) ? around(dragStart) : spans));
+    zoom(dragStart, spans.every(([start, stop]) => stop - start === 1) ? around(dragStart) : spans);
   }
   dragStart = null;
 });
@@ -113,7 +133,8 @@ element.addEventListener("keydown", (event) => {
     readOut(box, cell);
     outline(box, around(cell));
   } else if (event.key === "Enter" && box.matches(".zoomable[data-cursor]")) {
-    send("zoom", JSON.stringify(around(JSON.parse(box.dataset.cursor))));
+    const cell = JSON.parse(box.dataset.cursor);
+    zoom(cell, around(cell));
   }
 });
 
