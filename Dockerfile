@@ -20,7 +20,7 @@ RUN pip install --index-url "$TORCH_INDEX_URL" "$(grep '^torch==' requirements.t
     && pip install -r requirements.txt "gradio[mcp]"
 
 COPY --chown=user . .
-RUN python -m inspector.warmup
+RUN python -m inspector.operations.warmup
 
 EXPOSE 7860
 CMD ["python", "app.py"]

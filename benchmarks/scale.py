@@ -12,8 +12,8 @@ import numpy as np
 
 import inspector
 from benchmarks.measure import FP8_CONFIG, INSPECTOR, Row, giant_model, process, seconds, write_shard
-from inspector.checkpoint import Checkpoint
-from inspector.headline import headline
+from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.operations.info.headline import headline
 from inspector.render.html import render
 from inspector.sources.access import Access
 from inspector.sources.cache import Cache
@@ -109,7 +109,7 @@ def _cluster(hub: FakeHub, folder: Path) -> Iterator[Row]:
     for workers in (1, 4):
         source = _publish(hub, folder, f"for{workers}", 256, (1024, 1024))
         with running_cluster(folder, workers) as client:
-            client.run(__import__, "inspector.health")
+            client.run(__import__, "inspector.operations.scan.scanner")
             model = Checkpoint.open(source, Access(endpoint=hub.endpoint, cache=Cache(limit=0)), inspector.Job())
             started = time.perf_counter()
             inspector.scan(model, client=client)

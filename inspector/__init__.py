@@ -7,32 +7,32 @@ from importlib import import_module
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from inspector import budget as _budget
-from inspector.checkpoint import Checkpoint
+from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.checkpoint.tensor import Tensor
+from inspector.core.findings import Finding
+from inspector.core.job import Job
+from inspector.engine import budget as _budget
 from inspector.errors import InspectorError
-from inspector.export import save
-from inspector.job import Job
-from inspector.manifest import Finding
+from inspector.operations.export.writers import save
 from inspector.sources import SourceLike
 from inspector.sources.access import Access
 from inspector.stats.result import Stats
-from inspector.tensor import Tensor
 
 if TYPE_CHECKING:
-    from inspector.compare.result import Diff
-    from inspector.health.result import Scan
-    from inspector.overview import Overview
-    from inspector.trace import TraceDiff
-    from inspector.trace.recorder import Recorder as record
+    from inspector.operations.diff.result import Diff
+    from inspector.operations.info.overview import Overview
+    from inspector.operations.scan.result import Scan
+    from inspector.operations.trace.comparison import TraceDiff
+    from inspector.operations.trace.recorder import Recorder as record
 
 # Each operation is imported when it is first used, which takes a tenth off a short command.
 _LATE = MappingProxyType(
     {
-        "Diff": ("compare.result", "Diff"),
-        "Overview": ("overview", "Overview"),
-        "Scan": ("health.result", "Scan"),
-        "TraceDiff": ("trace", "TraceDiff"),
-        "record": ("trace.recorder", "Recorder"),
+        "Diff": ("operations.diff.result", "Diff"),
+        "Overview": ("operations.info.overview", "Overview"),
+        "Scan": ("operations.scan.result", "Scan"),
+        "TraceDiff": ("operations.trace.comparison", "TraceDiff"),
+        "record": ("operations.trace.recorder", "Recorder"),
     }
 )
 
@@ -88,7 +88,7 @@ def _opened(source: Checkpoint | SourceLike, job: Job | None = None) -> Checkpoi
 
 def info(source: Checkpoint | SourceLike) -> Overview:
     """A checkpoint's structure, from its headers alone."""
-    from inspector.overview import overview
+    from inspector.operations.info.overview import overview
 
     return overview(_opened(source))
 
@@ -105,10 +105,10 @@ def scan(
 
     `client` is a Dask client, or a scheduler's address, to spread the work over.
     """
-    from inspector import health
+    from inspector.operations.scan import scanner
 
     limit = _budget.parse(budget)
-    return health.scan(_opened(source, job or Job()), pattern, limit, scheduler=client)
+    return scanner.scan(_opened(source, job or Job()), pattern, limit, scheduler=client)
 
 
 def diff(
@@ -123,8 +123,8 @@ def diff(
     job: Job | None = None,
 ) -> Diff:
     """Compare two checkpoints on their real values. Errors are relative to `a`; `client` is as for `scan`."""
-    from inspector.compare import Comparison
-    from inspector.compare.naming import parse_renames
+    from inspector.models.naming import parse_renames
+    from inspector.operations.diff.comparison import Comparison
 
     job, limit, renames = job or Job(), _budget.parse(budget), parse_renames(rename)
     return Comparison(_opened(a, job), _opened(b, job), pattern, limit, renames).run(singular_values, scheduler=client)
@@ -132,6 +132,6 @@ def diff(
 
 def compare_traces(a: SourceLike, b: SourceLike, *, tolerance: float | None = None) -> TraceDiff:
     """Name the first step at which two runs differ. Each is a recorded folder, a llama-debug folder or a log."""
-    from inspector import trace
+    from inspector.operations.trace import comparison
 
-    return trace.compare(a, b, Access(), Job(), tolerance)
+    return comparison.compare(a, b, Access(), Job(), tolerance)

@@ -15,10 +15,10 @@ import torch
 from onnx import helper
 from safetensors.torch import save
 
-from inspector.bytefile import ByteFile, Link
-from inspector.sources.ranges import RangedFile
+from inspector.checkpoint.stored import StoredValues
+from inspector.core.bytefile import ByteFile, Link
+from inspector.sources.http.ranges import RangedFile
 from inspector.sources.spool import SpooledFile
-from inspector.stored import StoredValues
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(__file__).parent / "data"

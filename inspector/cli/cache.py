@@ -5,17 +5,18 @@ from typing import Annotated
 
 import typer
 
-from inspector import storage, words
 from inspector.cli.console import Json, say, say_json
+from inspector.core import words
+from inspector.core.job import Job
 from inspector.errors import UsageError
-from inspector.job import Job
 from inspector.render import documents, text
+from inspector.sources import disk_usage
 from inspector.sources.cache import Cache
 
 
 def info(as_json: Json = False) -> None:
     """Show the size of the app's exports, of our cache, and of each repo in the Hub's cache."""
-    report = storage.report(storage.Exports.default(), Cache())
+    report = disk_usage.report(disk_usage.Exports.default(), Cache())
     if as_json:
         say_json(None, Job(), documents.plain(report))
     else:
@@ -32,9 +33,9 @@ def clear(
     targets = [f"{repo} from the Hub's cache" for repo in repos or ()] + (["the app's exports"] if exports else [])
     if not yes and not _confirmed(f"Delete {' and '.join(targets) or 'the cached headers and statistics'}?"):
         raise UsageError("Nothing was deleted. Answer y, or pass --yes.")
-    freed = sum(map(storage.clear_hub_repo, repos or ()))
-    freed += storage.Exports.default().clear() if exports else 0
-    freed += 0 if targets else storage.clear_cache(Cache())
+    freed = sum(map(disk_usage.clear_hub_repo, repos or ()))
+    freed += disk_usage.Exports.default().clear() if exports else 0
+    freed += 0 if targets else disk_usage.clear_cache(Cache())
     if as_json:
         say_json(None, Job(), {"freed": freed})
     else:

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from inspector import words
-from inspector.checkpoint import Checkpoint
-from inspector.job import Job
+from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.core import words
+from inspector.core.job import Job
 from inspector.render import documents, facts, text
 from inspector.sources.access import Access
 

@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from inspector import budget as budgets
 from inspector.cli.console import (
     Budget,
     Force,
@@ -20,11 +19,12 @@ from inspector.cli.console import (
     say_json,
     warn,
 )
-from inspector.compare import Comparison
-from inspector.compare.lineage import suggested_base
-from inspector.compare.naming import parse_renames
+from inspector.engine import budget as budgets
 from inspector.errors import UsageError
-from inspector.export.origin import refuse_own_file
+from inspector.models.naming import parse_renames
+from inspector.operations.diff.comparison import Comparison
+from inspector.operations.diff.lineage import suggested_base
+from inspector.operations.export.origin import refuse_own_file
 from inspector.render import compare as rendering
 
 
@@ -46,7 +46,7 @@ def diff(
     """Compare two checkpoints on their real values. Exits with 1 if they differ by more than rounding."""
     limit, renames = budgets.parse(budget), parse_renames(rename or ())
     if output:
-        from inspector import reports
+        from inspector.render import reports
 
         reports.check_destination(output := output.expanduser(), reports.RESULT_SUFFIXES, force)
     with running() as job:

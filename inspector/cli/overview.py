@@ -5,13 +5,14 @@ from typing import Annotated
 
 import typer
 
-from inspector import expected, overview, publish, reports
 from inspector.cli.console import Force, Json, Raw, Source, open_checkpoint, running, say, say_json
 from inspector.errors import UsageError
-from inspector.export import file_name
-from inspector.export.origin import refuse_own_file
-from inspector.render import documents, sections, text
+from inspector.operations.export.origin import refuse_own_file
+from inspector.operations.export.writers import file_name
+from inspector.operations.info import expected, overview
+from inspector.render import documents, reports, sections, text
 from inspector.sources.access import Access
+from inspector.sources.hub import publish
 
 _ROWS_ON_A_TERMINAL = 60
 

@@ -2,8 +2,6 @@
 
 import typer
 
-from inspector import budget as budgets
-from inspector import health, words
 from inspector.cli.console import (
     FAILED,
     Budget,
@@ -20,7 +18,10 @@ from inspector.cli.console import (
     say_json,
     warn,
 )
-from inspector.export.origin import refuse_own_file
+from inspector.core import words
+from inspector.engine import budget as budgets
+from inspector.operations.export.origin import refuse_own_file
+from inspector.operations.scan import scanner
 from inspector.render import health as rendering
 
 
@@ -37,14 +38,14 @@ def scan(
     """Read every tensor once and say what is wrong. Exits with 1 if there is an error, and 2 if no value was read."""
     limit = budgets.parse(budget)
     if output:
-        from inspector import reports
+        from inspector.render import reports
 
         reports.check_destination(output := output.expanduser(), reports.RESULT_SUFFIXES, force)
     with running() as job:
         checkpoint = open_checkpoint(source, job, raw)
         if output:
             refuse_own_file(output, checkpoint)
-        result = health.scan(checkpoint, pattern, limit, announce=lambda line: warn([line]), scheduler=scheduler)
+        result = scanner.scan(checkpoint, pattern, limit, announce=lambda line: warn([line]), scheduler=scheduler)
     # The file comes first, because a pager may never take the rest. If it fails, the result is still printed.
     try:
         if output:

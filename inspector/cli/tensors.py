@@ -5,11 +5,12 @@ from typing import Annotated, Literal
 
 import typer
 
-from inspector import detail, words
-from inspector import export as exporting
 from inspector.cli.console import Force, Json, Pattern, Raw, Source, open_checkpoint, running, say, say_json, warn
-from inspector.export.origin import refuse_own_file
-from inspector.names import is_glob
+from inspector.core import words
+from inspector.core.names import is_glob
+from inspector.operations.export import writers as exporting
+from inspector.operations.export.origin import refuse_own_file
+from inspector.operations.show import describe
 from inspector.render import documents, text
 
 Slice = Annotated[str, typer.Option("--slice", help='A part of the tensor in NumPy syntax, such as "0:4, 8:".')]
@@ -47,7 +48,7 @@ def show(
         chosen = checkpoint[tensor][part]
         if whole_shard:
             checkpoint.keep_offline(chosen)
-        result = detail.describe(chosen)
+        result = describe(chosen)
         printed = []
         if style == "ggml":
             from inspector.render import ggml

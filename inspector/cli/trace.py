@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from inspector import trace, words
 from inspector.cli.console import Force, Json, running, say, say_json, warn
+from inspector.core import words
 from inspector.errors import UsageError
+from inspector.operations.trace import comparison, forward
 from inspector.render import documents, ggml
 from inspector.render import trace as rendering
 from inspector.sources.access import Access
-from inspector.trace import run
 
 Trace = Annotated[str, typer.Argument(help="A recorded folder, a llama-debug folder, or a llama-eval-callback log.")]
 
@@ -46,11 +46,11 @@ def record(
             ggml.of_array(name, (tensor.float() if tensor.is_floating_point() else tensor).numpy())
         )
 
-    request = run.Request(
+    request = forward.Request(
         model, output.expanduser(), prompt, _token_ids(tokens), embeddings, pattern, trust_remote_code, force
     )
     with running() as job:
-        result = run.record(request, job, print_tensor if show else None)
+        result = forward.record(request, job, print_tensor if show else None)
     if as_json:
         say_json(model, job, documents.plain(result))
     else:
@@ -70,7 +70,7 @@ def compare(
 ) -> None:
     """Name the first step at which two runs differ. Exits with 1 if they do."""
     with running() as job:
-        result = trace.compare(a, b, Access(), job, tolerance)
+        result = comparison.compare(a, b, Access(), job, tolerance)
     if as_json:
         say_json({"a": result.a, "b": result.b}, job, rendering.document(result))
     else:

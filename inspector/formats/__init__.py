@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from inspector.core.manifest import Manifest, Section
 from inspector.errors import FormatError
 from inspector.formats import archive, gguf, impostors, numpy, onnx, pytorch, safetensors, zipped
-from inspector.manifest import Manifest, Section
 from inspector.sources.header import HeaderReader
 
 _HEAD_BYTES = 4096

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from inspector import limits, words
-from inspector.bytefile import ByteFile, Link
+from inspector.core import limits, words
+from inspector.core.bytefile import ByteFile, Link
+from inspector.core.findings import Finding
+from inspector.core.job import Job
+from inspector.core.manifest import Container, Table
 from inspector.errors import FormatError
 from inspector.formats.containers import Packed
 from inspector.formats.cursor import Stream
-from inspector.job import Job
-from inspector.manifest import Container, Finding, Table
 from inspector.sources.header import HeaderReader
 from inspector.sources.spool import Pull, Spools
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from inspector import dtypes
+from inspector.core import dtypes
+from inspector.core.manifest import Entry, Shape
 from inspector.errors import FormatError
 from inspector.formats import checks
-from inspector.manifest import Entry, Shape
 
 
 def array_entry(name: str, file: str, numpy: np.dtype[Any], shape: Shape, fortran: bool) -> Entry:

@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from inspector import limits, words
-from inspector.manifest import Entry, Finding
+from inspector.core import limits, words
+from inspector.core.findings import Finding
+from inspector.core.manifest import Entry
 
 _MOST_FINDINGS = 100
 

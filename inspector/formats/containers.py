@@ -4,10 +4,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from inspector.bytefile import ByteFile, Link, MemoryFile
-from inspector.dtypes import Array, from_numpy
-from inspector.job import Job
-from inspector.manifest import Entry
+from inspector.core.bytefile import ByteFile, Link, MemoryFile
+from inspector.core.dtypes import Array, from_numpy
+from inspector.core.job import Job
+from inspector.core.manifest import Entry
 from inspector.sources.spool import Pull, SpooledFile, Spools
 
 

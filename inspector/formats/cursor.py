@@ -3,7 +3,7 @@
 import io
 from typing import Any
 
-from inspector import limits
+from inspector.core import limits
 from inspector.sources.header import HeaderReader
 
 _LEAST_AHEAD, _MOST_AHEAD = 4 << 10, 2 << 20

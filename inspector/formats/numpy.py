@@ -4,7 +4,10 @@ import io
 
 import numpy as np
 
-from inspector import dtypes, limits
+from inspector.core import dtypes, limits
+from inspector.core.findings import Finding
+from inspector.core.job import Job
+from inspector.core.manifest import Entry, Manifest
 from inspector.errors import FormatError, LimitError
 from inspector.formats import checks
 from inspector.formats.archive import Archive
@@ -13,8 +16,6 @@ from inspector.formats.cursor import Cursor
 from inspector.formats.pytorch import unpickle
 from inspector.formats.pytorch.tensors import Place, TensorReader
 from inspector.formats.pytorch.tree import Walk
-from inspector.job import Job
-from inspector.manifest import Entry, Finding, Manifest
 from inspector.sources.header import HeaderReader
 
 MAGIC = b"\x93NUMPY"

@@ -5,10 +5,11 @@ import math
 from collections import Counter
 from typing import Any
 
-from inspector import dtypes, limits, words
+from inspector.core import dtypes, limits, words
+from inspector.core.findings import Finding
+from inspector.core.manifest import Entry, Manifest
 from inspector.errors import FormatError
 from inspector.formats import checks
-from inspector.manifest import Entry, Finding, Manifest
 from inspector.sources.documents import nesting
 from inspector.sources.header import HeaderReader
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from inspector import words
+from inspector.core import words
+from inspector.core.manifest import Manifest, Section
 from inspector.errors import FormatError
 from inspector.formats import numpy, pytorch
 from inspector.formats.archive import Archive
 from inspector.formats.pytorch.contents import ArchiveReader
-from inspector.manifest import Manifest, Section
 from inspector.sources.header import HeaderReader
 
 

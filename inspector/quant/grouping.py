@@ -5,12 +5,12 @@ from functools import cached_property
 from itertools import compress
 from typing import NamedTuple
 
-from inspector.manifest import Scaled
+from inspector.core.manifest import Scaled
 from inspector.quant import LAYOUTS
 from inspector.quant.parts import Layout
 
 
-class Group(NamedTuple):
+class PartGroup(NamedTuple):
     """The stored names of one weight by role, and the layout or declaration that claims them."""
 
     name: str
@@ -26,26 +26,26 @@ class _Table(NamedTuple):
     columns: Mapping[str, Sequence[str | None]]
 
 
-def find(name: str, stored: Collection[str]) -> Group | None:
+def find(name: str, stored: Collection[str]) -> PartGroup | None:
     """One weight, without going through the other names."""
     for layout in LAYOUTS:
         if roles := layout.find(name, stored):
-            return Group(name, roles, layout)
+            return PartGroup(name, roles, layout)
     return None
 
 
-def declared(weights: Iterable[Scaled], stored: Collection[str]) -> dict[str, Group]:
-    groups: dict[str, Group] = {}
+def declared(weights: Iterable[Scaled], stored: Collection[str]) -> dict[str, PartGroup]:
+    groups: dict[str, PartGroup] = {}
     for each in weights:
         name = each.codes.name if each.name in stored else each.name
-        groups.setdefault(name, Group(name, {role: entry.name for role, entry in each.entries.items()}, each))
+        groups.setdefault(name, PartGroup(name, {role: entry.name for role, entry in each.entries.items()}, each))
     return groups
 
 
 class Grouping:
     """All the weights among the `stored` names."""
 
-    def __init__(self, stored: Collection[str], declared: Mapping[str, Group]) -> None:
+    def __init__(self, stored: Collection[str], declared: Mapping[str, PartGroup]) -> None:
         self.stored_count, self._stored, self._declared = len(stored), stored, declared
         self._tables = [
             _Table(group.how, [name], {role: [part] for role, part in group.roles.items()})
@@ -85,9 +85,9 @@ class Grouping:
     def __bool__(self) -> bool:
         return bool(self._layouts or self._declared)
 
-    def group(self, name: str) -> Group | None:
+    def group(self, name: str) -> PartGroup | None:
         if layout := self._layouts.get(name):
-            return Group(name, layout.find(name, self._stored) or {}, layout)
+            return PartGroup(name, layout.find(name, self._stored) or {}, layout)
         return self._declared.get(name)
 
     @cached_property

@@ -2,7 +2,7 @@
 
 import numba
 
-from inspector.dtypes import Array
+from inspector.core.dtypes import Array
 
 
 @numba.njit(nogil=True, cache=True)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from inspector import words
-from inspector.dtypes import DTYPES, Array
-from inspector.job import Job
-from inspector.manifest import Entry, Shape
-from inspector.quant.views import Remembered
-from inspector.quant.weight import Grid, Weight
-from inspector.windows import Values
+from inspector.core import words
+from inspector.core.dtypes import DTYPES, Array
+from inspector.core.job import Job
+from inspector.core.manifest import Entry, Shape
+from inspector.core.views import Remembered
+from inspector.core.windows import Values
+from inspector.quant.weight import BlockValues, Weight
 
 _LONGEST_JSON = 1 << 16
 
@@ -68,10 +68,10 @@ class Parts:
             raise misfit(entry, shape)
         return self.open(entry._replace(dtype=new, shape=shape, strides=None))
 
-    def grid(self, entry: Entry, shape: Shape, block: Sequence[int] = (), dtype: str | None = None) -> Grid:
+    def grid(self, entry: Entry, shape: Shape, block: Sequence[int] = (), dtype: str | None = None) -> BlockValues:
         """For a scale or zero point of the tensor, of its leading axes, or of the blocks that the config states."""
         counts, blocks = fit(entry, shape or (1,), block)
-        return Grid(Remembered(self.view(entry, counts, dtype)), blocks)
+        return BlockValues(Remembered(self.view(entry, counts, dtype)), blocks)
 
 
 def misfit(entry: Entry, expected: Sequence[int]) -> MismatchError:
@@ -123,7 +123,7 @@ def fit(entry: Entry, shape: Shape, block: Sequence[int]) -> tuple[Shape, Shape]
     )
 
 
-def granularity(grid: Grid) -> str:
+def granularity(grid: BlockValues) -> str:
     counts, blocks = grid.part.base.shape, grid.blocks
     if math.prod(counts) == 1:
         return "one scale"

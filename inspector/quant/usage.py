@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from inspector.dtypes import Array
-from inspector.job import Job
+from inspector.core.dtypes import Array
+from inspector.core.job import Job
 from inspector.quant.weight import Weight
 from inspector.stats.exact import count_codes
 
 
 @dataclass(frozen=True)
-class Usage:
+class CodeUsage:
     """`codes` holds each level, lowest first, with how often it occurs.
 
     `saturated` is the share of values at the lowest or highest level; `flushed`, of values that come out as zero.
@@ -30,7 +30,7 @@ class Usage:
     flushed: float | None
 
     @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> "Usage":
+    def from_dict(cls, fields: Mapping[str, Any]) -> "CodeUsage":
         return replace(cls(**fields), codes=tuple(map(tuple, fields["codes"])))
 
 
@@ -59,7 +59,7 @@ class UsageCounter:
             self._zero |= zero
             self._non_finite |= damaged
 
-    def usage(self, flushed: float | None, job: Job) -> Usage:
+    def usage(self, flushed: float | None, job: Job) -> CodeUsage:
         codes: dict[float, int] = {}
         if read_levels := self._weight.core.levels:
             for level, count in zip(read_levels(job).tolist(), self._counts.tolist(), strict=False):
@@ -69,4 +69,4 @@ class UsageCounter:
         # Symmetric integer schemes stop at -127, one short of their lowest code.
         clipped = sum(count for level, count in ordered if level in (ordered[0][0], ordered[-1][0], -ordered[-1][0]))
         low, high = (self._low, self._high) if self._low <= self._high else (None, None)
-        return Usage(low, high, self._zero, self._non_finite, ordered, clipped / total if total else None, flushed)
+        return CodeUsage(low, high, self._zero, self._non_finite, ordered, clipped / total if total else None, flushed)

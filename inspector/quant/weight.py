@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from inspector import dtypes, windows
-from inspector.dtypes import Array, DType
+from inspector.core import dtypes, windows
+from inspector.core.dtypes import Array, DType
+from inspector.core.job import Job
+from inspector.core.manifest import Shape
+from inspector.core.views import Remembered, as_float32
+from inspector.core.windows import Pace, Transposed, Values, Window
 from inspector.errors import FormatError
-from inspector.job import Job
-from inspector.manifest import Shape
-from inspector.quant.views import Remembered, as_float32
 from inspector.stats.exact import kernels_loaded
-from inspector.windows import Pace, Transposed, Values, Window
 
 _CHUNK_VALUES = 1 << 21
 _WORTH_COMPILING = 1 << 22
@@ -33,7 +33,7 @@ def integer_levels(bits: int, shift: int = 0) -> Levels:
 
 
 @dataclass(frozen=True)
-class Grid:
+class BlockValues:
     """One value for each block of the weight. With `groups`, a stored list assigns the last axis to its blocks."""
 
     part: Remembered
@@ -64,9 +64,9 @@ class Dequantised:
 
     codes: Values
     levels: Levels | None = field(repr=False)
-    scale: Grid
-    zero: Grid | None = None
-    offset: Grid | None = None
+    scale: BlockValues
+    zero: BlockValues | None = None
+    offset: BlockValues | None = None
     observer: Observer | None = field(default=None, repr=False)
 
     @property

@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from inspector import names, words
-from inspector.compare.result import Diff, Pair
-from inspector.manifest import Table
+from inspector.core import names, words
+from inspector.core.manifest import Table
+from inspector.operations.diff.result import Diff, Pair
 from inspector.render import text
 from inspector.render.documents import Document, plain
 
@@ -48,7 +48,7 @@ def table(result: Diff) -> Table:
 
 def extras(result: Diff) -> list[Table]:
     """The tables that have something to say besides the pairs."""
-    frozen = names.families(pair.a for pair in result.pairs if pair.verdict == "identical" and pair.coverage == 1)
+    frozen = names.series(pair.a for pair in result.pairs if pair.verdict == "identical" and pair.coverage == 1)
     transforms = Counter(step for pair in result.pairs for step in (pair.transform or "").split("; ") if step)
     is_tuned = any(pair.verdict == "changed" for pair in result.pairs)
     tables = [

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from inspector import dtypes
-from inspector.checkpoint import TensorList
-from inspector.detail import Detail
-from inspector.dtypes import Array
-from inspector.manifest import Table
-from inspector.overview import Overview
-from inspector.tensor import TensorInfo
+from inspector.checkpoint.checkpoint import TensorList
+from inspector.checkpoint.tensor import TensorInfo
+from inspector.core import dtypes
+from inspector.core.dtypes import Array
+from inspector.core.manifest import Table
+from inspector.operations.info.overview import Overview
+from inspector.operations.show import Detail
 
 SCHEMA = 1
 Document = dict[str, Any]

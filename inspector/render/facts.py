@@ -3,14 +3,14 @@
 import re
 import shlex
 
-from inspector import words
-from inspector.export import file_name
-from inspector.headline import Headline
-from inspector.job import Progress
-from inspector.manifest import Shape
-from inspector.quant.usage import Usage
+from inspector.checkpoint.tensor import Tensor, TensorInfo
+from inspector.core import words
+from inspector.core.job import Progress
+from inspector.core.manifest import Shape
+from inspector.operations.export.writers import file_name
+from inspector.operations.info.headline import Headline
+from inspector.quant.usage import CodeUsage
 from inspector.stats.result import Stats
-from inspector.tensor import Tensor, TensorInfo
 
 
 def headline_parts(line: Headline) -> list[str]:
@@ -56,7 +56,7 @@ def bits(info: TensorInfo) -> str:
     return f"{8 * info.nbytes / max(info.numel, 1):.3g} bits a weight"
 
 
-def usage_rows(usage: Usage) -> list[tuple[str, str]]:
+def usage_rows(usage: CodeUsage) -> list[tuple[str, str]]:
     low, high = words.number(usage.scale_min, 4), words.number(usage.scale_max, 4)
     rows = [("scales", low if low == high else f"{low} to {high}")]
     if usage.codes:

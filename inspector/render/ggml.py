@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from inspector import dtypes, windows
-from inspector.dtypes import Array
-from inspector.manifest import Shape
+from inspector.checkpoint.tensor import Tensor
+from inspector.core import dtypes, windows
+from inspector.core.dtypes import Array
+from inspector.core.manifest import Shape
+from inspector.operations.trace.log import EDGE, shown_indices
 from inspector.stats.result import Stats
-from inspector.tensor import Tensor
-from inspector.trace.log import EDGE, shown_indices
 
 _MOST_OUTER = 64
 

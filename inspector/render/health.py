@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from inspector.health.result import Scan
-from inspector.manifest import Table
+from inspector.core.manifest import Table
+from inspector.operations.scan.result import Scan
 from inspector.render.documents import Document, plain
 from inspector.stats.result import Stats
 

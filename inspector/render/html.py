@@ -9,8 +9,8 @@ from typing import Any
 
 import jinja2
 
-from inspector import words
-from inspector.findings import folded
+from inspector.core import words
+from inspector.core.findings import folded
 from inspector.render import compare, facts, health, maps, plots, sections, text, trace, treemap
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from inspector import names, words
+from inspector.core import names, words
 
 _MOST_ROWS, _MOST_COLUMNS = 80, 400
 _WIDEST_RANGE = 1e4
@@ -37,7 +37,7 @@ def _slots(values: Mapping[str, float], by_expert: bool) -> dict[str, dict[int, 
         numbers = names.counters(name)
         if not numbers or (by_expert and (len(numbers) < 2 or "expert" not in name)):
             continue
-        row, column = (f"layer {numbers[0]}", numbers[1]) if by_expert else (names.family_of(name), numbers[0])
+        row, column = (f"layer {numbers[0]}", numbers[1]) if by_expert else (names.series_of(name), numbers[0])
         if column not in slots[row] or not value <= values[slots[row][column]]:
             slots[row][column] = name
     return slots

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inspector import words
-from inspector.slicing import Selection
+from inspector.core import words
+from inspector.core.slicing import Selection
 from inspector.stats.heatmap import Grid, Heatmap
 from inspector.stats.result import Histogram
 

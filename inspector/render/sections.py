@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from inspector import words
-from inspector.detail import Detail
-from inspector.manifest import Section, Table, Text
-from inspector.overview import Module, Overview
+from inspector.core import words
+from inspector.core.manifest import Section, Table, Text
+from inspector.operations.info.overview import Module, Overview
+from inspector.operations.show import Detail
 
 if TYPE_CHECKING:
-    from inspector.expected import Expectation
+    from inspector.operations.info.expected import Expectation
 
 Details = Mapping[str, Detail | str]
 _SHARE_COLUMNS = ("tensors", "parameters", "nbytes")

@@ -4,17 +4,18 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
 
-from inspector import windows, words
-from inspector.checkpoint import TensorList
-from inspector.detail import Detail
-from inspector.dtypes import Array
-from inspector.manifest import Finding, Section, Text
-from inspector.overview import Overview
+from inspector.checkpoint.checkpoint import TensorList
+from inspector.checkpoint.discovery import Alternative
+from inspector.checkpoint.tensor import Tensor
+from inspector.core import windows, words
+from inspector.core.dtypes import Array
+from inspector.core.findings import Finding
+from inspector.core.manifest import Section, Text
+from inspector.operations.info.overview import Overview
+from inspector.operations.show import Detail
 from inspector.render import facts, sections
-from inspector.selection import Alternative
+from inspector.sources.disk_usage import StorageReport
 from inspector.stats.result import BINS
-from inspector.storage import StorageReport
-from inspector.tensor import Tensor
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _WIDEST_COLUMN = 100

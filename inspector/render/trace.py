@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from inspector import words
-from inspector.manifest import Table
+from inspector.core import words
+from inspector.core.manifest import Table
+from inspector.operations.trace.comparison import TraceDiff
+from inspector.operations.trace.outputs import TOP
+from inspector.operations.trace.steps import Step
 from inspector.render import text
 from inspector.render.documents import Document, plain
-from inspector.trace import TraceDiff
-from inspector.trace.outputs import TOP
-from inspector.trace.steps import Step
 
 
 def figures(result: TraceDiff) -> list[tuple[str, str]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from inspector.overview import Module
+from inspector.operations.info.overview import Module
 from inspector.render.sections import walk
 
 _MOST_TILES = 80

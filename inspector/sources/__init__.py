@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
+from inspector.core.job import Job
 from inspector.errors import NotFoundError, SourceError
-from inspector.job import Job
 from inspector.sources import address
 from inspector.sources.access import Access
 from inspector.sources.base import Source, sibling
@@ -44,9 +44,9 @@ def _open_address(where: address.Address, access: Access, job: Job) -> Source:
 
         return DemoSource(where.name, job)
     if isinstance(where, address.UrlAddress):
-        from inspector.sources.url import UrlSource
+        from inspector.sources.http.url import UrlSource
 
         return UrlSource(where.url)
-    from inspector.sources.hub import open_hub
+    from inspector.sources.hub.source import open_hub
 
     return open_hub(where, access, job)

@@ -6,9 +6,9 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
-from inspector.bytefile import ByteFile
+from inspector.core.bytefile import ByteFile
+from inspector.core.job import Job
 from inspector.errors import SourceError
-from inspector.job import Job
 
 Listing = Mapping[str, int | None]
 """File paths, with `/` between folders, and their sizes where known."""

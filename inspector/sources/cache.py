@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from inspector.atomic import PARTIAL_SUFFIX, atomic_write
-from inspector.bytefile import ByteFile
+from inspector.core.atomic import PARTIAL_SUFFIX, atomic_write
+from inspector.core.bytefile import ByteFile
+from inspector.core.job import Job
 from inspector.errors import OutputError, UsageError
-from inspector.job import Job
 
 _VERSION = "1"
 _DIGEST_BYTES = 32

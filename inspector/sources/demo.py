@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import ml_dtypes
 import numpy as np
 
-from inspector.bytefile import ByteFile, MemoryFile
-from inspector.dtypes import Array
-from inspector.job import Job
+from inspector.core.bytefile import ByteFile, MemoryFile
+from inspector.core.dtypes import Array
+from inspector.core.job import Job
 from inspector.sources.local import FileSet
 
 _LAYERS, _HIDDEN, _INNER, _VOCABULARY, _HEADS, _KV_HEADS, _BLOCK = 6, 128, 320, 1024, 4, 2, 64

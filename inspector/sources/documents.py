@@ -4,10 +4,10 @@ import json
 from itertools import chain
 from typing import Any
 
-from inspector import limits
-from inspector.bytefile import ByteFile
+from inspector.core import limits
+from inspector.core.bytefile import ByteFile
+from inspector.core.job import Job
 from inspector.errors import FormatError, LimitError
-from inspector.job import Job
 from inspector.sources.cache import Cache
 
 _NESTED = frozenset((list, dict))

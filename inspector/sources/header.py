@@ -7,8 +7,8 @@ and no entry goes stale when a parser changes.
 import struct
 from bisect import bisect_right, insort
 
-from inspector.bytefile import ByteFile
-from inspector.job import Job
+from inspector.core.bytefile import ByteFile
+from inspector.core.job import Job
 from inspector.sources.cache import Cache
 
 FIRST_READ_BYTES = 32 << 10

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from inspector.bytefile import ByteFile
+from inspector.core.bytefile import ByteFile
+from inspector.core.job import Job
 from inspector.errors import ChangedError, MissingFileError, SourceError
-from inspector.job import Job
 from inspector.sources.base import ListedSource, Listing, Source
 
 _DEEPEST = 3

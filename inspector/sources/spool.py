@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import BinaryIO, NoReturn
 
-from inspector.bytefile import ByteFile, Link
+from inspector.core.bytefile import ByteFile, Link
+from inspector.core.job import Job
 from inspector.errors import OutputError
-from inspector.job import Job
 
 _PULL_BYTES = 1 << 20
 _SHARED_BYTES = 512 << 20

@@ -4,13 +4,13 @@ import math
 from functools import reduce
 from itertools import islice
 
-from inspector import windows
-from inspector.dtypes import Array
-from inspector.job import Job
+from inspector.core import windows
+from inspector.core.dtypes import Array
+from inspector.core.job import Job
+from inspector.core.windows import Values, Window
 from inspector.stats.heatmap import Grid, Heatmap, stronger
 from inspector.stats.result import Stats
 from inspector.stats.summary import Summary
-from inspector.windows import Values, Window
 
 _LONGEST_RUN = 8
 

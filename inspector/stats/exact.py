@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from inspector import dtypes
-from inspector.dtypes import Array
+from inspector.core import dtypes
+from inspector.core.dtypes import Array
 from inspector.stats.ordered import describe
 from inspector.stats.result import Stats
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inspector import dtypes
-from inspector.dtypes import Array
-from inspector.manifest import Shape
-from inspector.windows import Window, flat_positions, flat_span
+from inspector.core import dtypes
+from inspector.core.dtypes import Array
+from inspector.core.manifest import Shape
+from inspector.core.windows import Window, flat_positions, flat_span
 
 MOST_CELLS = 96
 

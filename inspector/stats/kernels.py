@@ -5,7 +5,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from inspector.dtypes import Array
+from inspector.core.dtypes import Array
 
 _BLOCK, _RUN = 4096, 128
 _MAGNITUDE = 0x7FFFFFFF

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inspector.dtypes import Array
+from inspector.core.dtypes import Array
 
 _BLOCK = 1 << 16
 

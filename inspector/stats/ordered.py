@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from inspector.dtypes import Array
+from inspector.core.dtypes import Array
 from inspector.stats.moments import Moments
 from inspector.stats.result import PERCENTILES, Stats, between, bin_edges, histogram_from, percentile_ranks
 

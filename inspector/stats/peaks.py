@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from inspector.dtypes import Array, DType
-from inspector.manifest import Shape
-from inspector.windows import unravel
+from inspector.core.dtypes import Array, DType
+from inspector.core.manifest import Shape
+from inspector.core.windows import unravel
 
 
 def row_peaks(chunk: Array, dtype: DType, row_axes: int, compiled: bool) -> tuple[Array, Shape]:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from inspector import words
-from inspector.dtypes import Array
-from inspector.manifest import Shape
+from inspector.core import words
+from inspector.core.dtypes import Array
+from inspector.core.manifest import Shape
 
 PERCENTILES = (1, 25, 50, 75, 99)
 BINS = 64

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from inspector import dtypes
-from inspector.dtypes import Array
+from inspector.core import dtypes
+from inspector.core.dtypes import Array
 from inspector.stats.exact import added, finite_part
 from inspector.stats.moments import Moments
 from inspector.stats.result import PERCENTILES, Histogram, Stats, between, bin_edges, histogram_from, percentile_ranks

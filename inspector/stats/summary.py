@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from inspector import dtypes
-from inspector.dtypes import Array
-from inspector.manifest import Shape
+from inspector.core import dtypes
+from inspector.core.dtypes import Array
+from inspector.core.manifest import Shape
+from inspector.core.windows import Window, unravel
 from inspector.stats.exact import CodeCounts, KeptValues
 from inspector.stats.result import Stats
 from inspector.stats.sketch import Sketch, sample_step
-from inspector.windows import Window, unravel
 
 EXACT_VALUES = 1 << 22
 _WORTH_A_TABLE = 1 << 13

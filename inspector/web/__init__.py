@@ -10,8 +10,8 @@ from importlib.util import find_spec
 import gradio as gr
 
 from inspector.errors import UsageError
+from inspector.operations.warmup import compile_kernels
 from inspector.render import html
-from inspector.warmup import compile_kernels
 from inspector.web import page
 from inspector.web.app import build
 from inspector.web.guard import guarding

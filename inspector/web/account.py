@@ -2,11 +2,11 @@
 
 import gradio as gr
 
+from inspector.core.job import Job
 from inspector.errors import InspectorError
-from inspector.job import Job
 from inspector.render.html import render
 from inspector.sources.access import checked_token
-from inspector.sources.hub import whoami
+from inspector.sources.hub.source import whoami
 from inspector.web.page import Page, notice
 from inspector.web.runner import Updates
 from inspector.web.visitor import Visitor

@@ -12,12 +12,13 @@ from typing import Any, cast
 import gradio as gr
 from anyio import CapacityLimiter, to_thread
 
-from inspector import budget as budgets
-from inspector import detail, health
-from inspector.checkpoint import Checkpoint
-from inspector.compare import Comparison
+from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.core.job import Job
+from inspector.engine import budget as budgets
 from inspector.errors import UsageError
-from inspector.job import Job
+from inspector.operations import show
+from inspector.operations.diff.comparison import Comparison
+from inspector.operations.scan import scanner
 from inspector.render import compare, documents, facts
 from inspector.render import health as scans
 from inspector.web.runner import explained
@@ -103,7 +104,7 @@ def register(visitors: Visitors) -> None:
 
         def work(opened: Opener) -> tuple[Any, documents.Document]:
             checkpoint = opened(source)
-            return checkpoint.source, documents.detail(detail.describe(checkpoint[str(name)]))
+            return checkpoint.source, documents.detail(show.describe(checkpoint[str(name)]))
 
         return await serve(request, work, facts.job_command("show", [source, name]))
 
@@ -122,7 +123,7 @@ def register(visitors: Visitors) -> None:
 
         def work(opened: Opener) -> tuple[Any, documents.Document]:
             page, allowed = _pager(offset, limit), budgets.parse(budget)
-            result = health.scan(opened(source), str(pattern or ""), allowed)
+            result = scanner.scan(opened(source), str(pattern or ""), allowed)
             tensors, paging = page(result.tensors)
             return result.source, scans.document(replace(result, tensors=tensors)) | paging | {
                 "verdict": result.verdict

@@ -6,16 +6,18 @@ from typing import Any
 
 import gradio as gr
 
-from inspector import budget, export, reports
-from inspector.checkpoint import Checkpoint
-from inspector.compare import Comparison, delta
-from inspector.compare.lineage import suggested_base
-from inspector.compare.naming import parse_renames
-from inspector.compare.operand import Match
-from inspector.compare.result import Diff, Pair
+from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.core.job import Job
+from inspector.engine import budget
 from inspector.errors import InspectorError, UsageError
-from inspector.job import Job
-from inspector.render import compare, facts
+from inspector.models.naming import parse_renames
+from inspector.operations.diff import delta
+from inspector.operations.diff.comparison import Comparison
+from inspector.operations.diff.lineage import suggested_base
+from inspector.operations.diff.operand import Match
+from inspector.operations.diff.result import Diff, Pair
+from inspector.operations.export import writers
+from inspector.render import compare, facts, reports
 from inspector.render.html import render
 from inspector.sources.address import tidy
 from inspector.web import exports
@@ -177,7 +179,7 @@ class CompareTab:
     def _delta(self, visitor: Visitor, name: Any) -> Task:
         def prepare(job: Job) -> exports.Export:
             tensor = delta.difference(self._find(visitor, name)[1], job)
-            return exports.of_tensor(tensor, export.file_name(tensor.name, suffix=".pt"))
+            return exports.of_tensor(tensor, writers.file_name(tensor.name, suffix=".pt"))
 
         return exports.task(self._page, visitor, prepare, self._saved, "weight-inspector serve")
 

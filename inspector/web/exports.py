@@ -7,12 +7,12 @@ from pathlib import Path
 
 import gradio as gr
 
-from inspector import export
-from inspector.atomic import atomic_write
+from inspector.checkpoint.tensor import Tensor
+from inspector.core.atomic import atomic_write
+from inspector.core.job import Job
 from inspector.errors import InspectorError, OutputError
-from inspector.job import Job
-from inspector.reports import Report
-from inspector.tensor import Tensor
+from inspector.operations.export import writers
+from inspector.render.reports import Report
 from inspector.web.page import BLANK, Page, notice
 from inspector.web.runner import Task, Updates
 from inspector.web.visitor import Visitor
@@ -28,7 +28,7 @@ class Export:
 
 
 def of_tensor(tensor: Tensor, name: str) -> Export:
-    return Export(name, export.size(tensor, Path(name).suffix), lambda path: export.save(tensor, path).notes)
+    return Export(name, writers.size(tensor, Path(name).suffix), lambda path: writers.save(tensor, path).notes)
 
 
 def task(page: Page, visitor: Visitor, prepare: Callable[[Job], Export], where: gr.HTML, command: str) -> Task:
@@ -67,7 +67,7 @@ def report_buttons(
                     file.write(content)
                 return ()
 
-            return Export(export.file_name(stem, suffix=suffix), len(content), write)
+            return Export(writers.file_name(stem, suffix=suffix), len(content), write)
 
         return task(page, visitor, prepare, where(), command(visitor, "-o", f"report{suffix}"))
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from inspector import words
-from inspector.atomic import PARTIAL_SUFFIX
+from inspector.core import words
+from inspector.core.atomic import PARTIAL_SUFFIX
 from inspector.errors import QuotaError
-from inspector.storage import Exports
+from inspector.sources.disk_usage import Exports
 from inspector.web.settings import Settings
 
 _GRADIO_HASH_LENGTH = 64

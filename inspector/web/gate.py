@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from inspector import words
+from inspector.core import words
+from inspector.core.job import Job
 from inspector.errors import QuotaError
-from inspector.job import Job
 from inspector.web.settings import Limits
 
 HEAVY_BYTES = 100_000_000

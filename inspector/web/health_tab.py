@@ -6,13 +6,14 @@ from typing import Any
 
 import gradio as gr
 
-from inspector import budget, reports, words
+from inspector.core import words
+from inspector.core.job import Job
+from inspector.engine import budget
 from inspector.errors import CancelledError, InspectorError, UsageError
-from inspector.headline import Headline
-from inspector.health import Scanner
-from inspector.health.result import Scan
-from inspector.job import Job
-from inspector.render import facts, health
+from inspector.operations.info.headline import Headline
+from inspector.operations.scan.result import Scan
+from inspector.operations.scan.scanner import Scanner
+from inspector.render import facts, health, reports
 from inspector.render.html import render
 from inspector.web.exports import report_buttons
 from inspector.web.model_tab import ranked

@@ -6,9 +6,9 @@ from typing import Any
 
 import gradio as gr
 
+from inspector.core.manifest import Table
+from inspector.core.names import natural_key
 from inspector.errors import UsageError
-from inspector.manifest import Table
-from inspector.names import natural_key
 from inspector.render import sections
 from inspector.render.html import render
 from inspector.web.page import Page

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from inspector.core.job import Job
 from inspector.errors import ChangedError, UsageError
-from inspector.job import Job
 from inspector.render.html import render
 from inspector.web.account import Account
 from inspector.web.compare_tab import CompareTab

@@ -5,12 +5,13 @@ from typing import Any
 
 import gradio as gr
 
-from inspector import overview, publish, reports
+from inspector.core.job import Job
 from inspector.errors import UsageError
-from inspector.export import file_name
-from inspector.job import Job
-from inspector.render import facts, sections
+from inspector.operations.export.writers import file_name
+from inspector.operations.info import overview
+from inspector.render import facts, reports, sections
 from inspector.render.html import render
+from inspector.sources.hub import publish
 from inspector.web.exports import report_buttons
 from inspector.web.page import Page, notice
 from inspector.web.runner import Task, Updates

@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from inspector import words
+from inspector.core import words
+from inspector.core.job import Job
 from inspector.errors import CancelledError, ChangedError, InspectorError, QuotaError
-from inspector.job import Job
 from inspector.web.visitor import LANES_OF_THEIR_OWN, LANES_THAT_RESTART, Visitor
 
 Updates = dict[Any, Any]

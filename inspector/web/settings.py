@@ -5,7 +5,7 @@ import os
 from dataclasses import Field, dataclass, fields
 from typing import Any
 
-from inspector import budget
+from inspector.engine import budget
 from inspector.errors import UsageError
 
 

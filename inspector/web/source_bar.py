@@ -5,11 +5,11 @@ from typing import Any
 
 import gradio as gr
 
-from inspector import words
-from inspector.checkpoint import Checkpoint
+from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.core import words
+from inspector.core.job import Job
 from inspector.errors import AmbiguousSourceError, InspectorError
-from inspector.headline import Headline, headline
-from inspector.job import Job
+from inspector.operations.info.headline import Headline, headline
 from inspector.render import facts
 from inspector.render.html import render
 from inspector.sources.address import tidy

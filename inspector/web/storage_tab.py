@@ -6,9 +6,9 @@ from typing import Any
 
 import gradio as gr
 
-from inspector import storage
 from inspector.errors import UsageError
 from inspector.render.html import render
+from inspector.sources import disk_usage
 from inspector.web.page import Page
 from inspector.web.runner import Updates
 from inspector.web.visitor import Visitor
@@ -24,9 +24,9 @@ class StorageTab:
 
     def show(self, visitor: Visitor, asked: Any = None) -> Updates:
         if self._public:
-            report = storage.StorageReport(visitor.exports.usage(), None, None, ())
+            report = disk_usage.StorageReport(visitor.exports.usage(), None, None, ())
         else:
-            report = storage.report(visitor.exports, visitor.server.cache)
+            report = disk_usage.report(visitor.exports, visitor.server.cache)
         report = replace(report, uploads=visitor.uploads.usage())
         return {self._panel: render("app", "storage", report, asked, not self._public)}
 
@@ -40,9 +40,9 @@ class StorageTab:
             case ["uploads", _]:
                 visitor.uploads.clear()
             case ["cache", _] if not self._public:
-                storage.clear_cache(visitor.server.cache)
+                disk_usage.clear_cache(visitor.server.cache)
             case ["repo", str(name)] if not self._public:
-                storage.clear_hub_repo(name)
+                disk_usage.clear_hub_repo(name)
             case _:
                 raise UsageError("Only your own files can be cleared here.")
         yield self.show(visitor)

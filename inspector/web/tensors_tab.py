@@ -6,13 +6,14 @@ from typing import Any
 
 import gradio as gr
 
-from inspector import detail, export
+from inspector.checkpoint.tensor import Tensor
+from inspector.core.job import Job
+from inspector.core.slicing import around
 from inspector.errors import CancelledError, InspectorError, SliceError, UsageError
-from inspector.job import Job
+from inspector.operations import show
+from inspector.operations.export import writers
 from inspector.render import facts
 from inspector.render.html import render
-from inspector.slicing import around
-from inspector.tensor import Tensor
 from inspector.web import exports
 from inspector.web.browse import NameIndex
 from inspector.web.page import BLANK, Page, Step, notice
@@ -191,7 +192,7 @@ class TensorsTab:
         row, column = map(int, target["cell"])
 
         def work(job: Job) -> Iterator[Updates]:
-            closer = str(detail.zoomed(self._tensor(opened, job, opened.part), rows, columns, (row, column)).indices)
+            closer = str(show.zoomed(self._tensor(opened, job, opened.part), rows, columns, (row, column)).indices)
             opened.zoomed_from = [*_wider(opened), opened.part]
             opened.part = closer
             yield from self._show(visitor, job)
@@ -241,7 +242,7 @@ class TensorsTab:
         if visitor.whole_shards:
             checkpoint.keep_offline(tensor)
         size = (32, 32) if tensor.selection else (10, 10)
-        yield {self._values: render("tensor", "values", detail.corner(tensor, *size), tensor)}
+        yield {self._values: render("tensor", "values", show.corner(tensor, *size), tensor)}
         if survey := tensor.cached_survey() if costly else tensor.survey():
             yield {self._stats: render("tensor", "survey", survey, tensor, bool(_wider(opened)))}
 
@@ -262,7 +263,7 @@ class TensorsTab:
             place = str(tensor.selection or "").replace(":", "-")
             ending = f"__stored{suffix}" if opened.checkpoint.raw else suffix
             return exports.of_tensor(
-                tensor, export.file_name(opened.checkpoint.title, tensor.name, place, suffix=ending)
+                tensor, writers.file_name(opened.checkpoint.title, tensor.name, place, suffix=ending)
             )
 
         command = _command(opened, "export", part, "-o", f"tensor{suffix}")

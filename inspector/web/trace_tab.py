@@ -5,8 +5,8 @@ from typing import Any
 
 import gradio as gr
 
-from inspector import trace
-from inspector.job import Job
+from inspector.core.job import Job
+from inspector.operations.trace import comparison
 from inspector.render import facts
 from inspector.render.html import render
 from inspector.web.model_tab import require_both, source_boxes
@@ -42,7 +42,7 @@ class TraceTab:
         def work(job: Job) -> Iterator[Updates]:
             visitor.results.pop("trace", None)
             require_both(a, b)
-            visitor.results["trace"] = trace.compare(a, b, visitor.access, job)
+            visitor.results["trace"] = comparison.compare(a, b, visitor.access, job)
             visitor.drawn.discard("trace")
             yield self._shown(visitor)
 

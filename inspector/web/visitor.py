@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from inspector.checkpoint import Checkpoint
+from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.core.job import Job
 from inspector.errors import NotFoundError, OutputError, QuotaError, UsageError
-from inspector.job import Job
 from inspector.sources.access import Access
 from inspector.sources.cache import Cache, ScopedCache
-from inspector.storage import Exports
+from inspector.sources.disk_usage import Exports
 from inspector.web.browse import NameIndex
 from inspector.web.downloads import Downloads
 from inspector.web.files import Files

@@ -2,7 +2,7 @@ import io
 from contextlib import suppress
 
 import inspector
-from inspector import reports
+from inspector.render import reports
 
 
 def exercise(data):

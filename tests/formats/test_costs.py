@@ -14,11 +14,11 @@ import torch
 from onnx import helper, numpy_helper
 
 import inspector
-from inspector import limits
+from inspector.core import limits
 from inspector.errors import LimitError, OutputError
 from inspector.formats import onnx
 from inspector.formats.pytorch import unpickle
-from inspector.health.checks import structure
+from inspector.operations.scan.checks import structure
 from inspector.sources import spool
 from tests.helpers import ROOT, assert_same, assert_stats, deflated, onnx_model, randn, torch_bytes, write
 

@@ -53,7 +53,7 @@ def test_views_read_and_export_in_row_major_order(tmp_path_factory, order, step,
 
 
 def test_a_large_transposed_tensor_is_read_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("inspector.export.stream._BAND_BYTES", 1000)
+    monkeypatch.setattr("inspector.operations.export.stream._BAND_BYTES", 1000)
     view = randn(2000, 1500).t()
     model = opened(view)
     inspector.save(model["tensor"], tmp_path / "w.npy")

@@ -4,13 +4,14 @@ import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from inspector import limits, words
+from inspector.core import limits, words
+from inspector.core.findings import Finding
+from inspector.core.manifest import Entry, Manifest, Section, Text
 from inspector.errors import FormatError
 from inspector.formats import checks
 from inspector.formats.cursor import EndOfFileError
 from inspector.formats.gguf.blocks import dtype_of
 from inspector.formats.gguf.fields import Fields
-from inspector.manifest import Entry, Finding, Manifest, Section, Text
 from inspector.sources.header import HeaderReader
 
 MAGIC = b"GGUF"

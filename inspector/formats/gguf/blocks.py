@@ -5,8 +5,8 @@ from functools import cache, partial
 
 import numpy as np
 
-from inspector import dtypes
-from inspector.dtypes import Array, DType
+from inspector.core import dtypes
+from inspector.core.dtypes import Array, DType
 
 _PLAIN = {0: "F32", 1: "F16", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 30: "BF16", 43: "F8_E4M3"}
 _HALVES_AT = {"Q4_0": (0,), "Q8_0": (0,), "Q4_K": (0, 2), "Q6_K": (208,), "MXFP4": (), "NVFP4": ()}

@@ -4,7 +4,7 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-from inspector import limits
+from inspector.core import limits
 from inspector.errors import FormatError
 from inspector.formats.cursor import Cursor, EndOfFileError
 from inspector.sources.header import HeaderReader

@@ -2,14 +2,15 @@
 
 from collections import ChainMap
 
-from inspector import limits, words
+from inspector.core import limits, words
+from inspector.core.findings import Finding
+from inspector.core.manifest import Entry, Manifest, Scaled, Section
 from inspector.errors import FormatError
 from inspector.formats import checks
 from inspector.formats.onnx import explain as structure
 from inspector.formats.onnx import wire
 from inspector.formats.onnx.scales import ScaleFinder
 from inspector.formats.onnx.tensors import TensorFinder, graphs
-from inspector.manifest import Entry, Finding, Manifest, Scaled, Section
 from inspector.sources.header import HeaderReader
 from inspector.sources.spool import Spools
 

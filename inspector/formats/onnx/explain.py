@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from inspector import words
+from inspector.core import words
+from inspector.core.manifest import Section, Table
 from inspector.formats.onnx.tensors import graphs, text, type_name
-from inspector.manifest import Section, Table
 
 _MOST_ITEMS = 16
 

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from inspector.core.manifest import Entry, Scaled
 from inspector.formats.onnx.explain import attribute_value
 from inspector.formats.onnx.tensors import text
-from inspector.manifest import Entry, Scaled
 
 _SUFFIX = re.compile(r"(_quantized|_DQ_Q\d|_Q\d(G\d+)?)$")
 _FUSED = {"QLinearMatMul": (3, 4, 5, -1), "QLinearConv": (3, 4, 5, 0), "DynamicQuantizeMatMul": (1, 2, 3, -1)}

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from inspector import dtypes, limits
-from inspector.bytefile import ByteFile
-from inspector.dtypes import DType
+from inspector.core import dtypes, limits
+from inspector.core.bytefile import ByteFile
+from inspector.core.dtypes import DType
+from inspector.core.job import Job
+from inspector.core.manifest import Entry
 from inspector.errors import FormatError
 from inspector.formats import checks
 from inspector.formats.containers import Inline, Packed, inline_entry
 from inspector.formats.onnx.wire import CUT, Payload, sized
-from inspector.job import Job
-from inspector.manifest import Entry
 from inspector.sources.base import sibling
 from inspector.sources.spool import Pull, Spools
 

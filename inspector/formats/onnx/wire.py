@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from inspector import limits
+from inspector.core import limits
 from inspector.errors import FormatError
 from inspector.formats.cursor import Cursor, EndOfFileError
 from inspector.sources.header import HeaderReader
@@ -34,7 +34,7 @@ class Payload:
 
 
 @dataclass
-class Scan:
+class Skimmed:
     model: Any = None
     payloads: list[Payload] = field(default_factory=list)
     truncated: bool = False
@@ -79,7 +79,7 @@ def recognises(head: bytes) -> bool:
     return head[:1] == b"\x08" and place > len(head) >= 1024
 
 
-def scan(reader: HeaderReader) -> Scan:
+def scan(reader: HeaderReader) -> Skimmed:
     from google.protobuf.message import DecodeError
     from onnx import ModelProto
 
@@ -93,7 +93,7 @@ def scan(reader: HeaderReader) -> Scan:
 
 class _Scanner:
     def __init__(self, reader: HeaderReader) -> None:
-        self.result = Scan()
+        self.result = Skimmed()
         self._cursor = Cursor(reader)
         self._size = reader.size
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from inspector.core.manifest import Manifest, Section
 from inspector.errors import FormatError
 from inspector.formats import checks
 from inspector.formats.archive import Archive
 from inspector.formats.pytorch.contents import ArchiveReader, Contents, read_legacy
 from inspector.formats.pytorch.explain import archive_sections, object_sections
-from inspector.manifest import Manifest, Section
 from inspector.sources.header import HeaderReader
 
 

@@ -5,7 +5,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from inspector import dtypes, limits
+from inspector.core import dtypes, limits
+from inspector.core.findings import Finding
 from inspector.errors import FormatError
 from inspector.formats import checks
 from inspector.formats.archive import Archive
@@ -13,7 +14,6 @@ from inspector.formats.cursor import Cursor
 from inspector.formats.pytorch import unpickle
 from inspector.formats.pytorch.tensors import BY_TORCH_NAME, Found, Place, Storage, TensorReader
 from inspector.formats.pytorch.tree import Walk
-from inspector.manifest import Finding
 from inspector.sources.header import HeaderReader
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C

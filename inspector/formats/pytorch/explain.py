@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from inspector.core.manifest import Section, Table, Text
 from inspector.errors import FormatError, LimitError
 from inspector.formats.archive import Archive
 from inspector.formats.pytorch import tree
 from inspector.formats.pytorch.contents import ArchiveReader, Contents
 from inspector.formats.pytorch.tensors import Place, TensorReader
-from inspector.manifest import Section, Table, Text
 
 _LONGEST_TEXT = 1 << 20
 _MOST_TEXTS = 2000

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from inspector import dtypes, limits
-from inspector.dtypes import DTYPES, DType
+from inspector.core import dtypes, limits
+from inspector.core.dtypes import DTYPES, DType
+from inspector.core.manifest import Container, Entry, Scaled
 from inspector.errors import FormatError
 from inspector.formats import checks
 from inspector.formats.arrays import array_entry
 from inspector.formats.containers import Inline, inline_entry
 from inspector.formats.pytorch.unpickle import Call, Global, Persistent
-from inspector.manifest import Container, Entry, Scaled
 
 BY_TORCH_NAME = {dtype.torch: dtype for dtype in DTYPES.values() if dtype.torch} | {"float4_e2m1fn_x2": DTYPES["F4"]}
 _STORAGE_TYPES = {

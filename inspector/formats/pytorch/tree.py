@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from inspector import limits, words
+from inspector.core import limits, words
 from inspector.formats.pytorch.tensors import Found, TensorReader, as_bytes, boxed_objects, numpy_dtype, plain_text
 from inspector.formats.pytorch.unpickle import Call, Global, Key, Persistent
 

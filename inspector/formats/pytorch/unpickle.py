@@ -10,10 +10,10 @@ import pickletools
 from dataclasses import dataclass, field
 from typing import Any
 
-from inspector import limits
+from inspector.core import limits
+from inspector.core.job import Job
 from inspector.errors import FormatError
 from inspector.formats.cursor import Cursor, EndOfFileError
-from inspector.job import Job
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _SIZED_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}

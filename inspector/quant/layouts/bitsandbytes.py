@@ -4,13 +4,14 @@ import math
 
 import numpy as np
 
-from inspector.dtypes import DTYPES, Array
-from inspector.job import Job
-from inspector.limits import RANK
+from inspector.core.dtypes import DTYPES, Array
+from inspector.core.job import Job
+from inspector.core.limits import RANK
+from inspector.core.views import Mapped, Remembered, as_float32
+from inspector.core.windows import Values
 from inspector.quant.parts import Layout, MismatchError, Parts, blocks_in, expect, read_whole, whole_number
-from inspector.quant.views import FromFlat, Mapped, Remembered, Unpacked, as_float32
-from inspector.quant.weight import Dequantised, Grid, Levels, Weight, levels_of
-from inspector.windows import Values
+from inspector.quant.views import FromFlat, Unpacked
+from inspector.quant.weight import BlockValues, Dequantised, Levels, Weight, levels_of
 
 
 def _stored_levels(parts: Parts, role: str, count: int) -> Levels:
@@ -30,7 +31,7 @@ def _four_bit(parts: Parts) -> Weight:
     scales: Values = parts.view(expect(parts["scale"], (blocks_in(count, block),)))
     if nested := parts["scale"].dtype.name == "U8":
         scales = _nested_scales(parts, scales, state.get("nested_blocksize"), state.get("nested_offset"))
-    grid = Grid(Remembered(FromFlat(scales, shape, block)), (1,) * len(shape))
+    grid = BlockValues(Remembered(FromFlat(scales, shape, block)), (1,) * len(shape))
     kind = "FP4" if parts["state"].name.endswith("fp4") else "NF4"
     scheme = f"bitsandbytes {kind}, blocks of {block}" + (", double quantisation" if nested else "")
     return Weight(scheme, Dequantised(FromFlat(flat, shape), _stored_levels(parts, "map", 16), grid))
@@ -41,7 +42,7 @@ def _nested_scales(parts: Parts, codes: Values, block: object, offset: object) -
         raise MismatchError("its quant_state gives no offset for its nested scales")
     size = whole_number(block, "nested block size")
     outer = parts.view(expect(parts["nested scale"], (blocks_in(codes.shape[0], size),)))
-    decoded = Dequantised(codes, _stored_levels(parts, "nested map", 256), Grid(Remembered(outer), (size,)))
+    decoded = Dequantised(codes, _stored_levels(parts, "nested map", 256), BlockValues(Remembered(outer), (size,)))
     return Mapped(decoded, lambda values, *_: values + np.float32(offset))
 
 
@@ -56,7 +57,7 @@ def _eight_bit(parts: Parts) -> Weight:
         return as_float32(values) / np.float32(127)
 
     rows = parts.view(expect(parts["scale"], codes.shape[:1]), (codes.shape[0], 1))
-    grid = Grid(Remembered(Mapped(rows, over_127)), (1, max(codes.shape[1], 1)))
+    grid = BlockValues(Remembered(Mapped(rows, over_127)), (1, max(codes.shape[1], 1)))
     return Weight(
         "bitsandbytes INT8, a scale for each channel", Dequantised(parts.view(codes), levels_of(DTYPES["I8"]), grid)
     )

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from inspector.dtypes import DTYPES
-from inspector.manifest import Entry, Shape
+from inspector.core.dtypes import DTYPES
+from inspector.core.manifest import Entry, Shape
+from inspector.core.views import Mapped, Remembered
+from inspector.core.windows import Transposed, Values
 from inspector.quant.layouts import fp4
 from inspector.quant.parts import Layout, MismatchError, Parts, blocks_in, expect, granularity, misfit
-from inspector.quant.views import Mapped, Remembered, Unpacked
-from inspector.quant.weight import Dequantised, Grid, Weight, integer_levels, levels_of
-from inspector.windows import Transposed, Values
+from inspector.quant.views import Unpacked
+from inspector.quant.weight import BlockValues, Dequantised, Weight, integer_levels, levels_of
 
 _RUNAWAY = re.compile(r"[)][*+{]|(?:[*+].*){5}")
 
@@ -44,7 +45,7 @@ def schemes(parts: Parts) -> list[Mapping[str, Any]]:
     return [group["weights"] for group in named or by_class or usable]
 
 
-def regrouped(parts: Parts, grid: Grid, shape: Shape) -> Grid:
+def regrouped(parts: Parts, grid: BlockValues, shape: Shape) -> BlockValues:
     if "groups" not in parts:
         return grid
     return replace(grid, groups=Remembered(parts.view(expect(parts["groups"], shape[-1:]))))

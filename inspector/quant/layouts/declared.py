@@ -1,10 +1,11 @@
 """Weights whose file says how they are scaled: ONNX graphs and PyTorch's quantised tensors."""
 
-from inspector.manifest import Entry, Scaled
+from inspector.core.manifest import Entry, Scaled
+from inspector.core.views import Remembered
 from inspector.quant.layouts.scaled import type_words
 from inspector.quant.parts import MismatchError, Parts, blocks_in, granularity
-from inspector.quant.views import Remembered, Unpacked
-from inspector.quant.weight import Dequantised, Grid, Weight, integer_levels, levels_of
+from inspector.quant.views import Unpacked
+from inspector.quant.weight import BlockValues, Dequantised, Weight, integer_levels, levels_of
 
 
 def bind(declared: Scaled, parts: Parts) -> Weight:
@@ -14,7 +15,7 @@ def bind(declared: Scaled, parts: Parts) -> Weight:
         return _n_bits(declared, parts, *declared.packing)
     codes, shape = parts.view(declared.codes), declared.codes.shape or (1,)
 
-    def grid(entry: Entry) -> Grid:
+    def grid(entry: Entry) -> BlockValues:
         if entry.numel == 1:
             return parts.grid(entry, shape)
         if not -len(shape) <= declared.axis < len(shape):
@@ -23,7 +24,7 @@ def bind(declared: Scaled, parts: Parts) -> Weight:
         blocks = tuple(
             (block or 1) if number == axis else 1 if block else max(length, 1) for number, length in enumerate(shape)
         )
-        return Grid(Remembered(parts.view(entry, tuple(map(blocks_in, shape, blocks)))), blocks)
+        return BlockValues(Remembered(parts.view(entry, tuple(map(blocks_in, shape, blocks)))), blocks)
 
     scale, levels = grid(declared.scale), levels_of(codes.dtype) if codes.dtype.bits <= 8 else None
     core = Dequantised(codes, levels, scale, grid(declared.zero) if declared.zero else None)
@@ -36,12 +37,12 @@ def _n_bits(declared: Scaled, parts: Parts, inputs: int, outputs: int, bits: int
         raise MismatchError("its MatMulNBits attributes make no sense")
     groups = blocks_in(inputs, size)
     codes = Unpacked(parts.view(declared.codes, (outputs, groups * size * bits // 8), "U8"), bits, inputs)
-    scale, zero = Grid(Remembered(parts.view(parts["scale"], (outputs, groups))), (1, size)), None
+    scale, zero = BlockValues(Remembered(parts.view(parts["scale"], (outputs, groups))), (1, size)), None
     if declared.zero and declared.zero.dtype.name == "U8":
         packed = parts.view(declared.zero, (outputs, blocks_in(groups * bits, 8)))
-        zero = Grid(Remembered(Unpacked(packed, bits, groups)), (1, size))
+        zero = BlockValues(Remembered(Unpacked(packed, bits, groups)), (1, size))
     elif declared.zero:
-        zero = Grid(Remembered(parts.view(declared.zero, (outputs, groups))), (1, size))
+        zero = BlockValues(Remembered(parts.view(declared.zero, (outputs, groups))), (1, size))
     levels = integer_levels(bits, 0 if zero else 1 << (bits - 1))
     # A MatMul's own weight is [K, N].
     return Weight(f"MatMulNBits {bits}-bit, groups of {size}", Dequantised(codes, levels, scale, zero), transposed=True)

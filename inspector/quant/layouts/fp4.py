@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from inspector.dtypes import DTYPES, Array
-from inspector.job import Job
-from inspector.manifest import Entry, Shape
+from inspector.core.dtypes import DTYPES, Array
+from inspector.core.job import Job
+from inspector.core.manifest import Entry, Shape
+from inspector.core.views import Mapped, Remembered, as_float32
+from inspector.core.windows import Values, Window, shape_of
 from inspector.quant.parts import Layout, MismatchError, Parts, blocks_in, expect, granularity
-from inspector.quant.views import Mapped, Remembered, Unpacked, Untiled, as_float32
-from inspector.quant.weight import Dequantised, Grid, Levels, Weight, levels_of
-from inspector.windows import Values, Window, shape_of
+from inspector.quant.views import Unpacked, Untiled
+from inspector.quant.weight import BlockValues, Dequantised, Levels, Weight, levels_of
 
 E2M1 = levels_of(DTYPES["F4"])
 EXPONENTS = ("U8", "F8_E8M0")
@@ -48,7 +49,7 @@ def nvfp4(parts: Parts, codes: Values, *, divide: bool = False, tiled: bool = Fa
                 as_float32(values), factors[:, columns].reshape(shape_of(window))
             )
 
-    grid = Grid(
+    grid = BlockValues(
         Remembered(Mapped(Untiled(scales, counts) if tiled else scales, combined)), (1,) * (len(counts) - 1) + (16,)
     )
     return Weight("NVFP4, groups of 16", Dequantised(codes, E2M1, grid))

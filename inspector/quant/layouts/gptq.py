@@ -5,13 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from inspector.dtypes import Array
+from inspector.core.dtypes import Array
+from inspector.core.job import Job
+from inspector.core.views import Mapped, Remembered
+from inspector.core.windows import Transposed, Values, Window
 from inspector.errors import FormatError
-from inspector.job import Job
 from inspector.quant.parts import Layout, MismatchError, Parts, blocks_in, expect, granularity, misfit, whole_number
-from inspector.quant.views import Mapped, Remembered, Unpacked
-from inspector.quant.weight import Dequantised, Grid, Weight, integer_levels
-from inspector.windows import Transposed, Values, Window
+from inspector.quant.views import Unpacked
+from inspector.quant.weight import BlockValues, Dequantised, Weight, integer_levels
 
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 _WORDS = ("I32", "U32")
@@ -64,7 +65,7 @@ def _gptq(parts: Parts) -> Weight:
         if not order or not parts.config.get("dynamic")
         else blocks_in(inputs, groups)
     )
-    scale = Grid(Remembered(Transposed(parts.view(parts["scale"]))), (1, size), order)
+    scale = BlockValues(Remembered(Transposed(parts.view(parts["scale"]))), (1, size), order)
     points = _gptq_zeros(parts, bits, outputs, form == "gptq")
     if parts.config.get("sym") is True:
         points = Mapped(points, partial(_refuse_other_version, 1 << (bits - 1), form))
@@ -105,7 +106,7 @@ def _awq(parts: Parts) -> Weight:
     inputs = codes.shape[0]
     size = _group_size(parts, inputs, groups)
     zero = parts.view(expect(parts["zero"], (groups, outputs // 8), _WORDS))
-    scale = Grid(Remembered(parts.view(parts["scale"])), (size, 1))
+    scale = BlockValues(Remembered(parts.view(parts["scale"])), (size, 1))
     zeros = replace(scale, part=Remembered(Unpacked(zero, 4, outputs, _AWQ_ORDER)))
     core = Dequantised(Unpacked(parts.view(codes), 4, outputs, _AWQ_ORDER), integer_levels(4), scale, zeros)
     return Weight(f"AWQ 4-bit, {granularity(scale)}", core, transposed=True)

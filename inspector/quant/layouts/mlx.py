@@ -1,6 +1,6 @@
 """MLX: affine groups at 2 to 8 bits, and its MXFP4, MXFP8 and NVFP4 modes."""
 
-from inspector.dtypes import DTYPES
+from inspector.core.dtypes import DTYPES
 from inspector.quant.parts import Layout, MismatchError, Parts, expect, misfit, whole_number
 from inspector.quant.views import Unpacked
 from inspector.quant.weight import Dequantised, Weight, integer_levels, levels_of

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from inspector.manifest import Entry
+from inspector.core.manifest import Entry
 from inspector.quant.layouts import fp4
 from inspector.quant.layouts.compressed import regrouped, schemes
 from inspector.quant.parts import Layout, MismatchError, Parts, granularity

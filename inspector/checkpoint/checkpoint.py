@@ -1,0 +1,252 @@
+"""A checkpoint: shards and config bound together as a read-only mapping of lazy tensors."""
+
+import posixpath
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from inspector.checkpoint.binding import Binder, Bound
+from inspector.checkpoint.catalog import Catalog
+from inspector.checkpoint.discovery import Alternative, all_shards, choose
+from inspector.checkpoint.tensor import Tensor, TensorInfo
+from inspector.core import names, words
+from inspector.core.bytefile import LOCAL_LINK, REMOTE_LINK, Link
+from inspector.core.findings import Finding
+from inspector.core.job import Job
+from inspector.core.manifest import Entry
+from inspector.errors import TensorNotFoundError
+from inspector.quant.weight import Weight
+from inspector.sources import SourceLike, open_source
+from inspector.sources.access import Access
+
+_CONFIGS = ("config.json", "adapter_config.json", "params.json")
+
+
+@dataclass(frozen=True)
+class TensorList:
+    source: str
+    tensors: tuple[TensorInfo, ...]
+    findings: tuple[Finding, ...]
+    alternatives: tuple[Alternative, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Checkpoint(Mapping[str, Tensor]):
+    """With `raw`, tensors are as stored; without, a quantised weight has its real values."""
+
+    catalog: Catalog
+    binder: Binder
+    alternatives: tuple[Alternative, ...]
+    job: Job
+    raw: bool = False
+
+    @classmethod
+    def open(cls, given: SourceLike, access: Access, job: Job, *, raw: bool = False) -> "Checkpoint":
+        source = open_source(given, access, job)
+        choice = choose(source, job)
+        if choice.others:
+            taken = words.some([weights.path for weights in choice.sets])
+            job.log(f"Chose {taken}; the source also holds {words.some([other.path for other in choice.others])}")
+        catalog = Catalog(source, choice.sets, access.cache, job)
+        return cls(catalog, Binder(catalog), choice.others, job, raw)
+
+    @property
+    def source(self) -> str:
+        """A source string that opens exactly these bytes again."""
+        return self.catalog.source.address(self.catalog.source.target)
+
+    @property
+    def title(self) -> str:
+        return self.catalog.source.title
+
+    @property
+    def bytes_read(self) -> int:
+        return self.job.bytes_read
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """What is wrong with the structure of the files. Reads every header."""
+        return self.listing().findings
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        sets = set(self.catalog.sets.values())
+        if len({weights.folder for weights in sets}) > 1:
+            return self.catalog.document(posixpath.join(self.catalog.source.target, "model_index.json"), self.job)
+        weights = sets.pop()
+        adapter = weights.plain_name.startswith("adapter_")
+        for name in _CONFIGS[adapter:]:
+            if config := self.catalog.document(posixpath.join(weights.folder, name), self.job):
+                return config
+        return {}
+
+    @property
+    def names(self) -> Collection[str]:
+        """In the order of the index or header; iterating over the checkpoint sorts them."""
+        return self.catalog.names if self.raw else self.binder.names(self.job)
+
+    def using(self, job: Job) -> "Checkpoint":
+        """The same checkpoint, reporting to another job."""
+        return replace(self, job=job)
+
+    def as_stored(self, raw: bool = True) -> "Checkpoint":
+        return replace(self, raw=raw)
+
+    def counterpart(self, name: str) -> str:
+        """What a name from the other view, real or stored, is called in this one."""
+        group = self.binder.group(name) if self.raw else self.binder.owner(name)
+        if name in self.names or not group:
+            return name
+        return group.roles["codes"] if self.raw else group.name
+
+    def listing(self, pattern: str | None = None) -> TensorList:
+        """Reads the headers of the shards that hold a match."""
+        self._load_matches(pattern)
+        chosen = names.natural_sorted(names.matching(self.names, pattern))
+        infos = tuple(filter(None, map(self.known_info, chosen)))
+        return TensorList(self.source, infos, self.known_findings(), self.alternatives)
+
+    @property
+    def is_whole_model(self) -> bool:
+        """False for one shard of many, for an adapter, and where a file could not be read."""
+        catalog = self.catalog
+        lone_shard = any(len(all_shards(file)) > len(catalog.sets) for file in catalog.sets)
+        lost = any(finding.check in ("truncated", "missing-tensor") for finding in catalog.findings)
+        adapter = any("lora" in name.lower() for name in self.names)
+        return not (catalog.failures or lone_shard or lost or adapter)
+
+    def known_info(self, name: str) -> TensorInfo | None:
+        """What the headers read so far say about a tensor."""
+        if not self.raw and (bound := self.binder.known(name)) and bound.weight:
+            return _describe_weight(bound, bound.weight)
+        entry = self.catalog.loaded(name)
+        return _describe(entry) if entry else None
+
+    def known_findings(self) -> tuple[Finding, ...]:
+        """What is wrong with the headers read so far."""
+        return (*self.catalog.findings, *(() if self.raw else self.binder.findings(self.job)))
+
+    def _load_matches(self, pattern: str | None) -> None:
+        matches = names.matching(self.names, pattern) if pattern else []
+        if not matches:
+            self.catalog.load(self.catalog.sets, self.job)
+            return
+        wanted: list[str] = []
+        for name in matches:
+            group = None if self.raw else self.binder.group(name)
+            wanted += group.roles.values() if group else [name]
+        self.catalog.load_for(wanted, self.job)
+
+    def select(self, pattern: str) -> list[Tensor]:
+        """One tensor by its name, or all that match a glob."""
+        if not names.is_glob(pattern) or pattern in self.catalog.names or pattern in self.names:
+            return [self[pattern]]
+        self._load_matches(pattern)
+        if not (chosen := names.natural_sorted(names.matching(self.names, pattern))):
+            raise TensorNotFoundError(f"No tensor of {self.title} matches `{pattern}`. List the names with `ls`.")
+        return [self[name] for name in chosen]
+
+    def embedding_and_head(self) -> tuple[str | None, str | None]:
+        """The names of the token embedding and of the output head, where they are stored."""
+        embedding, head = (next(filter(kind.search, self.names), None) for kind in (names.EMBEDDING, names.HEAD))
+        return embedding, head
+
+    def keep_offline(self, tensor: Tensor) -> None:
+        """Download the tensor's shards into the Hub's cache, with the index and config that lead to them."""
+        tensor.keep_offline()
+        _ = self.config
+        indexes = {weights.index for weights in self.catalog.sets.values() if weights.index}
+        for path in indexes | {path for path, document in self.catalog.documents.items() if document}:
+            self.catalog.source.file(path).keep_offline(self.job)
+
+    def __getitem__(self, name: str) -> Tensor:
+        catalog, caveat = self.catalog, None
+        if not self.raw and isinstance(name, str) and (group := self.binder.group(name)):
+            bound = self.binder.bind(group, self.job)
+            if weight := bound.weight:
+                files = tuple(
+                    catalog.source.file(file) for file in dict.fromkeys(entry.file for entry in bound.entries)
+                )
+                info, parts = _describe_weight(bound, weight), tuple(map(_describe, bound.entries))
+                return Tensor(
+                    info, weight.values(), bound.entries, files, catalog.cache, self.job, weight=weight, parts=parts
+                )
+            name, caveat = group.roles["codes"] if bound.finding else name, bound.finding
+        if not (entry := catalog.entry(name, self.job)):
+            if not isinstance(name, str) or not (stored := self._stored_as(name)):
+                if isinstance(name, str) and not catalog.all_read:
+                    # A shard may hold what the index leaves out.
+                    catalog.load(catalog.sets, self.job)
+                    return self[name]
+                raise self._not_found(name)
+            tensor = self[stored]
+            return replace(
+                tensor, caveat=tensor.caveat or Finding("alias", "note", stored, f"{name} is stored as {stored}.")
+            )
+        if not self.raw and not caveat:
+            caveat = self.binder.caveat(entry, self.job)
+        file = catalog.source.file(entry.file)
+        return Tensor(
+            _describe(entry), catalog.values(entry), (entry,), (file,), catalog.cache, self.job, caveat=caveat
+        )
+
+    def _stored_as(self, name: str) -> str | None:
+        """The stored tensor that transformers would load under `name`: a tied head, another prefix, an old spelling."""
+        if name in self.names:
+            return None
+        if names.HEAD.search(name) and name != "output.weight":
+            embedding, head = self.embedding_and_head()
+            if not head and self.config.get("tie_word_embeddings", bool(self.config)):
+                return embedding
+        prefixes = ("model.", "transformer.", f"{self.config.get('model_type')}.")
+        spellings = [name, name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")]
+        spellings += [
+            form for each in spellings for prefix in prefixes for form in (prefix + each, each.removeprefix(prefix))
+        ]
+        return next((each for each in spellings if each in self.names), None)
+
+    def _not_found(self, name: object) -> TensorNotFoundError:
+        if name in self.names:
+            return TensorNotFoundError(f"The index names {name}, but no shard holds it. Download the model again.")
+        close = names.nearest(str(name), self.names)
+        hint = f"Did you mean {', '.join(close)}?" if close else "List the names with `ls`."
+        return TensorNotFoundError(f"{self.title} has no tensor named {name}. {hint}")
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(names.natural_sorted(self.names))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {words.printable(self.source)}: {words.plural(len(self), 'tensor')}>"
+
+    def close(self) -> None:
+        self.catalog.source.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def link_for(*checkpoints: Checkpoint) -> Link:
+    """How to read them together."""
+    return REMOTE_LINK if any(each.catalog.is_remote for each in checkpoints) else LOCAL_LINK
+
+
+def _describe(entry: Entry) -> TensorInfo:
+    return TensorInfo(entry.name, entry.shape, entry.dtype.name, entry.nbytes, entry.file, entry.problem)
+
+
+def _describe_weight(bound: Bound, weight: Weight) -> TensorInfo:
+    entries = bound.entries
+    problem = next((entry.problem for entry in entries if entry.problem), None)
+    nbytes, parts = sum(entry.nbytes for entry in entries), tuple(dict.fromkeys(entry.name for entry in entries))
+    return TensorInfo(
+        bound.group.name, weight.values().shape, "F32", nbytes, entries[0].file, problem, weight.scheme, parts
+    )

@@ -1,0 +1,215 @@
+"""Which of a source's files make up the checkpoint. Decided from the listing, because mirrors cannot be probed."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from inspector.core import words
+from inspector.core.job import Job
+from inspector.core.names import natural_sorted
+from inspector.errors import AmbiguousSourceError, NotFoundError, NoWeightsError
+from inspector.sources.base import Listing, Source
+
+_WEIGHTS = re.compile(r"\.(safetensors|sft|gguf|bin|pt|pth|ckpt|pt2|jit|onnx|npy|npz)$", re.IGNORECASE)
+_INDEX = re.compile(r"(?P<stem>.+)\.(?P<kind>safetensors|bin)(?:\.(?P<old>[^.]+))?\.index(?:\.(?P<new>[^.]+))?\.json")
+_SHARD = re.compile(
+    # Short numbers count only in the formats that are sharded so: `fold-1-of-5.pt` is a model of its own.
+    r"(?P<stem>.+)-(?=\d{3,}-of-\d{3,}\.|.*\.(?:safetensors|gguf|bin)$)"
+    r"(?P<number>\d{1,6})-of-(?P<total>\d{1,6})(?P<tail>\..+)"
+)
+_GGUF_COMPANION = re.compile("mmproj|imatrix", re.IGNORECASE)
+_TRAINING_STATE = re.compile(
+    r"(training_args|optimizer|scheduler|rng_state|scaler|random_states|pytorch-.*\.bin|llamacpp-.*\.bin)[\w.-]*"
+)
+_LOADED_BY_DEFAULT = (
+    "model.safetensors",
+    "pytorch_model.bin",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.bin",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "consolidated.safetensors",
+    "model.onnx",
+)
+
+
+@dataclass(frozen=True)
+class WeightSet:
+    """One file, or the shards of one model. `path` opens it; `plain_name` is what it would be called unsharded."""
+
+    path: str
+    plain_name: str
+    files: tuple[str, ...]
+    index: str | None = None
+    prefix: str = ""
+
+    @property
+    def folder(self) -> str:
+        return posixpath.dirname(self.path)
+
+
+@dataclass(frozen=True)
+class Alternative:
+    source: str
+    path: str
+    size: int | None
+
+
+@dataclass(frozen=True)
+class Choice:
+    sets: tuple[WeightSet, ...]
+    others: tuple[Alternative, ...] = ()
+
+
+def choose(source: Source, job: Job) -> Choice:
+    target = source.target
+    if target and source.has(target, job):
+        return _choose_file(source, target)
+    listing = source.listing(target, deep=True)
+    found = weight_sets(listing)
+    if source.quant:
+        found = _tagged(found, source.quant, source)
+        if len(found) == 1:
+            source.target = found[0].path
+    if not found:
+        if source.outage:
+            raise source.outage
+        beside = f" It has {words.some(natural_sorted(listing), 5)}." if listing else ""
+        raise NoWeightsError(
+            f"{source.address(target)} holds no weights in a format that can be read.{beside} "
+            "Name a repo or folder with a checkpoint, or the file itself."
+        )
+    chosen = _pipeline(found, listing, target) or _natural(found, target)
+    others = _alternatives(source, listing, (other for other in found if other.path not in {s.path for s in chosen}))
+    if not chosen:
+        lines = "".join(f"\n  {other.source}  ({words.size(other.size)})" for other in others[:50])
+        more = f"\n  and {len(others) - 50:,} more" if len(others) > 50 else ""
+        raise AmbiguousSourceError(
+            f"{source.title} holds {len(others):,} checkpoints, with no natural choice. Open one:{lines}{more}",
+            tuple((other.source, other.size) for other in others),
+        )
+    return Choice(chosen, others)
+
+
+def _tagged(found: list[WeightSet], quant: str, source: Source) -> list[WeightSet]:
+    """The GGUFs that llama.cpp and Ollama mean by `owner/name:Q4_K_M`."""
+    models = _without_companions([each for each in found if each.path.lower().endswith(".gguf")])
+    tag = re.compile(rf"(?:^|[-._/])(?P<dynamic>UD-)?{re.escape(quant)}(?:[-./]|$)", re.IGNORECASE)
+    matches = [(each, match) for each in models if (match := tag.search(each.path))]
+    if not matches:
+        others = f"It has {words.some([each.plain_name for each in models], 30)}." if models else "It has no GGUF."
+        raise source.outage or NotFoundError(f"{source.title} has no {quant}. {others} Change or leave out the tag.")
+    return [each for each, match in matches if not match["dynamic"]] or [each for each, _ in matches]
+
+
+def _without_companions(found: list[WeightSet]) -> list[WeightSet]:
+    """A vision projector or an importance matrix is the model only where there is nothing else."""
+    return [each for each in found if not _GGUF_COMPANION.search(each.plain_name)] or found
+
+
+def _choose_file(source: Source, path: str) -> Choice:
+    name = posixpath.basename(path)
+    if _INDEX.fullmatch(name) or name.endswith(".index.json"):
+        return Choice((WeightSet(path, name, (), index=path),))
+    # The parts of a split GGUF mean nothing alone: only the first has the model's metadata.
+    if name.lower().endswith(".gguf") and _SHARD.fullmatch(name):
+        # Whether `10-of-12` follows `9` or `09` shows only in the names beside it.
+        beside = [each.files for each in weight_sets(source.listing(posixpath.dirname(path))) if path in each.files]
+        return Choice((WeightSet(path, name, beside[0] if beside else all_shards(path)),))
+    return Choice((WeightSet(path, name, (path,)),))
+
+
+def all_shards(path: str) -> tuple[str, ...]:
+    """Every file of the numbered set that `path` belongs to, whether it exists or not."""
+    shard = _SHARD.fullmatch(path)
+    if not shard or not 0 < int(shard["number"]) <= int(shard["total"]) <= 9999:
+        return (path,)
+    width = len(shard["number"])
+    return tuple(
+        f"{shard['stem']}-{number:0{width}}-of-{shard['total']}{shard['tail']}"
+        for number in range(1, int(shard["total"]) + 1)
+    )
+
+
+def weight_sets(listing: Iterable[str]) -> list[WeightSet]:
+    """Group files into checkpoints. A single file comes before the shards of the same name, as in transformers."""
+    singles, indexes = [], {}
+    shards: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for path in natural_sorted(listing):
+        if index := _INDEX.fullmatch(path):
+            variant = index["old"] or index["new"]
+            indexes[".".join(filter(None, (index["stem"], variant, index["kind"])))] = path
+        elif not _WEIGHTS.search(path):
+            continue
+        elif shard := _SHARD.fullmatch(path):
+            shards[shard["stem"].removesuffix(shard["tail"]) + shard["tail"], shard["total"]].append(path)
+        else:
+            singles.append(WeightSet(path, posixpath.basename(path), (path,)))
+    sharded = []
+    for plain, index_path in indexes.items():
+        files = [path for key in list(shards) if key[0] == plain for path in shards.pop(key)]
+        sharded.append(WeightSet(index_path, posixpath.basename(plain), tuple(files), index_path))
+    for (plain, _), files in shards.items():
+        # Some writers count from zero; then the names say nothing about what is missing.
+        expected = all_shards(files[0])
+        sharded.append(WeightSet(files[0], posixpath.basename(plain), tuple(dict.fromkeys([*expected, *files]))))
+    return singles + sharded
+
+
+def _pipeline(found: list[WeightSet], listing: Listing, folder: str) -> tuple[WeightSet, ...]:
+    if posixpath.join(folder, "model_index.json") not in listing:
+        return ()
+    components = dict.fromkeys(
+        each.folder for each in found if each.folder and posixpath.dirname(each.folder) == folder
+    )
+    chosen = [
+        replace(each, prefix=f"{posixpath.basename(component)}.{each.prefix}")
+        for component in components
+        for each in _best([each for each in found if each.folder == component], variants=True)
+        if not each.path.endswith(".onnx") or not any(_rank(other) < 4 for other in found)
+    ]
+    return tuple(chosen)
+
+
+def _natural(found: list[WeightSet], folder: str) -> tuple[WeightSet, ...]:
+    models = _without_companions([each for each in found if not _TRAINING_STATE.fullmatch(each.plain_name)] or found)
+    if here := [each for each in models if each.folder == folder]:
+        return _best(here)
+    return _best(models) if len({each.folder for each in models}) == 1 else ()
+
+
+def _rank(candidate: WeightSet, variants: bool = False) -> int:
+    parts = candidate.plain_name.split(".")
+    name = f"{parts[0]}.{parts[-1]}" if variants else candidate.plain_name
+    return _LOADED_BY_DEFAULT.index(name) if name in _LOADED_BY_DEFAULT else len(_LOADED_BY_DEFAULT)
+
+
+def _best(candidates: list[WeightSet], variants: bool = False) -> tuple[WeightSet, ...]:
+    """The natural choice among the checkpoints of one folder, if there is one."""
+    best = min(candidates, key=_rank)
+    if _rank(best) == len(_LOADED_BY_DEFAULT) and variants:
+        best = min(candidates, key=lambda each: _rank(each, variants=True))
+    if _rank(best, variants) < len(_LOADED_BY_DEFAULT) or len(candidates) == 1:
+        return (best,)
+    names = [each.plain_name for each in candidates]
+    if all(name.endswith((".pt", ".pth")) for name in names) or all(name.endswith(".npy") for name in names):
+        return tuple(replace(each, prefix=posixpath.splitext(each.plain_name)[0] + ".") for each in candidates)
+    # The same weights in two formats leave no real doubt.
+    stems = {posixpath.splitext(name)[0] for name in names}
+    if len(stems) == 1 and (safe := [each for each in candidates if each.plain_name.endswith(".safetensors")]):
+        return (safe[0],)
+    return ()
+
+
+def _alternatives(source: Source, listing: Listing, sets: Iterable[WeightSet]) -> tuple[Alternative, ...]:
+    def total(files: tuple[str, ...]) -> int | None:
+        sizes = [listing.get(path) for path in files]
+        return sum(size or 0 for size in sizes) if sizes and None not in sizes else None
+
+    return tuple(
+        Alternative(source.address(each.path), each.path, total(each.files))
+        for each in sets
+        if not _TRAINING_STATE.fullmatch(each.plain_name)
+    )

@@ -1,0 +1,98 @@
+"""A shard index: what it promises, what stands in for a broken one, and where the shards contradict it."""
+
+import posixpath
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from inspector.checkpoint.discovery import WeightSet, all_shards, weight_sets
+from inspector.core import limits, words
+from inspector.core.findings import Finding
+from inspector.core.job import Job
+from inspector.errors import FormatError, SourceError
+from inspector.sources.base import Source, sibling
+from inspector.sources.cache import Cache
+from inspector.sources.documents import parse_object, read_document
+
+
+@dataclass
+class ShardIndex:
+    """`homes` gives each tensor's shard, unless the index is of no use and the `substitute` files are the model."""
+
+    homes: dict[str, str] = field(default_factory=dict)
+    substitute: tuple[str, ...] = ()
+    findings: list[Finding] = field(default_factory=list)
+
+
+def read(weights: WeightSet, path: str, source: Source, cache: Cache, job: Job) -> ShardIndex:
+    try:
+        with job.phase(f"Reading the index {path}"):
+            data = read_document(source.file(path), cache, job)
+        weight_map = parse_object(path, data).get("weight_map")
+        if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) - {str}:
+            raise FormatError(f"{path} has no valid weight_map. Repair it or download it again.")
+    except FormatError as error:
+        if not (files := _complete_set_beside(weights, source)):
+            raise
+        return ShardIndex({}, files, [Finding("bad-index", "error", None, str(error))])
+    limits.enforce(path, "tensors", len(weight_map), limits.TENSORS)
+    shards = {file: _beside(path, file) for file in dict.fromkeys(weight_map.values())}
+    if weights.prefix or any(file != shard for file, shard in shards.items()):
+        weight_map = {weights.prefix + name: shards[file] for name, file in weight_map.items()}
+    index = ShardIndex(weight_map)
+    if not data.lstrip().startswith(b"{") or b"\0" in data[:2]:
+        message = f"{path} starts with a byte-order mark (BOM), which transformers refuses. Save it as plain UTF-8."
+        index.findings.append(Finding("index-encoding", "warning", None, message))
+    # A stale index often outlives a re-sharding; the files that exist are then the model.
+    absent = [shard for shard in shards.values() if source.complete and not source.has(shard, job)]
+    if absent or not shards:
+        index.substitute = _complete_set_beside(weights, source)
+    if absent and index.substitute:
+        message = (
+            f"{path} names shards that the folder lacks ({words.some(absent, 1)}); "
+            f"{words.some(index.substitute, 1)} was read instead. Loaders that follow the index fail: rebuild it."
+        )
+        index.findings.append(Finding("index-mismatch", "warning", None, message))
+    return index
+
+
+def _beside(index: str, file: str) -> str:
+    if (path := sibling(index, file)) is None:
+        raise SourceError(f"{index} points outside its folder, to {file}. Shards must lie beside their index.")
+    return path
+
+
+def _complete_set_beside(weights: WeightSet, source: Source) -> tuple[str, ...]:
+    listing = source.listing(weights.folder)
+    indexed = [each.plain_name for each in weight_sets([str(weights.index)])]
+    for other in weight_sets(path for path in listing if not path.endswith(".json")):
+        if other.plain_name in indexed and all(file in listing for file in all_shards(other.path)):
+            return other.files
+    return ()
+
+
+def contradictions(
+    sets: Mapping[str, WeightSet],
+    promised: Mapping[str, Collection[str]],
+    held: Mapping[str, Collection[str]],
+    home: Callable[[str], str | None],
+    all_read: bool,
+) -> Iterator[Finding]:
+    """Between the names that each shard was `promised` to hold and those `held`. `home` is where a name was found."""
+    irregular = {file: names for file, names in held.items() if set(promised.get(file, ())) != names}
+    listed = {name for names in promised.values() for name in names} if irregular else set()
+    for file, names in irregular.items():
+        index = posixpath.basename(sets[file].index or "")
+        for name in (name for name in promised.get(file, ()) if name not in names):
+            if found := home(name):
+                message = f"{index} places {name} in {file}, but it is in {found}. Rebuild the index."
+                yield Finding("index-mismatch", "warning", name, message)
+            elif all_read:
+                message = f"{index} names {name}, but no shard holds it. Download or save the model again."
+                yield Finding("missing-tensor", "error", name, message)
+        for name in names:
+            if (found := home(name)) and found != file:
+                message = f"{name} is in both {found} and {file}. The first is used; remove the other."
+                yield Finding("duplicate-tensor", "warning", name, message)
+            elif file in promised and name not in listed:
+                message = f"{file} holds {name}, which {index} does not list. Rebuild the index."
+                yield Finding("index-mismatch", "warning", name, message)

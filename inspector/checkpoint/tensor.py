@@ -1,0 +1,223 @@
+"""A lazy tensor: nothing is read until values are asked for, and then only their bytes."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from inspector.core import dtypes, windows, words
+from inspector.core.bytefile import ByteFile
+from inspector.core.dtypes import Array
+from inspector.core.findings import Finding
+from inspector.core.job import Job
+from inspector.core.manifest import Entry, Shape
+from inspector.core.slicing import Selection, SlicedValues
+from inspector.core.windows import Values
+from inspector.errors import LimitError
+from inspector.quant.usage import CodeUsage, UsageCounter
+from inspector.quant.weight import Observer, Weight
+from inspector.sources.cache import Cache, Slot
+from inspector.stats import survey
+from inspector.stats.heatmap import Grid, Heatmap
+from inspector.stats.result import Stats
+
+if TYPE_CHECKING:
+    import torch
+
+RESULTS_VERSION = 1
+"""Raise this when a fix changes any value or statistic, so that cached results are dropped."""
+
+
+class TensorInfo(NamedTuple):
+    """What the headers say. `nbytes` is the stored size; `problem` says why the values cannot be read."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    nbytes: int
+    file: str
+    problem: str | None = None
+    scheme: str | None = None
+    parts: tuple[str, ...] = ()
+
+    @property
+    def kind(self) -> str:
+        """How it is stored: its quantisation scheme if it has one, else its dtype."""
+        return self.scheme or self.dtype
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Survey:
+    stats: Stats
+    heatmap: Heatmap | None
+    usage: CodeUsage | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    """Index it as a NumPy array to get a lazy slice."""
+
+    info: TensorInfo
+    full: Values
+    entries: tuple[Entry, ...]
+    files: tuple[ByteFile, ...]
+    cache: Cache
+    job: Job
+    selection: Selection | None = None
+    weight: Weight | None = None
+    parts: tuple[TensorInfo, ...] = ()
+    caveat: Finding | None = None
+    """Why this is not quite what was asked for: stored values for real ones, or a tensor under another name."""
+
+    @property
+    def name(self) -> str:
+        return self.info.name
+
+    @property
+    def dtype(self) -> str:
+        return self.info.dtype
+
+    @property
+    def file(self) -> str:
+        return self.info.file
+
+    @property
+    def shape(self) -> Shape:
+        return self.selection.shape if self.selection else self.info.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The stored bytes, or a slice's share of them."""
+        return -(-self.info.nbytes * self.count // self.info.numel) if self.info.numel else self.info.nbytes
+
+    @property
+    def values(self) -> Values:
+        return SlicedValues(self.full, self.selection) if self.selection else self.full
+
+    @property
+    def indices(self) -> Selection:
+        return self.selection or Selection.everything(self.info.shape)
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        selection = self.indices.select(key)
+        return replace(self, selection=None if selection == Selection.everything(self.info.shape) else selection)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype)
+
+    def __repr__(self) -> str:
+        part = f"[{self.selection}]" if self.selection else ""
+        text = f"{self.name}{part} {words.shape(self.shape)} {self.dtype}, {words.size(self.nbytes)}"
+        return f"<Tensor {words.printable(text)}>"
+
+    def using(self, job: Job) -> "Tensor":
+        return replace(self, job=job)
+
+    def observed(self, observer: Observer | None) -> Values:
+        """Its values. If it is quantised, `observer` is shown the codes and scales of whatever is read."""
+        return replace(self, full=self.weight.values(observer)).values if self.weight and observer else self.values
+
+    def forget(self) -> None:
+        """Free the scales that were kept from one window to the next. Over a whole model they come to gigabytes."""
+        if self.weight:
+            self.weight.forget()
+
+    def stats(self) -> Stats:
+        return self.survey(picture=False, usage=False).stats
+
+    def survey(self, *, picture: bool = True, usage: bool = True) -> Survey:
+        """The statistics, the heatmap and the use of codes, from one pass or from the cache."""
+        if cached := self.cached_survey(picture=picture, usage=usage):
+            return cached
+        counter = UsageCounter(self.weight) if usage and self.weight else None
+        with self.job.phase(f"Reading {words.size(self.nbytes)} of {self.name}", self.nbytes):
+            stats, heatmap = survey(self.observed(counter), self.job, picture=picture)
+        self.forget()
+        nan_at, inf_at = (tuple(map(self.indices.full_index, found)) for found in (stats.nan_at, stats.inf_at))
+        stats = replace(stats, nan_at=nan_at, inf_at=inf_at)
+        used = counter.usage(stats.sparsity, self.job) if counter else None
+        if (slot := self._cache_slot()).key:
+            cells = heatmap.cells.tolist() if heatmap else None
+            slot.put(
+                json.dumps(
+                    {"stats": asdict(stats), "cells": cells, "usage": used and asdict(used)}, default=list
+                ).encode()
+            )
+        return Survey(stats, heatmap, used)
+
+    @property
+    def recipe(self) -> tuple[object, ...]:
+        """Its repr says everything that these values depend on, but for the bytes of the files."""
+        return self.info, self.full, str(self.selection)
+
+    def _cache_slot(self) -> Slot:
+        return self.cache.slot(repr(("survey", RESULTS_VERSION, self.recipe)), self.files, self.job)
+
+    def cached_survey(self, *, picture: bool = True, usage: bool = True) -> Survey | None:
+        data = self._cache_slot().get()
+        stored = json.loads(data) if data else None
+        if not stored or (picture and not stored["cells"]) or (usage and self.weight and not stored["usage"]):
+            return None
+        self.job.log(f"Took the statistics of {self.name} from the cache")
+        heatmap = stored["cells"] and Heatmap(Grid(self.shape), np.array(stored["cells"]))
+        return Survey(
+            Stats.from_dict(stored["stats"]), heatmap, stored["usage"] and CodeUsage.from_dict(stored["usage"])
+        )
+
+    def first(self, count: int = 100) -> Array:
+        """The first values in row-major order."""
+        return self._flat(0, min(count, self.count))
+
+    def last(self, count: int = 10) -> Array:
+        return self._flat(max(self.count - count, 0), self.count)
+
+    def _flat(self, start: int, stop: int) -> Array:
+        values = self.values
+        parts = [values.read(window, self.job).reshape(-1) for window in windows.flat_span(self.shape, start, stop)]
+        return dtypes.widen(np.concatenate(parts) if parts else np.empty(0, values.dtype.numpy))
+
+    def chunks(self) -> Iterator[tuple[windows.Window, Array]]:
+        """Every value once, in storage order, as windows of bounded size."""
+        values = self.values
+        todo = windows.chunks(values) if self.count else [windows.whole(self.shape)]
+        yield from self.job.map(lambda window: (window, values.read(window, self.job)), todo, values.pace().workers)
+        self.forget()
+
+    def numpy(self, *, widen: bool = True) -> Array:
+        """BF16, FP8 and FP4 come as float32, which holds them exactly; `widen=False` gives their ml_dtypes type."""
+        numpy = self.full.dtype.numpy
+        try:
+            array = np.empty(self.shape, dtypes.widened(numpy) if widen else numpy)
+        except MemoryError:
+            raise LimitError(f"{self.name} does not fit in memory. Take a slice, or use stats() or chunks().") from None
+        with self.job.phase(f"Reading {words.size(self.nbytes)} of {self.name}", self.nbytes):
+            for window, chunk in self.chunks():
+                with np.errstate(invalid="ignore"):
+                    array[windows.position(window, windows.whole(self.shape))] = chunk
+        return array
+
+    def torch(self) -> "torch.Tensor":
+        """Bit-exact and in the tensor's own dtype, wherever torch has it."""
+        from inspector.core.torch_types import to_torch
+
+        return to_torch(self.numpy(widen=False))
+
+    def keep_offline(self) -> None:
+        """Download the shards that hold this tensor into the Hub's cache."""
+        for file in self.files:
+            file.keep_offline(self.job)

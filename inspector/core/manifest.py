@@ -1,0 +1,105 @@
+"""What every format parses into: named byte ranges, and what is wrong with them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+from inspector.core.bytefile import ByteFile
+from inspector.core.dtypes import DType
+from inspector.core.findings import Finding
+
+Shape = tuple[int, ...]
+
+
+class Container(Protocol):
+    """Bytes that take a step to reach, such as a compressed member of an archive. Hashable."""
+
+    def open(self, file: ByteFile) -> ByteFile: ...
+
+    def span(self) -> tuple[int, int] | None:
+        """The range of the file that holds it, if any."""
+
+
+class Entry(NamedTuple):
+    """One stored tensor. A tuple, because a large model has 100,000 and frozen dataclasses are slow to make.
+
+    `offset` counts bytes from the start of `container` if there is one, else of `file`.
+    `strides` count elements; None means row-major. With a `problem` it can be listed but not read.
+    """
+
+    name: str
+    dtype: DType
+    shape: Shape
+    file: str
+    offset: int
+    nbytes: int
+    strides: Shape | None = None
+    big_endian: bool = False
+    container: Container | None = None
+    problem: str | None = None
+    negated: bool = False
+    conjugated: bool = False
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A weight that the file itself declares to be (codes - zero) × scale, along `axis` and in blocks of `block`.
+
+    Without a `scale` it is known to be quantised, but not how. `packing` is MatMulNBits' K, N and bits.
+    """
+
+    name: str
+    codes: Entry
+    scale: Entry | None
+    zero: Entry | None
+    axis: int = 0
+    block: int = 0
+    packing: tuple[int, int, int] | None = None
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        parts = {"codes": self.codes, "scale": self.scale, "zero": self.zero}
+        return {role: entry for role, entry in parts.items() if entry}
+
+    def with_entries(self, change: Callable[[Entry], Entry]) -> "Scaled":
+        scale, zero = (entry and change(entry) for entry in (self.scale, self.zero))
+        return replace(self, codes=change(self.codes), scale=scale, zero=zero)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """One parsed file. `members` are all the parts of an archive, whether they hold tensors or not."""
+
+    format: str
+    file: str
+    size: int
+    entries: tuple[Entry, ...]
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()
+    scaled: tuple[Scaled, ...] = ()
+    members: tuple[Container, ...] = ()
+
+
+@dataclass(frozen=True)
+class Table:
+    """Part of a format's own account of a file. In JSON, `key` names it and `columns` name each row's fields."""
+
+    key: str
+    title: str
+    columns: tuple[str, ...]
+    rows: Sequence[Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Text:
+    key: str
+    title: str
+    text: str
+
+
+Section = Table | Text

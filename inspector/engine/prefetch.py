@@ -1,0 +1,73 @@
+"""Neighbouring small tensors, fetched with one request."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TypeVar
+
+from inspector.checkpoint.stored import MERGED_GAP_BYTES
+from inspector.checkpoint.tensor import Tensor
+from inspector.core.manifest import Entry
+from inspector.errors import BudgetError, MissingFileError
+from inspector.formats.checks import extent
+
+Item = TypeVar("Item")
+BATCH_BYTES = 4 << 20
+_MOST_IN_A_BATCH = 512
+
+
+def span(entry: Entry) -> tuple[int, int] | None:
+    """The first byte of the file that reading all of `entry` touches, and the one after the last."""
+    return entry.container.span() if entry.container else (entry.offset, entry.offset + extent(entry))
+
+
+def place(tensor: Tensor) -> tuple[str, int]:
+    """Sorts tensors into the order of their bytes."""
+    return tensor.entries[0].file, (span(tensor.entries[0]) or (0, 0))[0]
+
+
+def batches(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
+    batch: list[Item] = []
+    total = 0
+    for item in items:
+        if batch and (total + size(item) > BATCH_BYTES or len(batch) == _MOST_IN_A_BATCH):
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size(item)
+    if batch:
+        yield batch
+
+
+@contextmanager
+def held(tensors: Sequence[Tensor]) -> Iterator[bool]:
+    """While inside, reads of these tensors are served from memory, where they lie side by side.
+
+    Yields whether that covers all of them.
+    """
+    spans, covered = defaultdict(list), 0
+    for tensor in tensors:
+        files = {file.name: file for file in tensor.files}
+        for entry in tensor.entries:
+            if not entry.problem and (found := span(entry)) and found[1] - found[0] <= BATCH_BYTES:
+                spans[files[entry.file]].append(found)
+    with ExitStack() as stack:
+        for file, found_spans in spans.items():
+            job = tensors[0].job
+            for start, stop, count in _merged(found_spans, 128 if job.is_limited else MERGED_GAP_BYTES):
+                if count > 1:
+                    # If this fails, each tensor meets the failure itself, and only those that it concerns.
+                    with suppress(MissingFileError, BudgetError):
+                        stack.enter_context(file.holding(start, stop - start, job))
+                        covered += count
+        yield covered == sum(len(tensor.entries) for tensor in tensors)
+
+
+def _merged(spans: list[tuple[int, int]], gap: int) -> list[list[int]]:
+    merged: list[list[int]] = []
+    for start, stop in sorted(spans):
+        if merged and start <= merged[-1][1] + gap and stop - merged[-1][0] <= 2 * BATCH_BYTES:
+            merged[-1][1:] = max(merged[-1][1], stop), merged[-1][2] + 1
+        else:
+            merged.append([start, stop, 1])
+    return merged

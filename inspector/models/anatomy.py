@@ -1,0 +1,76 @@
+"""What a tensor is for, as far as its name and shape tell, and what the config says the model looks like."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.checkpoint.tensor import TensorInfo
+from inspector.core import names
+
+_BUFFER = re.compile(
+    r"mask|causal|(attn|attention)\.bias$|inv_freq|rope_f|freqs|_cached?$|(^|[._])(cos|sin)($|[._])|position_ids|_index$"
+    r"|running_(mean|var)|num_batches|exp_avg|momentum_buffer|optimizer|(^|\.)(min|max)_val$|basis|filters|/Constant|^CONSTANTS\."
+)
+_WEIGHT = re.compile(
+    r"weight(_[a-z0-9_]+|\.\d)?(_quantized)?$|kernel$|_proj$|::(MatMul|Conv|LSTM|GRU)_\d+$|lora_[AB]$|^tensor$"
+)
+_GGUF_KEYS = {
+    "block_count": "num_hidden_layers",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+}
+_ALIASES = {
+    "n_layer": "num_hidden_layers",
+    "n_layers": "num_hidden_layers",
+    "n_embd": "hidden_size",
+    "dim": "hidden_size",
+}
+_ALIASES |= {"n_head": "num_attention_heads", "n_heads": "num_attention_heads", "n_kv_heads": "num_key_value_heads"}
+
+
+def is_buffer(name: str) -> bool:
+    """A mask, table or counter that code computes, or an optimiser's state: nothing that training should shape."""
+    return (not name.endswith(".weight") or "optimizer" in name) and bool(_BUFFER.search(name))
+
+
+def is_float(info: TensorInfo) -> bool:
+    return not re.fullmatch(r"[UI]\d+|BOOL", info.dtype)
+
+
+def is_matrix(info: TensorInfo) -> bool:
+    """A learned weight of two or more real axes."""
+    long_axes = sum(length > 1 for length in info.shape)
+    if long_axes < 2 or not is_float(info) or is_buffer(info.name) or names.is_auxiliary(info.name):
+        return False
+    return bool(_WEIGHT.search(info.name)) or (
+        len(info.shape) == 2 and min(info.shape) >= 32 and "pos" not in info.name
+    )
+
+
+def is_token_table(info: TensorInfo) -> bool:
+    return len(info.shape) == 2 and bool(names.EMBEDDING.search(info.name) or names.HEAD.search(info.name))
+
+
+def has_stacked_experts(info: TensorInfo) -> bool:
+    return len(info.shape) == 3 and ("expert" in info.name or "_exps" in info.name)
+
+
+def settings(checkpoint: Checkpoint) -> Mapping[str, Any]:
+    """The config under transformers' keys. A GGUF speaks for itself: a config beside it may be another model's."""
+    first = checkpoint.catalog.manifests[0]
+    if first.format != "gguf":
+        config = checkpoint.config
+        return {**{new: config[old] for old, new in _ALIASES.items() if old in config}, **config}
+    architecture = first.metadata.get("general.architecture")
+    found = {new: first.metadata.get(f"{architecture}.{old}") for old, new in _GGUF_KEYS.items()}
+    found |= {"model_type": architecture, "pad_token_id": first.metadata.get("tokenizer.ggml.padding_token_id")}
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def number(config: Mapping[str, Any], key: str) -> int | None:
+    value = config.get(key)
+    return value if type(value) is int and value > 0 else None

@@ -1,0 +1,58 @@
+"""Where one side is AWQ, the changed pairs are measured again with its factors divided out."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from inspector.core import names
+from inspector.core.findings import Finding
+from inspector.core.job import Job
+from inspector.engine.sweep import Planned
+from inspector.errors import BudgetError, InspectorError
+from inspector.operations.diff import awq_factors, rounding
+from inspector.operations.diff.measure import Sums
+from inspector.operations.diff.operand import Match
+from inspector.operations.diff.result import Pair
+from inspector.operations.diff.streaming import stream, worth_compiling
+from inspector.operations.diff.verdicts import pair_of
+
+NOTE = Finding(
+    "folded-scales",
+    "note",
+    None,
+    "AWQ multiplies each layer's input columns by factors, and divides the norm or the rows before it by the same. "
+    "That is no damage. Where such factors explain a difference, the pair counts as rounded.",
+)
+
+
+def applies(pairs: Sequence[Pair]) -> bool:
+    in_a, in_b = any("AWQ" in pair.dtype_a for pair in pairs), any("AWQ" in pair.dtype_b for pair in pairs)
+    return in_a != in_b and any(pair.verdict == "changed" for pair in pairs)
+
+
+def unfold(matches: list[Match], pairs: list[Pair], sums: dict[int, Sums], job: Job, workers: int) -> None:
+    """Changes all three in place, for each pair that the factors explain."""
+    changed = [number for number, pair in enumerate(pairs) if pair.verdict == "changed"]
+    by_layer = defaultdict(list)
+    with suppress(BudgetError):
+        for number in (number for number in changed if len(matches[number].a.shape) == 2):
+            if folding := awq_factors.fit(matches[number], job):
+                match, before = folding.undone(matches[number]), sums[number]
+                after = _measured(match, pairs[number].coverage, job, workers)
+                allowed = rounding.tolerance(match, min(before.aa, before.bb), before.count, before.squared_scales)
+                if after.count and rounding.within(after, max(allowed, 0.01)):
+                    matches[number], sums[number], pairs[number] = match, after, pair_of(match, "rounded", after)
+                    by_layer[names.counters(match.a.name)[:1]].append(folding)
+        for number in (number for number in changed if len(matches[number].a.shape) == 1):
+            if awq_factors.explains_vector(matches[number], by_layer[names.counters(pairs[number].a)[:1]], job):
+                pairs[number] = replace(pairs[number], verdict="rounded", transform=awq_factors.TRANSFORM)
+                del sums[number]
+
+
+def _measured(match: Match, share: float, job: Job, workers: int) -> Sums:
+    plan = [Planned(0, match, share, 0)]
+    outcome = dict(stream(plan, job, workers, compiled=worth_compiling(plan))).get(0, Sums())
+    if isinstance(outcome, InspectorError):
+        raise outcome
+    return outcome

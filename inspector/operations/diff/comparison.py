@@ -1,0 +1,154 @@
+"""Compare two checkpoints on their real values, window by window."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from inspector.checkpoint.checkpoint import Checkpoint, link_for
+from inspector.core import names, words
+from inspector.core.findings import Finding, worst_first
+from inspector.engine import budget
+from inspector.errors import BudgetError
+from inspector.operations.diff import awq_rescaling, delta, lineage, pairing, verdicts
+from inspector.operations.diff.measure import Sums, ratio
+from inspector.operations.diff.operand import Match, Operand
+from inspector.operations.diff.result import Diff, Pair
+from inspector.operations.diff.summing import sums_of
+
+_MOST_DECOMPOSED = 10
+
+
+class Comparison:
+    """Both checkpoints report to one job. `limit` covers everything that it has read and will read."""
+
+    def __init__(
+        self,
+        a: Checkpoint,
+        b: Checkpoint,
+        pattern: str | None = None,
+        limit: int | None = None,
+        renames: Sequence[tuple[str, str]] = (),
+    ) -> None:
+        self._a, self._b, self._job, self._limit = a, b.using(a.job), a.job, limit
+        self._pattern, self._renames = pattern or None, renames
+        self._link = link_for(a, b)
+        self._findings: list[Finding] = []
+        self._sums: dict[int, Sums] = {}
+        self.matches: list[Match] = []
+        """In the order of the result's pairs."""
+
+    def run(
+        self, singular_values: int = 0, announce: Callable[[str], None] | None = None, scheduler: Any = None
+    ) -> Diff:
+        job, sides = self._job, (self._a, self._b)
+        for side in sides:
+            side.catalog.source.confirm_unchanged()
+            # All headers come first, so that a budget too small for them can name the least that works.
+            side.listing(self._pattern if 1 in map(len, sides) and len(side) > 1 else None)
+        changes = tuple(lineage.config_changes(*sides))
+        with job.limited(None if self._limit is None else budget.left_after_headers(self._limit, job.bytes_read)):
+            paired = pairing.pair(*sides, self._pattern, self._renames)
+            self.matches = sorted(paired.matches, key=lambda match: names.natural_key(f"{match.a.name} {match.a.part}"))
+            unread = {number for number, match in enumerate(self.matches) if self._has_equal_hashes(match)}
+            pairs = self._pairs(unread, announce, scheduler)
+            if singular_values:
+                self._decompose(pairs, singular_values)
+        for side in sides:
+            side.catalog.source.confirm_unchanged()
+        findings = [*self._findings, *self._structural(len(unread)), *_unpaired(paired), *paired.findings]
+        return Diff(
+            a=self._a.source,
+            b=self._b.source,
+            pairs=tuple(pairs),
+            only_a=tuple(paired.only_a),
+            only_b=tuple(paired.only_b),
+            expected=tuple(paired.expected),
+            rel_error=self._overall_error(pairs),
+            coverage=self._coverage(pairs, paired),
+            findings=worst_first(findings),
+            config=changes,
+            bytes_read=job.bytes_read,
+        )
+
+    def _has_equal_hashes(self, match: Match) -> bool:
+        def identity(checkpoint: Checkpoint, operand: Operand) -> object:
+            source, tensor = checkpoint.catalog.source, operand.tensor
+            entries = [entry._replace(name="", file=source.digest(entry.file) or "") for entry in tensor.entries]
+            return all(entry.file and not entry.problem for entry in entries) and (
+                entries,
+                tensor.info.kind,
+                tensor.shape,
+            )
+
+        first = not match.transform and identity(self._a, match.a)
+        return bool(first) and first == identity(self._b, match.b)
+
+    def _pairs(self, unread: set[int], announce: Callable[[str], None] | None, scheduler: Any) -> list[Pair]:
+        job, matches = self._job, self.matches
+        todo = {n: match for n, match in enumerate(matches) if match.a.shape == match.b.shape and n not in unread}
+        left = None if self._limit is None else self._limit - job.bytes_read
+        outcomes = sums_of(todo, (self._a, self._b), left, announce, scheduler)
+        self._sums = {number: sums for number in todo if isinstance(sums := outcomes.get(number), Sums)}
+
+        def judge(number: int) -> tuple[Pair, Finding | None]:
+            if number in unread:
+                return verdicts.known_identical(matches[number]), None
+            return verdicts.judge(matches[number], outcomes.get(number), job)
+
+        with job.phase("Judging the differences", whole=True):
+            judged = list(job.map(judge, range(len(matches)), self._link.workers if self._link.waits else 1))
+            pairs = [pair for pair, _ in judged]
+            self._findings += [finding for _, finding in judged if finding]
+            if awq_rescaling.applies(pairs):
+                awq_rescaling.unfold(matches, pairs, self._sums, job, self._link.workers)
+                self._findings.append(awq_rescaling.NOTE)
+        return pairs
+
+    def _decompose(self, pairs: list[Pair], count: int) -> None:
+        matrices = [n for n, pair in enumerate(pairs) if pair.rel_error and len(self.matches[n].a.shape) >= 2]
+        with suppress(BudgetError):
+            for number in sorted(matrices, key=lambda n: -(pairs[n].rel_error or 0))[:_MOST_DECOMPOSED]:
+                pairs[number] = replace(
+                    pairs[number], singular_values=delta.singular_values(self.matches[number], count, self._job)
+                )
+
+    def _structural(self, unread: int) -> Iterator[Finding]:
+        for label, side in (("A", self._a), ("B", self._b)):
+            yield from (replace(each, message=f"In {label}: {each.message}") for each in side.known_findings())
+        if unread:
+            message = (
+                f"{words.plural(unread, 'pair')} in files with equal content hashes were not read, and are left out "
+                "of the overall error."
+            )
+            yield Finding("equal-hashes", "note", None, message)
+
+    def _overall_error(self, pairs: Sequence[Pair]) -> float | None:
+        """A sampled pair stands for all of itself, so its sums are scaled up."""
+        measured = [(sums, pairs[number].coverage) for number, sums in self._sums.items() if sums.count]
+        if not measured:
+            return 0.0 if pairs and all(pair.verdict == "identical" for pair in pairs) else None
+        return ratio(sum(sums.dd / share for sums, share in measured), sum(sums.aa / share for sums, share in measured))
+
+    def _coverage(self, pairs: Sequence[Pair], paired: pairing.Pairing) -> float:
+        costs = [max(match.nbytes, 1) for match in self.matches]
+        seen = sum(cost * pair.coverage for cost, pair in zip(costs, pairs, strict=True))
+        total = sum(costs) + self._a.catalog.unread_bytes() + self._b.catalog.unread_bytes()
+        for side, unpaired in ((self._a, paired.only_a), (self._b, paired.only_b)):
+            total += sum(max(info.nbytes if (info := side.known_info(name)) else 0, 1) for name in unpaired)
+        return seen / total if total else 1.0
+
+
+def _unpaired(paired: pairing.Pairing) -> Iterator[Finding]:
+    for here, there, unpaired in (("A", "B", paired.only_a), ("B", "A", paired.only_b)):
+        for name in unpaired:
+            message = (
+                f"{name} is only in {here}. If {there} has it under another name, pair them with --rename OLD=NEW."
+            )
+            yield Finding(f"unpaired-{here.lower()}", "error", name, message)
+    if paired.expected:
+        message = (
+            f"{words.plural(len(paired.expected), 'tensor')} that a format drops or adds by design: "
+            f"{words.some(paired.expected)}."
+        )
+        yield Finding("expected-unpaired", "note", None, message)

@@ -1,0 +1,172 @@
+"""Why a pair is far off."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from inspector.core import words
+from inspector.core.dtypes import Array
+from inspector.core.job import Job
+from inspector.errors import BudgetError
+from inspector.models.architectures import PERMUTATION
+from inspector.operations.diff import rounding
+from inspector.operations.diff.measure import Sums, ratio
+from inspector.operations.diff.operand import Match, as_float64, rope_order
+
+_CORNER, _MOST_ROWS = 48, 1 << 18
+_LEAST_FAULT = 0.01
+
+
+@dataclass(frozen=True)
+class Cause:
+    """`text` finishes a sentence that begins with the tensor's name."""
+
+    name: str
+    text: str
+    constant: float | None = None
+
+
+def _apart(a: Array, b: Array) -> float:
+    with np.errstate(all="ignore"):
+        return ratio(float(((a - b) ** 2).sum()), float((a**2).sum()))
+
+
+def _close(match: Match, a: Array, b: Array) -> bool:
+    """`a` and `b` are what was last read from the match."""
+    allowed = rounding.tolerance(match, float((a**2).sum()), a.size, match.squared_scales)
+    return bool(a.any()) and _apart(a, b) <= min(2 * allowed, 0.7)
+
+
+def of_shapes(match: Match, job: Job) -> Cause:
+    a, b = match.a.shape, match.b.shape
+    with suppress(BudgetError):
+        if len(a) >= 2 and match.a.count and a == (*b[:-2], *b[:-3:-1]) and _is_transposed(match, job):
+            return Cause(
+                "transposed",
+                f"is transposed in B: {words.shape(b)} for {words.shape(a)}. Transpose it when converting.",
+            )
+    return Cause(
+        "shape", f"has shape {words.shape(a)} in A, but {words.shape(b)} in B. Check that they are the same model."
+    )
+
+
+def _is_transposed(match: Match, job: Job) -> bool:
+    lengths = (*[1] * (len(match.a.shape) - 2), _CORNER)
+    a, b = match.a.corner(job, *lengths), match.b.transposed(None).corner(job, *lengths)
+    return _close(match, a, b) or _apart(a, b) < 0.5
+
+
+def of_values(match: Match, sums: Sums, job: Job) -> Cause | None:
+    if sums.unlike:
+        where = words.shape(sums.unlike_at or ())
+        return Cause(
+            "non-finite",
+            f"is NaN or infinite on one side only, at {words.plural(sums.unlike, 'position')}, first {where}. "
+            "A cast may have overflowed.",
+        )
+    if cause := _by_a_constant(match, sums):
+        return cause
+    whole = sums.count == match.a.count
+    moved_exactly = match.a.tensor.dtype == match.b.tensor.dtype and not any(
+        map(rounding.is_quantised, (match.a, match.b))
+    )
+    allowed = 1e-9 if moved_exactly else rounding.tolerance(match, sums.aa, sums.count, sums.squared_scales)
+    # Moving values about keeps their norm, which rules it out for nearly every pair without another read.
+    if not sums.aa or (abs(math.sqrt(sums.bb / sums.aa) - 1) > allowed if whole else sums.rel_error < 0.5):
+        return None
+    with suppress(BudgetError):
+        if cause := _rearranged(match, sums, job):
+            return cause
+    if (
+        whole
+        and sums.count > 2
+        and abs(sums.bb - sums.aa) <= 1e-11 * sums.aa < sums.dd
+        and abs(sums.d) <= 1e-9 * math.sqrt(sums.aa)
+    ):
+        return Cause("permuted", "holds the same values in another order. Check the converter's reshapes.")
+    return None
+
+
+def _by_a_constant(match: Match, sums: Sums) -> Cause | None:
+    if sums.count < 3 or sums.rel_error < _LEAST_FAULT or not sums.aa:
+        return None
+    if not sums.bb:
+        return Cause("scaled", "is all zeros in B: scaled by 0. It was probably never written.", 0.0)
+    factor, shift = sums.ab / sums.aa, sums.d / sums.count
+    left = {"scaled": sums.bb - factor * sums.ab, "offset": sums.dd - shift * sums.d}
+    name = min(left, key=left.__getitem__)
+    allowed = rounding.tolerance(match, sums.bb, sums.count, sums.squared_scales)
+    # Rounding is relative to the larger side for an offset, and scales along with a factor.
+    against = sums.bb if name == "scaled" else max(sums.aa, sums.bb)
+    if ratio(left[name], against) > max(allowed, 1e-6) or left[name] > 0.2 * sums.dd:
+        return None
+    if name == "scaled":
+        return Cause(
+            name, f"is scaled by {words.number(factor, 4)} in B. A scale was dropped, or applied twice.", factor
+        )
+    hint = (
+        "A converter adds 1 to some norms; this one added too much or too little."
+        if round(abs(shift), 1) == 1
+        else "Check the zero points."
+    )
+    return Cause(name, f"is offset by {words.number(shift, 4)} in B. {hint}", shift)
+
+
+def _rearranged(match: Match, sums: Sums, job: Job) -> Cause | None:
+    shape = match.a.shape
+    if (
+        match.heads
+        and shape
+        and shape[0] % (2 * match.heads) == 0
+        and (cause := _rope_fault(match, shape[0] // match.heads, job))
+    ):
+        return cause
+    if len(shape) >= 2 and shape[-1] == shape[-2] and sums.rel_error > 0.5 and _is_transposed(match, job):
+        return Cause("transposed", "is transposed in B. Transpose it when converting.")
+    if len(shape) == 2 and sums.max_at:
+        for axis, (a, b) in enumerate([(match.a, match.b), (match.a.transposed(None), match.b.transposed(None))]):
+            if (moved := _moved_row(Match(a, b), sums.max_at[axis], job)) is not None:
+                kind = ("row", "column")[axis]
+                return Cause(
+                    "permuted",
+                    f"has its {kind}s permuted: {kind} {sums.max_at[axis]} of A is {kind} {moved} of B. "
+                    "Check the converter's reshapes.",
+                )
+    return None
+
+
+def _rope_fault(match: Match, width: int, job: Job) -> Cause | None:
+    """Tried on the first head: would one more permutation, or one fewer, make the sides agree?"""
+    a, b = match.a.corner(job, width, 256), match.b.corner(job, width, 256)
+    order = rope_order(width, 1)
+    if _close(match, a, b):
+        return None
+    undone_in_a, undone_in_b = (PERMUTATION in operand.transforms for operand in (match.a, match.b))
+    for b_is_ahead, (first, second) in ((True, (a, b[order])), (False, (a[order], b))):
+        if _close(match, first, second):
+            if undone_in_a or undone_in_b:
+                fault = (
+                    "applied the Q/K permutation twice" if b_is_ahead == undone_in_b else "skipped the Q/K permutation"
+                )
+            else:
+                fault = f"left {'B' if b_is_ahead else 'A'} with one Q/K permutation more than the other"
+            return Cause("permuted", f"has its rows permuted within each head: the converter {fault}.")
+    return None
+
+
+def _moved_row(match: Match, row: int, job: Job) -> int | None:
+    """Where in B the most different row of A has gone, if it is there at all."""
+    rows, columns = match.a.shape
+    if rows > _MOST_ROWS or columns < 8:
+        return None
+    start = range(min(columns, _CORNER))
+    wanted = as_float64(match.a.values.read((range(row, row + 1), start), job))
+    candidates = as_float64(match.b.values.read((range(rows), start), job))
+    with np.errstate(all="ignore"):
+        nearest = int(np.nan_to_num(((candidates - wanted) ** 2).sum(axis=1), nan=np.inf).argmin())
+    found = _close(match, wanted[0], candidates[nearest]) and _apart(wanted[0], candidates[row]) > 2 * _apart(
+        wanted[0], candidates[nearest]
+    )
+    return nearest if found and nearest != row else None

@@ -1,0 +1,73 @@
+"""Between transformers', GGUF's and Meta's names, and the changes of value that go with them."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from inspector.core import names
+from inspector.core.findings import Finding
+from inspector.models import anatomy, naming
+from inspector.models.architectures import CONVERSIONS, PERMUTATION, Conversion
+from inspector.operations.diff import fused
+from inspector.operations.diff.operand import Operand, Unpermuted
+from inspector.operations.diff.side import Side
+
+_QUERY, _KEY = re.compile(r"(attn_q|q_proj|wq)\.(weight|bias)$"), re.compile(r"(attn_k|k_proj|wk)\.(weight|bias)$")
+_UNKNOWN_HEADS = Finding(
+    "unknown-heads",
+    "warning",
+    None,
+    "No config gives a number of heads that fits, so the Q/K permutation is not undone. "
+    "Put the config beside the weights.",
+)
+
+
+def heads_of(key: str, sides: Sequence[Side]) -> int | None:
+    """For Q and K only."""
+
+    def number(name: str) -> int | None:
+        configs = [config for side in sides for config in (side.config, side.config.get("text_config"))]
+        return next(filter(None, (anatomy.number(each, name) for each in configs if isinstance(each, dict))), None)
+
+    if _KEY.search(key):
+        return number("num_key_value_heads") or number("num_attention_heads")
+    return number("num_attention_heads") if _QUERY.search(key) else None
+
+
+def translate(sides: Sequence[Side]) -> list[Finding]:
+    """Bring both sides to GGUF's names, and to transformers' values."""
+    converted = next((side for side in sides if side.dialect == "gguf"), None)
+    architecture, findings = str(converted.config.get("model_type")) if converted else "llama", []
+    if architecture not in CONVERSIONS:
+        message = (
+            f"The architecture {architecture} is not in the table of known transforms. Its tensors are paired by "
+            "name, but whatever the converter does to their values is not undone, and will show as a difference."
+        )
+        findings.append(Finding("unknown-architecture", "warning", None, message))
+    layers = 1 + max((layer for side in sides for key in side.left for layer in names.counters(key)[:1]), default=0)
+    namer, conversion = naming.gguf_namer(architecture, layers), CONVERSIONS.get(architecture, Conversion())
+    for side in sides:
+        if side.dialect != "gguf":
+            side.rekey(lambda key: None if fused.is_expert(key) else namer(key))
+        for key, operand in side.left.items() if any(each.dialect == "transformers" for each in sides) else ():
+            if in_line := _in_line(side.dialect, key, operand, conversion, sides):
+                side.left[key] = in_line
+            else:
+                findings.append(_UNKNOWN_HEADS)
+    return findings
+
+
+def _in_line(dialect: str, key: str, operand: Operand, conversion: Conversion, sides: Sequence[Side]) -> Operand | None:
+    """None if it needs a number of heads, and none fits."""
+    if dialect == "transformers":
+        # Adding repeats the converter's rounding exactly; subtracting could not undo it.
+        adds_one = conversion.plus_one and conversion.plus_one.search(key)
+        return operand.changed(lambda values, *_: values + np.float32(1), "norm + 1") if adds_one else operand
+    if conversion.transposed and conversion.transposed.search(key) and len(operand.shape) == 2:
+        return operand.transposed("Conv1D transpose")
+    if not conversion.permutes_qk or not (_QUERY.search(key) or _KEY.search(key)) or not operand.count:
+        return operand
+    if (heads := heads_of(key, sides)) and operand.shape and operand.shape[0] % (2 * heads) == 0:
+        return operand.through(Unpermuted(operand.values, heads), PERMUTATION)
+    return None

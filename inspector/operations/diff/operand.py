@@ -1,0 +1,152 @@
+"""One side of a pair: a stored tensor, or a part of it, seen through the transforms that bring it into line."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from inspector.checkpoint.tensor import Tensor
+from inspector.core import dtypes, windows
+from inspector.core.dtypes import Array, DType
+from inspector.core.job import Job
+from inspector.core.manifest import Shape
+from inspector.core.slicing import Selection, SlicedValues
+from inspector.core.views import Mapped, View, as_float32
+from inspector.core.windows import Transposed, Values, Window
+
+
+def rope_order(rows: int, heads: int) -> Array:
+    """For each row in transformers' order, where llama.cpp and Meta keep it."""
+    return np.arange(rows).reshape(heads, -1, 2).swapaxes(1, 2).reshape(-1)
+
+
+@dataclass(frozen=True)
+class Unpermuted(View):
+    """Q or K with each head's interleaved pairs put back into two halves."""
+
+    heads: int
+
+    def read(self, window: Window, job: Job) -> Array:
+        places = rope_order(self.shape[0], self.heads)[window[0].start : window[0].stop : window[0].step]
+        low, high = int(places.min()), int(places.max())
+        if high - low < 2 * len(places):
+            return self.base.read((range(low, high + 1), *window[1:]), job).take(places - low, axis=0)
+        # A few rows from both halves of a head lie far apart; reading between them would waste a budget.
+        runs = np.split(places, np.flatnonzero(np.diff(places) != 2 * window[0].step) + 1)
+        step = 2 * window[0].step
+        return np.concatenate([self.base.read((range(run[0], run[-1] + 1, step), *window[1:]), job) for run in runs])
+
+
+@dataclass(frozen=True)
+class Computed(Mapped):
+    """A change that yields floats, whatever the base's type."""
+
+    yields: DType = dtypes.F32
+
+    @property
+    def dtype(self) -> DType:
+        return self.yields
+
+
+class ScaleWatch(threading.local):
+    """The mean square of the scales in the window that this thread read last. It says what rounding should cost."""
+
+    squared = 0.0
+
+    def __call__(self, codes: Array | None, scales: Array) -> None:
+        finite = scales[np.isfinite(scales)]
+        self.squared = float(np.square(finite, dtype=float).sum()) / max(finite.size, 1)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return ScaleWatch, ()
+
+
+@dataclass(frozen=True)
+class Operand:
+    tensor: Tensor
+    values: Values
+    scales: ScaleWatch | None = None
+    transforms: tuple[str, ...] = ()
+    part: str = ""
+    """Which part of the tensor this is, if not all of it."""
+    source: Tensor | None = None
+    """The base weight, where `tensor` is an adapter's update to it."""
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Operand":
+        scales = ScaleWatch() if tensor.weight else None
+        return cls(tensor, tensor.observed(scales), scales)
+
+    @property
+    def name(self) -> str:
+        return self.tensor.name
+
+    @property
+    def shape(self) -> Shape:
+        return self.values.shape
+
+    @property
+    def count(self) -> int:
+        return windows.count_of(windows.whole(self.shape))
+
+    @property
+    def nbytes(self) -> int:
+        stored = self.source or self.tensor
+        return stored.nbytes * self.count // max(stored.count, 1)
+
+    def through(self, values: Values, transform: str | None = None) -> "Operand":
+        return replace(self, values=values, transforms=(*self.transforms, transform) if transform else self.transforms)
+
+    def sliced(self, key: object, transform: str | None = None, part: str = "") -> "Operand":
+        sliced = self.through(SlicedValues(self.values, Selection.everything(self.shape).select(key)), transform)
+        return replace(sliced, part=", ".join(filter(None, (self.part, part))))
+
+    def transposed(self, transform: str | None) -> "Operand":
+        return self.through(Transposed(self.values), transform)
+
+    def changed(self, change: Callable[[Array, Window, Job], Array], transform: str) -> "Operand":
+        return self.through(Computed(self.values, lambda values, *rest: change(as_float32(values), *rest)), transform)
+
+    def corner(self, job: Job, *lengths: int) -> Array:
+        """The first values along each axis, in float64. The last length stands for all further axes."""
+        limits = [*lengths, *lengths[-1:] * len(self.shape)]
+        window = tuple(range(min(length, limit)) for length, limit in zip(self.shape, limits, strict=False))
+        return as_float64(self.values.read(window, job))
+
+
+def as_float64(values: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        return np.asarray(dtypes.to_real(np.asarray(values)), np.float64)
+
+
+@dataclass(frozen=True)
+class Match:
+    """Two operands that should hold the same values. `heads` is given for Q and K."""
+
+    a: Operand
+    b: Operand
+    how: str | None = None
+    heads: int | None = None
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.a.source or self.a.tensor, self.b.source or self.b.tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.a.nbytes + (0 if self.b.values is self.a.values else self.b.nbytes)
+
+    @property
+    def squared_scales(self) -> tuple[float, float]:
+        """Of what this thread has just read from each side."""
+        a, b = (each.scales.squared if each.scales else 0.0 for each in (self.a, self.b))
+        return a, b
+
+    def forget(self) -> None:
+        for tensor in self.tensors:
+            tensor.forget()
+
+    @property
+    def transform(self) -> str | None:
+        return "; ".join(dict.fromkeys(filter(None, (self.how, *self.a.transforms, *self.b.transforms)))) or None

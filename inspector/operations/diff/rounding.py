@@ -1,0 +1,93 @@
+"""What a change of type should cost."""
+
+import math
+import re
+
+import ml_dtypes
+
+from inspector.operations.diff.measure import Sums, ratio
+from inspector.operations.diff.operand import Match, Operand
+
+_GAUSSIAN_ERROR = {
+    "Q8_0": 0.007,
+    "Q8_1": 0.007,
+    "Q8_K": 0.009,
+    "Q6_K": 0.018,
+    "Q5_K": 0.037,
+    "Q5_0": 0.044,
+    "Q5_1": 0.038,
+    "Q4_K": 0.073,
+    "Q4_0": 0.087,
+    "Q4_1": 0.079,
+    "IQ4_NL": 0.077,
+    "IQ4_XS": 0.078,
+    "MXFP4": 0.117,
+    "NVFP4": 0.1,
+    "Q3_K": 0.152,
+    "IQ3_S": 0.17,
+    "IQ3_XXS": 0.215,
+    "Q2_K": 0.3,
+    "IQ2_S": 0.28,
+    "IQ2_XS": 0.31,
+    "IQ2_XXS": 0.36,
+    "IQ1_M": 0.45,
+    "IQ1_S": 0.5,
+    "Q2_0": 0.5,
+    "Q1_0": 0.55,
+    "TQ1_0": 0.56,
+    "TQ2_0": 0.56,
+    "E4M3": 0.027,
+    "MXFP8": 0.03,
+    "MXFP6": 0.03,
+    "E5M2": 0.053,
+    "NF4": 0.093,
+    "FP4": 0.122,
+}
+"""The relative error of each scheme whose step is not simply its scale, on normally distributed weights."""
+_NAMED = re.compile("|".join(sorted(_GAUSSIAN_ERROR, key=len, reverse=True)))
+_MARGIN = 1.5
+_MARGIN_WHEN_CALIBRATED = 2.2
+"""GPTQ and its kin move weights off the nearest level on purpose, to keep the layer's output."""
+
+
+def is_quantised(operand: Operand) -> bool:
+    return bool(operand.tensor.info.scheme) or operand.tensor.dtype != operand.tensor.full.dtype.name
+
+
+def float_slack(match: Match) -> tuple[float, float]:
+    """One step of the coarser float type, relative and at its smallest."""
+    relative = absolute = 0.0
+    for dtype in (operand.tensor.full.dtype for operand in (match.a, match.b)):
+        if dtype.kind in ("float", "complex"):
+            limits = ml_dtypes.finfo(dtype.numpy)
+            relative, absolute = max(relative, float(limits.eps)), max(absolute, float(limits.smallest_subnormal))
+    return relative, absolute
+
+
+def tolerance(match: Match, squares: float, count: int, squared_scales: tuple[float, float]) -> float:
+    """The relative error that the two types can explain, for values with this sum of `squares`."""
+    errors = [float_slack(match)[0] / 2]
+    for operand, squared_scale in zip((match.a, match.b), squared_scales, strict=True):
+        if not is_quantised(operand):
+            continue
+        kind = operand.tensor.info.kind
+        if named := _NAMED.search(kind):
+            errors.append(_MARGIN * _GAUSSIAN_ERROR[named[0]])
+        elif operand.scales:
+            margin = _MARGIN_WHEN_CALIBRATED if re.search("GPTQ|AWQ|packed", kind) else _MARGIN
+            # Rounding to steps of s leaves an error of s / √12. Past 0.7 nothing of the weight is left to call rounded.
+            errors.append(min(margin * ratio(squared_scale * count / 12, squares), 0.7))
+    return math.hypot(*errors)
+
+
+def explains(match: Match, sums: Sums) -> bool:
+    if match.a.tensor.info.kind == match.b.tensor.info.kind or match.a.source or match.b.source:
+        return False
+    if not is_quantised(match.a) and not is_quantised(match.b):
+        return not sums.beyond
+    return within(sums, tolerance(match, min(sums.aa, sums.bb), sums.count, sums.squared_scales))
+
+
+def within(sums: Sums, allowed: float) -> bool:
+    """One lost row barely moves the error of a whole matrix, so rows are judged too."""
+    return sums.rel_error <= allowed and sums.worst_row <= max(3 * allowed, 0.5)

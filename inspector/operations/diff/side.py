@@ -1,0 +1,30 @@
+"""One checkpoint while its tensors are being paired."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.models import anatomy, naming
+from inspector.operations.diff.operand import Operand
+
+
+@dataclass
+class Side:
+    """`left` holds the operands still unpaired, under the name that the next step should see."""
+
+    checkpoint: Checkpoint
+    left: dict[str, Operand]
+
+    def __post_init__(self) -> None:
+        self.all = {operand.name: operand for operand in self.left.values()}
+        self.config = anatomy.settings(self.checkpoint)
+        self.format = self.checkpoint.catalog.manifests[0].format
+        self.dialect = "gguf" if self.format == "gguf" else "native" if naming.is_native(self.left) else "transformers"
+
+    def rekey(self, change: Callable[[str], str | None]) -> None:
+        """A name keeps its key where the new one would clash."""
+        rekeyed: dict[str, Operand] = {}
+        for key, operand in self.left.items():
+            new = change(key) or key
+            rekeyed[key if new in rekeyed or (new != key and new in self.left) else new] = operand
+        self.left = rekeyed

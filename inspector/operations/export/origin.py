@@ -1,0 +1,85 @@
+"""No output may take the place of a file that it is made from."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.checkpoint.discovery import all_shards
+from inspector.checkpoint.tensor import Tensor
+from inspector.core.bytefile import ByteFile
+from inspector.core.job import Job
+from inspector.errors import InspectorError, OutputError, SourceError
+from inspector.sources.access import Access
+from inspector.sources.local import LocalFile, OpenedFile
+
+_SETTINGS = re.compile(
+    r"(\w*config|params|model_index|tokenizer|vocab|added_tokens|special_tokens_map)\.json|(vocab|merges)\.txt"
+)
+
+
+def refuse_own_file(path: Path, *checkpoints: Checkpoint) -> None:
+    """Their weights, indexes, external data, settings and tokenizer, by any path or link."""
+    if os.path.exists(path):
+        _refuse(path, (file for checkpoint in checkpoints for file in _files_of(checkpoint)))
+
+
+def refuse_origin(path: Path, tensors: Sequence[Tensor]) -> None:
+    """The same, for the checkpoints that these tensors are from."""
+    if not os.path.exists(path):
+        return
+    files = {
+        file: entry
+        for tensor in tensors
+        for file in tensor.files
+        for entry in tensor.entries
+        if entry.file == file.name
+    }
+    _refuse(path, files)
+    folders: dict[Path, dict[str, str]] = {}
+    for file, entry in files.items():
+        if isinstance(file, LocalFile):
+            folder = file.path.parents[file.name.count("/")]
+            _refuse(path, (LocalFile(shard, folder / shard) for shard in all_shards(file.name)))
+            folders.setdefault(folder, {})[entry.name] = file.name
+    # A tensor knows only its own files. The rest are those of its folder's checkpoint, if that lists it.
+    for folder, homes in folders.items():
+        try:
+            checkpoint = Checkpoint.open(folder, Access(), Job())
+        except InspectorError:
+            continue
+        catalog = checkpoint.catalog
+        if any(name in catalog.names and catalog.home(name) == file for name, file in homes.items()):
+            refuse_own_file(path, checkpoint)
+
+
+def _files_of(checkpoint: Checkpoint) -> Iterator[ByteFile]:
+    catalog, source = checkpoint.catalog, checkpoint.catalog.source
+    names = {*catalog.sets, *(weights.index for weights in catalog.sets.values() if weights.index)}
+    names |= {entry.file for manifest in catalog.manifests for entry in manifest.entries}
+    for folder in {source.target, *map(posixpath.dirname, names)}:
+        names |= {name for name in source.listing(folder) if _SETTINGS.fullmatch(posixpath.basename(name))}
+    for name in names:
+        with suppress(SourceError):
+            yield source.file(name)
+
+
+def _refuse(path: Path, files: Iterable[ByteFile]) -> None:
+    for file in files:
+        if _is_at(path, file):
+            raise OutputError(
+                f"{path} is the source's own {file.name}, which not even --force replaces. Choose another name."
+            )
+
+
+def _is_at(path: Path, file: ByteFile) -> bool:
+    # The file may be gone, or be a stream with no descriptor.
+    with suppress(OSError, ValueError, AttributeError):
+        if isinstance(file, LocalFile):
+            return path.samefile(file.path)
+        if isinstance(file, OpenedFile):
+            return os.path.samestat(path.stat(), os.fstat(file._file.fileno()))
+    return False

@@ -1,0 +1,177 @@
+"""A checkpoint's structure, from its headers alone."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from inspector import formats
+from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.checkpoint.tensor import TensorInfo
+from inspector.core import names
+from inspector.core.findings import Finding
+from inspector.core.manifest import Section, Table, Text
+from inspector.errors import FormatError
+from inspector.operations import show
+from inspector.operations.info.headline import Headline, headline
+
+_EXPLAINED_FILES = 8
+_DEEPEST = 12
+
+
+@dataclass(frozen=True)
+class Share:
+    name: str
+    tensors: int
+    parameters: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Module:
+    """A node of the module tree, in which numbered layers and experts are folded together."""
+
+    name: str
+    path: str
+    tensors: int
+    parameters: int
+    nbytes: int
+    children: tuple["Module", ...]
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    name: str
+    format: str
+    nbytes: int | None
+    tensors: int
+
+
+@dataclass(frozen=True)
+class Tie:
+    tensors: tuple[str, ...]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Overview:
+    source: str
+    headline: Headline
+    files: tuple[FileInfo, ...]
+    metadata: Mapping[str, Any]
+    config: Mapping[str, Any]
+    dtypes: tuple[Share, ...]
+    modules: tuple[Module, ...]
+    tied: tuple[Tie, ...]
+    sections: tuple[Section, ...]
+    tensors: tuple[TensorInfo, ...]
+    findings: tuple[Finding, ...]
+
+    def __repr__(self) -> str:
+        line = self.headline
+        return f"<Overview of {self.source!r}: {line.parameters:,} parameters in {line.tensors:,} tensors>"
+
+
+def overview(checkpoint: Checkpoint) -> Overview:
+    catalog = checkpoint.catalog
+    catalog.load(catalog.sets, checkpoint.job)
+    line, tensors = headline(checkpoint), checkpoint.listing().tensors
+    shared, repeats = catalog.shared_storage(), catalog.aliases()
+    counted = [info for info in tensors if info.name not in repeats]
+    by_dtype = defaultdict(list)
+    for info in counted:
+        by_dtype[info.kind].append(info)
+    return Overview(
+        source=checkpoint.source,
+        headline=line,
+        files=tuple(_files(checkpoint)),
+        metadata={key: value for each in reversed(catalog.manifests) for key, value in each.metadata.items()},
+        config=checkpoint.config,
+        dtypes=tuple(sorted((_share(*item) for item in by_dtype.items()), key=lambda share: -share.nbytes)),
+        modules=_modules(counted),
+        tied=(*(Tie(group, "the same stored bytes") for group in shared), *_tied_by_config(checkpoint)),
+        sections=tuple(_sections(checkpoint)),
+        tensors=tensors,
+        findings=checkpoint.findings,
+    )
+
+
+def details(checkpoint: Checkpoint, infos: Sequence[TensorInfo]) -> dict[str, show.Detail | str]:
+    """For each tensor its statistics and first and last values, or why they cannot be had."""
+
+    def describe(info: TensorInfo) -> show.Detail | str:
+        try:
+            return show.describe(checkpoint[info.name])
+        except FormatError as error:
+            return str(error)
+
+    with checkpoint.job.phase("Reading every tensor for the report", sum(info.nbytes for info in infos), whole=True):
+        described = checkpoint.job.map(describe, infos, 4 if checkpoint.catalog.is_remote else 1)
+        return dict(zip((info.name for info in infos), described, strict=True))
+
+
+def _share(name: str, infos: Sequence[TensorInfo]) -> Share:
+    return Share(
+        name,
+        len(infos),
+        sum(info.numel for info in infos if not names.is_auxiliary(info.name)),
+        sum(info.nbytes for info in infos),
+    )
+
+
+def _files(checkpoint: Checkpoint) -> Iterable[FileInfo]:
+    catalog = checkpoint.catalog
+    for manifest in catalog.manifests:
+        yield FileInfo(manifest.file, manifest.format, manifest.size, len(manifest.entries))
+        homes = [entry.file for entry in manifest.entries if entry.file != manifest.file]
+        for path in dict.fromkeys(homes):
+            yield FileInfo(path, "external data", catalog.source.known_size(path), homes.count(path))
+    for path in catalog.failures:
+        yield FileInfo(path, "unreadable", catalog.source.known_size(path), 0)
+
+
+def _modules(infos: Sequence[TensorInfo]) -> tuple[Module, ...]:
+    by_name = {info.name: info for info in infos}
+    leaves = []
+    for series in names.series(by_name):
+        parts = [part.replace("\0", "..") for part in series.label.replace("..", "\0").split(".", _DEEPEST)]
+        leaves.append((parts, _share("", [by_name[name] for name in series.members])))
+    return _branch(leaves, "")
+
+
+def _branch(leaves: list[tuple[list[str], Share]], prefix: str) -> tuple[Module, ...]:
+    grouped = defaultdict(list)
+    for parts, share in leaves:
+        if parts:
+            grouped[parts[0]].append((parts[1:], share))
+    modules = []
+    for name, inner in grouped.items():
+        children = _branch(inner, f"{prefix}{name}.")
+        tensors, parameters, nbytes = (
+            sum(getattr(s, key) for _, s in inner) for key in ("tensors", "parameters", "nbytes")
+        )
+        if len(children) == 1 and children[0].tensors == tensors:
+            name, children = f"{name}.{children[0].name}", children[0].children
+        modules.append(Module(name, prefix + name, tensors, parameters, nbytes, children))
+    return tuple(modules)
+
+
+def _tied_by_config(checkpoint: Checkpoint) -> list[Tie]:
+    embedding, head = checkpoint.embedding_and_head()
+    is_gguf = checkpoint.catalog.manifests[0].format == "gguf"
+    if not embedding or head or not (is_gguf or checkpoint.config.get("tie_word_embeddings")):
+        return []
+    return [Tie((embedding, "output.weight" if is_gguf else "lm_head.weight"), "the output head reuses the embedding")]
+
+
+def _sections(checkpoint: Checkpoint) -> Iterable[Section]:
+    catalog, job = checkpoint.catalog, checkpoint.job
+    manifests = [each for each in catalog.manifests if each.format != "safetensors"][:_EXPLAINED_FILES]
+    for manifest in manifests:
+        where = f" of {posixpath.basename(manifest.file)}" if len(manifests) > 1 else ""
+        for section in formats.explain(catalog.header(manifest.file, job), manifest):
+            if isinstance(section, Text):
+                yield Text(section.key, section.title + where, section.text)
+            elif section.rows:
+                yield Table(section.key, section.title + where, section.columns, section.rows)

@@ -1,0 +1,103 @@
+"""Holds the members of zip archives to the checksums that they were saved with."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass
+
+from inspector.checkpoint.checkpoint import Checkpoint, link_for
+from inspector.core import words
+from inspector.core.bytefile import ByteFile
+from inspector.core.findings import Finding
+from inspector.core.job import Job
+from inspector.core.manifest import Container, Manifest
+from inspector.errors import BudgetError, FormatError
+from inspector.formats.archive import Member, summed_member
+from inspector.operations.scan import crc
+from inspector.operations.scan.profile import Profile
+from inspector.sources.header import HeaderReader
+
+_SMALL_MEMBER, _READ_AHEAD = 16 << 20, 1024
+
+
+class _Header(ByteFile):
+    """A file through its header's reader, which has most of the members that are no tensors in the cache."""
+
+    def __init__(self, reader: HeaderReader) -> None:
+        self.name = reader.name
+        self._reader = reader
+        self._lock = threading.Lock()
+
+    def size(self, job: Job) -> int:
+        return self._reader.size
+
+    def read_into(self, offset: int, buffer: memoryview, job: Job) -> int:
+        with self._lock:
+            data = self._reader.read(offset, len(buffer), _READ_AHEAD)
+        buffer[: len(data)] = data
+        return len(data)
+
+
+@dataclass(frozen=True)
+class _Unsettled:
+    """A member that the tensors' own reads did not show to be sound."""
+
+    member: Member
+    content: ByteFile
+    tensors: list[str]
+    known: tuple[crc.Stretch, ...]
+
+    def finding(self, job: Job) -> Finding | None:
+        where, tensor = f"{self.member.name} in {self.content.name}", next(iter(self.tensors), None)
+        try:
+            if crc.of_whole(self.content, self.member.size, self.known, job) == self.member.crc:
+                return None
+        except BudgetError:
+            return _over_budget(self.content.name)
+        except FormatError:
+            pass  # What cannot be unpacked does not match either.
+        holds = f" It holds {words.some(self.tensors)}." if self.tensors else ""
+        message = f"{where} fails its CRC: its bytes have changed since it was saved.{holds} Download or copy it again."
+        return Finding("checksum", "error", tensor, message)
+
+
+def _over_budget(file: str) -> Finding:
+    return Finding("checksum", "note", None, f"The budget left some checksums of {file} unchecked. Raise the budget.")
+
+
+def failed_checksums(
+    checkpoint: Checkpoint, profiles: Mapping[str, Profile], examined: Set[str], everything: bool
+) -> list[Finding]:
+    """Of every member, or only of those whose stored tensors were all `examined` in full."""
+    job, found, todo = checkpoint.job, [], list[_Unsettled]()
+    for manifest in checkpoint.catalog.manifests:
+        try:
+            todo += _unsettled(checkpoint, manifest, profiles, None if everything else examined)
+        except BudgetError:
+            found.append(_over_budget(manifest.file))
+    if todo:
+        with job.phase("Checking the archive's checksums"):
+            found += filter(None, job.map(lambda each: each.finding(job), todo, link_for(checkpoint).workers))
+    return found
+
+
+def _unsettled(
+    checkpoint: Checkpoint, manifest: Manifest, profiles: Mapping[str, Profile], only: Set[str] | None
+) -> Iterator[_Unsettled]:
+    if not manifest.members:
+        return
+    catalog = checkpoint.catalog
+    held: dict[Container | None, list[str]] = defaultdict(list)
+    for entry in manifest.entries:
+        held[entry.container].append(entry.name)
+    file = catalog.source.file(manifest.file)
+    header = _Header(catalog.header(manifest.file, checkpoint.job, _READ_AHEAD)) if only is None else file
+    for container in manifest.members:
+        member, names = summed_member(container), held[container]
+        if not member or (only is not None and not (names and only >= set(names))):
+            continue
+        known = crc.joined(stretch for name in names if name in profiles for stretch in profiles[name].stretches)
+        if known != (crc.Stretch(0, member.size, member.crc or 0),):
+            # An unpacked copy outlives this job, so it must not be tied to this job's reader.
+            through = file if names or member.method or member.size > _SMALL_MEMBER else header
+            yield _Unsettled(member, container.open(through), names, known)

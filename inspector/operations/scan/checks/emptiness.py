@@ -1,0 +1,127 @@
+"""Weights, or parts of them, that hold nothing."""
+
+import math
+import re
+from collections.abc import Iterator
+
+from inspector.checkpoint.tensor import TensorInfo
+from inspector.core import names, words
+from inspector.core.findings import Finding
+from inspector.models import anatomy
+from inspector.operations.scan.evidence import Evidence
+from inspector.operations.scan.profile import Profile
+
+_LORA_B = re.compile(r"lora[._](B|up|embedding_A)\b|\.lora_b$")
+_NORM = re.compile(r"(norm\d?|ln_\w+|ln\d?|LayerNorm)\.weight$")
+_LONG_RUN, _LEAST_ROW, _LEAST_AXIS = 8, 16, 3
+_LOST = "It was never loaded, or was lost in saving or download. Save or download the model again."
+
+
+def is_zero(profile: Profile) -> bool:
+    return 0 < profile.stats.count == profile.stats.zeros
+
+
+def emptied(evidence: Evidence) -> Iterator[Finding]:
+    for name, info in evidence.tensors.items():
+        if not info.numel and not info.problem and re.search(r"(weight|bias|_proj)$", name):
+            message = (
+                f"{name} is empty, of shape {words.shape(info.shape)}. DeepSpeed ZeRO-3 saves that when the weights "
+                "are not gathered. Save with stage3_gather_16bit_weights_on_model_save, or run zero_to_fp32.py."
+            )
+            yield Finding("empty-tensor", "error", name, message)
+
+
+def constant(evidence: Evidence) -> Iterator[Finding]:
+    for info, profile in evidence.matrices:
+        stats, name = profile.stats, info.name
+        if stats.min != stats.max or stats.finite < max(stats.count, 4) or _LORA_B.search(name):
+            continue
+        found = f"{name} is " + (
+            "all zeros" if is_zero(profile) else f"constant: every value is {words.number(stats.min)}"
+        )
+        if sorted(info.shape)[-2] < _LEAST_AXIS or "token_type" in name:
+            yield Finding("constant-weight", "note", name, f"{found}. A table this small may simply be unused.")
+        elif profile.coverage < 1:
+            if not anatomy.is_token_table(info):
+                yield Finding(
+                    "constant-weight", "warning", name, f"{found}, in all that was sampled. Scan it without a budget."
+                )
+        elif is_zero(profile):
+            yield Finding("zero-weight", "error", name, f"{found}. {_LOST}")
+        else:
+            yield Finding(
+                "constant-weight", "warning", name, f"{found}. It was filled in, not trained. Check how it was made."
+            )
+
+
+def zeroed_norms(evidence: Evidence) -> Iterator[Finding]:
+    """Some architectures store a norm's gain less one, so zero is damage only among gains that are not near zero."""
+    norms = [
+        (info.name, profile) for info, profile in evidence.scanned() if len(info.shape) == 1 and _NORM.search(info.name)
+    ]
+    alive = [profile.stats for _, profile in norms if not is_zero(profile)]
+    less_one = re.search("gemma|qwen3_next|qwen3_5|nemotron", str(evidence.config.get("model_type")))
+    if not less_one and 2 * sum((stats.percentiles["25"] or 0) > 0 for stats in alive) > len(norms):
+        for name in (name for name, profile in norms if is_zero(profile) and profile.coverage == 1):
+            yield Finding(
+                "zero-weight", "error", name, f"{name} is all zeros, so nothing gets through that norm. {_LOST}"
+            )
+
+
+def zero_rows(evidence: Evidence) -> Iterator[Finding]:
+    for info, profile in evidence.matrices:
+        explained = profile.usage and profile.usage.zero_scales
+        if profile.zero_rows and not (
+            is_zero(profile) or explained or anatomy.is_token_table(info) or _LORA_B.search(info.name)
+        ):
+            yield from _zero_rows(info, profile)
+
+
+def _zero_rows(info: TensorInfo, profile: Profile) -> Iterator[Finding]:
+    stacked, name = anatomy.has_stacked_experts(info), info.name
+    rows = math.prod(info.shape[: 1 + stacked])
+    if stacked:
+        each = info.shape[1]
+        if dead := [expert for start, stop in profile.zero_rows for expert in range(-(-start // each), stop // each)]:
+            yield Finding(
+                "zero-weight",
+                "error",
+                name,
+                f"Expert {names.spans(dead)} of {name} is all zeros. {_LOST}",
+                str(dead[0]),
+            )
+            return
+    start, stop = max(profile.zero_rows, key=lambda run: run[1] - run[0])
+    scattered = sum(last - first for first, last in profile.zero_rows if last - first < _LONG_RUN) / rows
+    # Training kills single rows here and there. A run is damage once chance cannot have lined them up.
+    if stop - start < _LONG_RUN or info.numel // rows < _LEAST_ROW or rows * scattered ** (stop - start) > 1e-3:
+        return
+    expert, first = divmod(start, info.shape[1]) if stacked else (0, start)
+    last = first + stop - start
+    message = (
+        f"Rows {first} to {last - 1} of {f'expert {expert} of ' * stacked}{name} are all zero ({stop - start:,} of "
+        f"{rows:,} rows). "
+        "An interrupted write or a lost shard leaves such a hole. Unless they are padding, save or download it again."
+    )
+    yield Finding("zero-rows", "warning", name, message, f"{expert}, " * stacked + f"{max(first - 2, 0)}:{last + 2}")
+
+
+def idle_lora(evidence: Evidence) -> Iterator[Finding]:
+    updates = {
+        info.name: is_zero(profile)
+        for info, profile in evidence.scanned()
+        if _LORA_B.search(info.name) and len(info.shape) > 1
+    }
+    if zero := [name for name, idle in updates.items() if idle]:
+        if len(zero) == len(updates):
+            message = (
+                f"All {len(zero):,} LoRA B matrices are zero, so the adapter changes nothing. "
+                "It was saved before training, or no gradient reached it. Check what was trained and saved."
+            )
+            yield Finding("idle-lora", "warning", zero[0], message)
+        else:
+            message = (
+                f"{len(zero):,} of {len(updates):,} LoRA B matrices are zero, such as {zero[0]}: "
+                "those layers were not trained."
+            )
+            yield Finding("idle-lora", "note", zero[0], message)

@@ -1,0 +1,78 @@
+"""A tensor held against the same role in the other layers."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+
+from inspector.core import names, words
+from inspector.core.findings import Finding
+from inspector.models import anatomy
+from inspector.operations.scan.checks.values import bulk
+from inspector.operations.scan.evidence import Evidence
+
+_TOO_LARGE, _TOO_SMALL, _FOR_A_VECTOR = 20, 40, 5
+
+
+def out_of_scale(evidence: Evidence) -> Iterator[Finding]:
+    all_series: dict[tuple[str, tuple[int, ...]], dict[str, float]] = defaultdict(dict)
+    matrices = {info.name: size for info, profile in evidence.matrices if (size := bulk(profile.stats))}
+    for info, profile in evidence.scanned():
+        is_gain = (
+            len(info.shape) == 1 and info.name.endswith(".weight") and anatomy.is_float(info) and bulk(profile.stats)
+        )
+        if (info.name in matrices or is_gain) and profile.stats.min != profile.stats.max and "lora" not in info.name:
+            all_series[names.series_of(info.name), info.shape][info.name] = bulk(profile.stats)
+    overall = statistics.median(matrices.values()) if matrices else 1
+    for (_, shape), sizes in all_series.items():
+        if len(sizes) < 2 or (len(shape) == 1 and len(sizes) < 4):
+            continue
+        # Two middle values may disagree; the one more like the rest of the model is then the standard.
+        middles = statistics.median_low(sizes.values()), statistics.median_high(sizes.values())
+        usual = min(middles, key=lambda size: abs(math.log(size) - math.log(overall)))
+        slack = _FOR_A_VECTOR if len(shape) == 1 else 1
+        for name, size in sizes.items():
+            if size > slack * _TOO_LARGE * usual or size * slack * _TOO_SMALL < usual:
+                factor, how = (size / usual, "larger") if size > usual else (usual / size, "smaller")
+                cause = (
+                    "A quantisation scale was probably dropped"
+                    if size > usual
+                    else "A scale may have been applied twice"
+                )
+                message = (
+                    f"{name} is about {words.number(float(f'{factor:.2g}'))} × {how} than the same tensor in the "
+                    f"other layers. {cause}. Convert it again, and compare with the original."
+                )
+                yield Finding("out-of-scale", "warning", name, message)
+
+
+def identical(evidence: Evidence) -> Iterator[Finding]:
+    groups = defaultdict(list)
+    sizes: dict[str, int] = defaultdict(int)
+    for info, profile in evidence.matrices:
+        stats = profile.stats
+        if (
+            profile.coverage == 1
+            and stats.unique not in (1, 2)
+            and names.counters(info.name)
+            and info.name not in evidence.aliases
+        ):
+            groups[info.shape, stats.mean, stats.std, stats.min, stats.max, profile.fingerprint].append(info.name)
+            sizes[names.series_of(info.name)] += 1
+    for group in (names.natural_sorted(group) for group in groups.values() if len(group) > 1):
+        first, *copies = group
+        if len(group) > 2 and len(group) == sizes[names.series_of(first)]:
+            yield Finding(
+                "identical-weights",
+                "note",
+                first,
+                f"{first} is the same in all {len(group)} layers, as when they share it.",
+            )
+            continue
+        # An averaged or teacher copy of the whole model repeats each layer under its own number.
+        for name in (name for name in copies if names.counters(name) != names.counters(first)):
+            message = (
+                f"{name} is identical to {first}. A conversion or merge probably wrote one layer twice. "
+                "Unless layers were duplicated on purpose, convert it again."
+            )
+            yield Finding("identical-weights", "warning", name, message)

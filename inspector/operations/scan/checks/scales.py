@@ -1,0 +1,37 @@
+"""Quantisation that went wrong. Missing and unfitting scales are found earlier, when weights are bound."""
+
+from collections.abc import Iterator
+
+from inspector.core import words
+from inspector.core.findings import Finding
+from inspector.operations.scan.checks.emptiness import is_zero
+from inspector.operations.scan.evidence import Evidence
+
+
+def bad_scales(evidence: Evidence) -> Iterator[Finding]:
+    for info, profile in evidence.scanned():
+        usage, name = profile.usage, info.name
+        if not usage:
+            continue
+        if usage.zero_scales and not is_zero(profile) and not profile.faint_rows:
+            message = (
+                f"{name} has scales of zero, which erase the values they cover. "
+                "Unless those were zero before, quantise it again."
+            )
+            link = (
+                f"{profile.zero_rows[0][0]}:{profile.zero_rows[0][1]}"
+                if profile.zero_rows and len(info.shape) == 2
+                else None
+            )
+            yield Finding("zero-scale", "warning", name, message, link)
+        if (
+            usage.saturated
+            and usage.saturated > profile.saturation_limit
+            and len(info.shape) > 1
+            and not is_zero(profile)
+        ):
+            message = (
+                f"{words.percent(usage.saturated)} of {name} sits at the ends of its range, so large values were "
+                "clipped. Its scale is too small: calibrate and quantise it again."
+            )
+            yield Finding("saturation", "warning", name, message)

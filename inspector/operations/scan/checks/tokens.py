@@ -1,0 +1,45 @@
+"""Rows of the embedding or the output head that training never reached."""
+
+from collections.abc import Iterator
+
+from inspector.core import names, words
+from inspector.core.findings import Finding
+from inspector.operations.scan.checks.emptiness import is_zero
+from inspector.operations.scan.evidence import Evidence
+
+_NAMED = 6
+
+
+def untrained_rows(evidence: Evidence) -> Iterator[Finding]:
+    for info, profile in evidence.matrices:
+        if not profile.faint_rows or is_zero(profile) or info.name in evidence.aliases:
+            continue
+        faint = [token for start, stop in profile.faint_rows for token in range(start, stop)]
+        vocabulary, rows = evidence.vocabulary(), info.shape[0]
+        if vocabulary:
+            spare = set(filter(vocabulary.is_spare, faint))
+        else:
+            # With no tokenizer to ask: a tail that rounds the table up, and a lone row where padding tokens go.
+            start, stop = profile.faint_rows[-1]
+            rounded_up = (stop == rows or profile.coverage < 1) and rows % 64 == 0 and start > 0.9 * rows
+            spare = set(range(start, stop) if rounded_up else ())
+            spare |= {first for first, last in profile.faint_rows if first < 2 and last - first == 1}
+        spare |= {token for token in faint if token == evidence.config.get("pad_token_id")}
+        if used := [token for token in faint if token not in spare]:
+            listed = [
+                f"{token} {vocabulary.texts[token][:40]!r}" if vocabulary else str(token) for token in used[:_NAMED]
+            ]
+            more = f", … (ids {names.spans(used)})" if len(used) > _NAMED else ""
+            message = (
+                f"{info.name} has {words.plural(len(used), 'untrained row')}, zero or nearly so: "
+                f"token {', '.join(listed)}{more}. "
+                "Using these tokens gives garbage, and NaN gradients in training. "
+                "Set the rows to the mean of the others, and train them."
+            )
+            yield Finding("untrained-rows", "warning", info.name, message, f"{max(used[0] - 2, 0)}:{used[0] + 10}")
+        if spare:
+            message = (
+                f"{info.name} has {words.plural(len(spare), 'untrained row')} for padding or unused tokens (ids "
+                f"{names.spans(spare)})."
+            )
+            yield Finding("padding-rows", "note", info.name, message, f"{max(min(spare) - 2, 0)}:{min(spare) + 10}")

@@ -1,0 +1,76 @@
+"""Single values that should not be there."""
+
+import re
+from collections.abc import Iterator
+
+from inspector.checkpoint.tensor import TensorInfo
+from inspector.core import names, words
+from inspector.core.findings import Finding
+from inspector.core.slicing import around
+from inspector.models import anatomy
+from inspector.operations.scan.evidence import Evidence
+from inspector.operations.scan.profile import Profile
+from inspector.stats.result import Stats
+
+FLOAT16_MAX = 65504
+_ABSURD_IN_A_MATRIX, _ABSURD_IN_A_VECTOR, _NEVER_ABSURD, _ENOUGH_VALUES = 400, 5000, 100, 200
+_SENTINEL = re.compile(r"best|loss|score|(^|[._])(min|max)($|[._])")
+
+
+def bulk(stats: Stats) -> float:
+    """The size of all but the most extreme values."""
+    return max(abs(stats.percentiles["1"] or 0), abs(stats.percentiles["99"] or 0))
+
+
+def non_finite(evidence: Evidence) -> Iterator[Finding]:
+    for info, profile in evidence.scanned():
+        stats = profile.stats
+        if not stats.nan and not stats.inf:
+            continue
+        indices = sorted(stats.nan_at + stats.inf_at)
+        counts = " and ".join(f"{count:,} {kind}" for count, kind in ((stats.nan, "NaN"), (stats.inf, "Inf")) if count)
+        where = f", first at {', '.join(map(words.shape, indices[:3]))}" if info.shape else ""
+        if anatomy.has_stacked_experts(info):
+            where += f" (expert {names.spans(index[0] for index in indices)})"
+        found = f"{info.name} has {'at least ' * (profile.coverage < 1)}{counts}{where}."
+        masks = anatomy.is_buffer(info.name) and not re.search("running_|exp_avg", info.name)
+        if not stats.nan and (masks or (info.numel <= 4 and (_SENTINEL.search(info.name) or "." not in info.name))):
+            yield Finding("non-finite", "note", info.name, f"{found} That is usual for a mask or a bound.")
+            continue
+        cause = "Training diverged, or a cast overflowed. Go back to an earlier checkpoint, or convert again."
+        if profile.usage and profile.usage.non_finite_scales:
+            cause = "A scale is not finite. Quantise the model again."
+        yield Finding("non-finite", "error", info.name, f"{found} {cause}", around(indices[0]))
+
+
+def _is_absurd(info: TensorInfo, profile: Profile) -> bool:
+    stats = profile.stats
+    ratio = _ABSURD_IN_A_MATRIX if anatomy.is_matrix(info) else _ABSURD_IN_A_VECTOR
+    typical = bulk(stats) if stats.finite >= _ENOUGH_VALUES else abs(stats.percentiles["50"] or 0) * 100
+    return typical > 0 and (stats.largest or 0) > max(ratio * typical, _NEVER_ABSURD)
+
+
+def too_large(evidence: Evidence) -> Iterator[Finding]:
+    for info, profile in evidence.scanned():
+        stats, name = profile.stats, info.name
+        if (
+            not anatomy.is_float(info)
+            or not stats.largest
+            or stats.largest <= _NEVER_ABSURD
+            or names.is_auxiliary(name)
+        ):
+            continue
+        value = words.number(stats.max if stats.max == stats.largest else stats.min, 4)
+        found = f"{name} holds {value}" + (f" at {words.shape(profile.peak_at)}" if profile.peak_at else "")
+        link, overflows = around(profile.peak_at or ()), stats.largest > FLOAT16_MAX
+        learned = not anatomy.is_buffer(name) and (info.numel > 4 or name.endswith(("weight", "bias")))
+        if learned and _is_absurd(info, profile):
+            message = (
+                f"{found}, while 98% of its values lie within ±{words.number(bulk(stats), 2)}"
+                f"{'; it would overflow float16' * overflows}. Flipped bits or a bad merge do that. "
+                "Compare it with the original, or download it again."
+            )
+            yield Finding("absurd-values", "warning", name, message, link)
+        elif overflows and (learned or "running_" in name):
+            message = f"{found}, which would overflow float16 (largest {FLOAT16_MAX}). Keep it in bfloat16 or float32."
+            yield Finding("float16-overflow", "warning" if learned else "note", name, message, link)

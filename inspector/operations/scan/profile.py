@@ -1,0 +1,176 @@
+"""All that the checks need to know of one tensor, gathered in the one pass over its bytes."""
+
+import json
+import math
+import operator
+import zlib
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from inspector.checkpoint.stored import StoredValues
+from inspector.checkpoint.tensor import Tensor
+from inspector.core import windows
+from inspector.core.dtypes import Array
+from inspector.core.job import Job
+from inspector.core.manifest import Shape
+from inspector.core.windows import Window
+from inspector.engine import budget
+from inspector.engine.sweep import Planned, Reading, sweep
+from inspector.errors import InspectorError
+from inspector.formats.archive import summed_member
+from inspector.models import anatomy
+from inspector.operations.scan import crc
+from inspector.quant.usage import CodeUsage, UsageCounter
+from inspector.stats.peaks import row_peaks
+from inspector.stats.result import Stats
+from inspector.stats.summary import Summary
+
+_WORTH_COMPILING, _OVERHEAD_VALUES = 200_000_000, 60_000
+_FAINT = 0.01
+_MOST_ROWS, _MOST_RUNS = 1 << 22, 2000
+_ESTIMATED = ("count", "min", "max", "mean", "std", "nan", "inf", "zeros", "sparsity", "l2", "percentiles", "histogram")
+
+Runs = tuple[tuple[int, int], ...]
+"""Stretches of rows, each from its first row to one past its last."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Rows run along the first axis, or the first two where experts are stacked.
+
+    A faint row is zero or nearly so. With `coverage` under 1, everything is of the sampled windows only.
+    `stretches` are what was read of the tensor's member of an archive.
+    """
+
+    stats: Stats
+    coverage: float = 1.0
+    peak_at: Shape | None = None
+    zero_rows: Runs = ()
+    faint_rows: Runs = ()
+    fingerprint: int = 0
+    usage: CodeUsage | None = None
+    saturation_limit: float = 1.0
+    stretches: tuple[crc.Stretch, ...] = ()
+
+    def to_bytes(self) -> bytes:
+        """A histogram's arrays go as hex, because printing 65 floats takes longer than all the rest."""
+        return json.dumps(
+            self, default=lambda part: part.tobytes().hex() if type(part) is array else vars(part)
+        ).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Profile":
+        fields = json.loads(data)
+        if histogram := fields["stats"]["histogram"]:
+            fields["stats"]["histogram"] = {name: bytes.fromhex(text) for name, text in histogram.items()}
+        return replace(
+            cls(**fields),
+            stats=Stats.from_dict(fields["stats"]),
+            peak_at=None if fields["peak_at"] is None else tuple(fields["peak_at"]),
+            zero_rows=tuple(map(tuple, fields["zero_rows"])),
+            faint_rows=tuple(map(tuple, fields["faint_rows"])),
+            usage=fields["usage"] and CodeUsage.from_dict(fields["usage"]),
+            stretches=tuple(map(crc.Stretch._make, fields.get("stretches", ()))),
+        )
+
+
+@dataclass
+class Piece:
+    """What some windows of a tensor showed."""
+
+    summary: Summary
+    rows: list[tuple[Window, Array]]
+    peak: tuple[float, Shape] | None
+    checksum: int
+
+    def merge(self, other: "Piece") -> None:
+        self.summary.merge(other.summary)
+        self.rows += other.rows
+        self.peak = max(filter(None, (self.peak, other.peak)), default=None)
+        self.checksum ^= other.checksum
+
+
+def worth_compiling(values: float, tensors: int) -> bool:
+    """Loading the compiler takes half a second."""
+    return values + _OVERHEAD_VALUES * tensors > _WORTH_COMPILING
+
+
+def profiles(
+    plan: Sequence[Planned[Tensor]], job: Job, workers: int, among: int, compiled: bool
+) -> Iterator[tuple[int, Profile | InspectorError]]:
+    """`plan` may be a part of the whole scan, which has `among` tensors."""
+    yield from ((each.number, Profile(Stats(0, l2=0.0))) for each in plan if not each.subject.count)
+    yield from sweep((Profiler(each, among, compiled) for each in plan if each.subject.count), job, workers)
+
+
+class Profiler(Reading[Piece, Profile]):
+    def __init__(self, planned: Planned[Tensor], among: int, compiled: bool) -> None:
+        self.number, tensor, share, _ = planned
+        self._tensor, self.tensors, self.count, self.nbytes = tensor, (tensor,), tensor.count, tensor.nbytes
+        self._counter = UsageCounter(tensor.weight) if tensor.weight else None
+        self._values, self._compiled = tensor.observed(self._counter), compiled
+        self._stretches: list[crc.Stretch] = []
+        if share >= 1 and isinstance(self._values, StoredValues) and summed_member(self._values.entry.container):
+            summing = crc.Summing(self._values.file, self._values.entry.offset)
+            self._values, self._stretches = replace(self._values, file=summing), summing.stretches
+        self.planned = budget.sample(tensor.name, tensor.shape, self._values.pace(), share, self.nbytes, among)
+        self._sampled = sum(map(windows.count_of, self.planned))
+        self._row_axes = 2 if anatomy.has_stacked_experts(tensor.info) else min(1, max(tensor.ndim - 1, 0))
+        self._row_axes *= math.prod(tensor.shape[: self._row_axes]) <= _MOST_ROWS
+
+    def examine(self, window: Window) -> Piece:
+        chunk = self._values.read(window, self._tensor.job)
+        summary = Summary.of(chunk, window, self._sampled, self._compiled)
+        if self._values.dtype.kind != "float":
+            return Piece(summary, [], None, 0)
+        largest, index = row_peaks(chunk, self._values.dtype, self._row_axes, self._compiled)
+        peak = float(largest[index[: self._row_axes]]), tuple(map(operator.getitem, window, index))
+        checksum = zlib.crc32(chunk.flat[:256].tobytes())
+        return Piece(summary, [(window[: self._row_axes], largest)], peak if math.isfinite(peak[0]) else None, checksum)
+
+    def _rows(self, piece: Piece) -> Array:
+        """The largest magnitude in each row, or -1 where none of it was read."""
+        if len(piece.rows) == 1 and self._sampled == self.count:
+            return piece.rows[0][1].ravel()
+        rows = np.full(self._tensor.shape[: self._row_axes], -1.0)
+        for window, largest in piece.rows:
+            place: Any = (*windows.position(window, windows.whole(rows.shape)), ...)
+            np.maximum(rows[place], largest, out=rows[place])
+        return rows.ravel()
+
+    def finish(self, piece: Piece) -> Profile:
+        tensor, stats = self._tensor, piece.summary.stats(self._compiled)
+        coverage = self._sampled / self.count
+        if coverage < 1:
+            stats = replace(stats, unique=None, approximate=_ESTIMATED)
+        rows = self._rows(piece)
+        faint: Runs = ()
+        if anatomy.is_token_table(tensor.info) and len(alive := rows[rows > 0]):
+            faint = _runs((rows >= 0) & (rows <= _FAINT * np.percentile(alive, 75)))
+        profile = Profile(
+            stats,
+            coverage,
+            piece.peak and piece.peak[1],
+            _runs(rows == 0),
+            faint,
+            zlib.crc32(rows.data, piece.checksum),
+            stretches=crc.joined(self._stretches),
+        )
+        if not self._counter or not tensor.weight:
+            return profile
+        usage = self._counter.usage(stats.sparsity, tensor.job)
+        # Each scale puts one value at the end of the range by design, and few levels put many there.
+        limit = 0.02 + 3 / math.prod(tensor.weight.core.scale.blocks) + 5 / max(len(usage.codes), 1)
+        return replace(profile, usage=replace(usage, codes=()), saturation_limit=limit)
+
+
+def _runs(mask: Array) -> Runs:
+    if not mask.any():
+        return ()
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+    longest = edges[np.sort(np.argsort(edges[:, 0] - edges[:, 1], kind="stable")[:_MOST_RUNS])]
+    return tuple(map(tuple, longest.tolist()))

@@ -1,0 +1,99 @@
+"""Tokens, and the logits or embeddings that came of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from inspector.core import words
+from inspector.core.dtypes import Array
+from inspector.core.findings import Finding
+from inspector.operations.diff.measure import ratio
+
+TOP = 10
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """`nmse` is the mean squared error over A's variance; `kl` is KL(A ‖ B) in nats."""
+
+    kind: str
+    nmse: float
+    max_abs: float
+    cosine: float
+    kl: float | None = None
+    top_1: bool | None = None
+    top_k: float | None = None
+
+
+def token_findings(a: Sequence[int], b: Sequence[int]) -> tuple[list[int], list[Finding]]:
+    """The positions that differ, and what to say of them."""
+    if a == b:
+        return [], []
+    positions = [place for place in range(max(len(a), len(b))) if a[place : place + 1] != b[place : place + 1]]
+    message = f"The tokens differ: A has {len(a)}, B has {len(b)}, unlike at position {words.some(positions, 6)}."
+    for name, longer, shorter in (("A", a, b), ("B", b, a)):
+        if longer[1:] == shorter:
+            message += f" Only {name} starts with token {longer[0]}, probably BOS: check add_bos_token on both sides."
+            break
+    else:
+        message += " Fix the tokenizer first, or record with --tokens."
+    return positions, [Finding("tokens", "error", None, message)]
+
+
+def _unit(rows: Array) -> Array:
+    return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-30))
+
+
+def _aligned_embeddings(a: Array, b: Array, tokens: int) -> tuple[Array, Array, str]:
+    """llama.cpp may pool over the tokens and normalise; the recording does neither."""
+    short, long = sorted((a, b), key=len)
+    how = []
+    if len(short) < len(long) and len(long) == tokens * len(short):
+        rows = long.reshape(tokens, -1)
+        pooled = {"mean": rows.mean(axis=0), "first-token": rows[0], "last-token": rows[-1]}
+        name = max(pooled, key=lambda key: float(_unit(pooled[key]) @ _unit(short)))
+        a, b = (pooled[name], short) if long is a else (short, pooled[name])
+        how, tokens = [f"{name} pooling"], 1
+    count = tokens if tokens and len(a) == len(b) and len(a) % tokens == 0 else 1
+    for rows_of in dict.fromkeys((count, 1)):
+        if len(a) == len(b) and any(
+            np.allclose(np.linalg.norm(each.reshape(rows_of, -1), axis=1), 1, atol=1e-3) for each in (a, b)
+        ):
+            a, b = (_unit(each.reshape(rows_of, -1)).reshape(-1) for each in (a, b))
+            return a, b, " and ".join([*how, "L2 normalisation"])
+    return a, b, " and ".join(how)
+
+
+def compare(a: Array, b: Array, embeddings: bool, tokens: int, limit: float) -> tuple[Outputs | None, list[Finding]]:
+    kind, findings = "embeddings" if embeddings else "logits", []
+    with np.errstate(all="ignore"):
+        if embeddings:
+            a, b, how = _aligned_embeddings(a, b, tokens)
+            findings += [Finding("pooling", "note", None, f"The embeddings are compared after {how}.")] * bool(how)
+        if len(a) != len(b):
+            message = (
+                f"A has {len(a):,} {kind}, B has {len(b):,}. Check the vocabulary size, the pooling and the tokens."
+            )
+            return None, [Finding("outputs", "error", None, message)]
+        nmse = ratio(float(((a - b) ** 2).mean()), float(a.var())) ** 2 if np.isfinite(a - b).all() else np.nan
+        result = Outputs(
+            kind, nmse, float(np.abs(a - b).max()), float(_unit(a) @ _unit(b)), *(() if embeddings else _ranking(a, b))
+        )
+    if not nmse <= limit:
+        message = (
+            f"The {kind} differ: their NMSE is {words.number(nmse, 3)}, and precision explains up to "
+            f"{words.number(limit, 2)}."
+        )
+        findings.append(Finding("outputs", "error", None, message))
+    return result, findings
+
+
+def _ranking(a: Array, b: Array) -> tuple[float, bool, float]:
+    log_a, log_b = (each - np.logaddexp.reduce(each) for each in (a, b))
+    best_a, best_b = (np.argsort(-each, kind="stable")[:TOP] for each in (a, b))
+    return (
+        float((np.exp(log_a) * (log_a - log_b)).sum()),
+        bool(best_a[0] == best_b[0]),
+        len({*best_a} & {*best_b}) / len(best_a),
+    )

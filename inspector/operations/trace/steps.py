@@ -1,0 +1,158 @@
+"""Pairs modules with ggml nodes, and measures each step."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.core import names
+from inspector.core.dtypes import Array
+from inspector.models.architectures import CONVERSIONS, Conversion
+from inspector.models.naming import gguf_namer
+from inspector.operations.diff.measure import ratio
+from inspector.operations.diff.operand import as_float64, rope_order
+from inspector.operations.trace.log import Log, Node, corners
+
+_PRINT_ROUNDING = 5e-5
+_BY_NODE_NAME = {
+    "kqv_out": "attn_output.input",
+    "l_out": "layer",
+    "ffn_swiglu": "ffn_down.input",
+    "ffn_geglu": "ffn_down.input",
+}
+_LAYER_OUTPUT = re.compile(r"(?:^|\.)(?:layers?|h|blocks)\.(\d+)\.output$")
+_ROTATED = re.compile(r"\.(\d+)\.\w+\.([qk])_after_rope$")
+
+
+@dataclass(frozen=True)
+class Step:
+    """`name` is the recorded module's, where there is one; `node` is ggml's. `values` is how many were compared."""
+
+    layer: int | None
+    name: str
+    node: str | None
+    error: float
+    values: int
+
+
+def recorded_order(activations: Checkpoint) -> list[str]:
+    try:
+        listed = json.loads(activations.catalog.manifests[0].metadata["order"])
+        return [name for name in listed if isinstance(name, str) and name in activations]
+    except (KeyError, ValueError, TypeError):
+        return list(activations)
+
+
+def _layer(name: str) -> int | None:
+    return next(iter(names.counters(name)), None)
+
+
+def _relative(a: Array, b: Array, floor: float = 0, rounding: float = 0) -> float:
+    with np.errstate(all="ignore"):
+        same = (a == b) | (np.isnan(a) & np.isnan(b))
+        apart = np.where(same, 0, np.maximum(np.abs(a - b) - rounding, 0))
+        if not np.isfinite(apart).all():
+            return math.inf
+        return ratio(float((apart**2).sum()), max(float((a[np.isfinite(a)] ** 2).sum()), floor**2 * a.size))
+
+
+def between_recordings(a: Checkpoint, b: Checkpoint) -> Iterator[Step]:
+    for name in recorded_order(a):
+        if name in b and a[name].count:
+            first, second = as_float64(a[name].numpy()), as_float64(b[name].numpy())
+            yield Step(
+                _layer(name),
+                name,
+                None,
+                _relative(first, second) if first.shape == second.shape else math.inf,
+                first.size,
+            )
+
+
+def _node_keys(log: Log) -> dict[str, Node]:
+    """By the weight that a node takes, since node names change between builds. Adding a bias overrides the product."""
+    keyed = {}
+    for node in log.nodes:
+        kind, _, layer = node.name.rpartition("-")
+        if node.weight and node.operation in ("MUL_MAT", "MUL", "ADD", "GET_ROWS"):
+            keyed["output" if node.weight == "token_embd" and node.operation == "MUL_MAT" else node.weight] = node
+        elif node.name == "inp_scaled":
+            keyed["token_embd"] = node
+        elif node.operation == "ROPE" and kind[:1] in ("Q", "K"):
+            keyed[f"blk.{layer}.rope_{kind[0].lower()}"] = node
+        if kind in _BY_NODE_NAME and not (kind == "kqv_out" and node.weight):
+            keyed[f"blk.{layer}.{_BY_NODE_NAME[kind]}"] = node
+    return keyed
+
+
+def between_logs(a: Log, b: Log) -> Iterator[Step]:
+    theirs = _node_keys(b)
+    for key, node in _node_keys(a).items():
+        if (other := theirs.get(key)) and other.shape == node.shape:
+            error = _relative(np.array(node.printed), np.array(other.printed), rounding=2 * _PRINT_ROUNDING)
+            yield Step(_layer(key), key, node.name, error, len(node.printed))
+
+
+def architecture_of(about: Mapping[str, Any]) -> str:
+    name = str(about.get("model_type", "llama")).removesuffix("_text").replace("_", "")
+    return "llama" if name in ("mistral", "mixtral") else name
+
+
+def _module_keys(activations: Checkpoint, architecture: str) -> dict[str, str]:
+    order = recorded_order(activations)
+    namer, keyed = gguf_namer(architecture, 1 + max((_layer(name) or 0 for name in order), default=0)), {}
+    for name in order:
+        module, _, what = name.rpartition(".")
+        if layer := _LAYER_OUTPUT.search(name):
+            keyed[f"blk.{layer[1]}.layer"] = name
+        elif rotated := _ROTATED.search(name):
+            keyed[f"blk.{rotated[1]}.rope_{rotated[2]}"] = name
+        elif what in ("input", "output") and (weight := namer(f"{module}.weight")):
+            keyed.setdefault(weight.removesuffix(".weight") + ".input" * (what == "input"), name)
+    return keyed
+
+
+def against_log(activations: Checkpoint, log: Log) -> Iterator[Step]:
+    about = activations.catalog.manifests[0].metadata
+    architecture = architecture_of(about)
+    modules, permutes = _module_keys(activations, architecture), CONVERSIONS.get(architecture, Conversion()).permutes_qk
+    for key, node in _node_keys(log).items():
+        if (
+            not (name := modules.get(key))
+            or not (values := as_float64(activations[name].numpy())).size
+            or values.ndim < 2
+        ):
+            continue
+        if "rope_" in key and values.ndim == 4:
+            values = values.swapaxes(1, 2)
+        rows = values.reshape(values.shape[1] if values.ndim > 2 else len(values), -1)
+        heads = str(
+            about.get("num_key_value_heads" if key.endswith("_k") else "num_attention_heads")
+            or about.get("num_attention_heads")
+        )
+        if (
+            permutes
+            and key.endswith(("attn_q", "attn_k", "rope_q", "rope_k"))
+            and heads.isdecimal()
+            and int(heads)
+            and rows.shape[1] % (2 * int(heads)) == 0
+        ):
+            rows = rows[:, np.argsort(rope_order(rows.shape[1], int(heads)))]
+        # In the last layer llama.cpp drops every token but the last.
+        rows = rows[-1:] if rows.shape[1] == math.prod(node.shape) else rows
+        if rows.size == math.prod(node.shape):
+            yield Step(_layer(key), name, node.name, _against_node(rows, node), len(node.printed))
+
+
+def _against_node(rows: Array, node: Node) -> float:
+    shown = corners(rows.reshape(node.shape))
+    # A handful of corner values can all be small by chance, so the error is held against a usual value at least.
+    error = _relative(shown, np.array(node.printed), float(np.median(np.abs(rows))), _PRINT_ROUNDING)
+    # Older builds sum only what they print. Rounding errors add up over the values, and in step over the tokens.
+    off = min(abs(float(total) - (node.total or 0)) for total in (rows.sum(), shown.sum()))
+    return max(error, ratio(off**2, 25 * len(rows) * float((rows**2).sum()) + 1e-6) if math.isfinite(off) else 0)

@@ -1,0 +1,119 @@
+"""Results as whole files: TXT, JSON, CSV, or one HTML page that loads nothing."""
+
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from inspector.core import words
+from inspector.core.atomic import atomic_write, refuse_existing
+from inspector.core.findings import Finding
+from inspector.core.manifest import Table
+from inspector.errors import OutputError
+from inspector.operations.diff.result import Diff
+from inspector.operations.info.overview import Overview
+from inspector.operations.scan.result import Scan
+from inspector.render import compare, documents, health, sections, text
+
+OVERVIEW_SUFFIXES = (".html", ".json", ".txt")
+RESULT_SUFFIXES = (".html", ".json", ".csv")
+
+
+@dataclass(frozen=True)
+class Report:
+    """One result, and for each suffix the way to write it."""
+
+    writers: Mapping[str, Callable[[], str]]
+
+    def content(self, suffix: str) -> bytes:
+        return (self.writers[suffix.lower()]().rstrip("\r\n") + "\n").encode(errors="backslashreplace")
+
+    def write(self, path: Path, *, force: bool = False) -> Path:
+        with atomic_write(path, force=force) as file:
+            file.write(self.content(path.suffix))
+        return path
+
+
+def check_destination(path: Path, suffixes: tuple[str, ...], force: bool) -> None:
+    """Fail before anything is read."""
+    if path.suffix.lower() not in suffixes:
+        raise OutputError(f"Cannot tell the format from the name {path.name}. End it in {' or '.join(suffixes)}.")
+    refuse_existing(path, force)
+
+
+def _page(title: str, source: str, template: str, *arguments: object) -> str:
+    from inspector.render import html
+
+    return html.page(title, source, html.render(template, "report", *arguments))
+
+
+def of_overview(result: Overview, details: sections.Details | None, title: str | None, bytes_read: int) -> Report:
+    title = title or result.headline.title
+    found = [*sections.of_overview(result), sections.tensor_table(result, details)]
+    fields = {"title": title, **documents.overview(result), "tensors": documents.described(result.tensors, details)}
+    return Report(
+        {
+            ".html": lambda: _page(title, result.source, "overview", result, found),
+            ".json": lambda: documents.dumps(documents.document(result.source, bytes_read, fields)),
+            ".txt": lambda: text.joined([words.printable(title), *text.overview(result, found, None)]),
+        }
+    )
+
+
+def _csv(table: Table) -> str:
+    def cell(column: str, value: object) -> object:
+        if value is None or isinstance(value, int | float):
+            return value
+        text = words.printable(sections.cell(column, value))
+        # A spreadsheet runs a cell that starts like a formula.
+        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+    output = io.StringIO()
+    csv.writer(output, lineterminator="\n").writerows(
+        [table.columns, *(map(cell, table.columns, row) for row in table.rows)]
+    )
+    return output.getvalue()
+
+
+def _with_findings(table: Table, findings: Sequence[Finding], name_columns: int) -> Table:
+    """Each finding goes into the rows that name its tensor in their first columns, or else into a row of its own."""
+    by_tensor = defaultdict(list)
+    for finding in findings:
+        by_tensor[finding.tensor].append(finding)
+    named = {name for row in table.rows for name in row[:name_columns] if name}
+    rows = []
+    for row in table.rows:
+        found = [finding for name in dict.fromkeys(row[:name_columns]) if name for finding in by_tensor[name]]
+        rows.append((dict(zip(table.columns, row, strict=True)), found))
+    rows += [({table.columns[0]: each.tensor}, [each]) for each in findings if each.tensor not in named]
+    columns = tuple(dict.fromkeys([*table.columns, "findings", "messages"]))
+    filled = (
+        cells | {"findings": [each.check for each in found], "messages": " ".join(text.findings(found))}
+        for cells, found in rows
+    )
+    return Table(table.key, table.title, columns, [list(map(cells.get, columns)) for cells in filled])
+
+
+def of_scan(result: Scan) -> Report:
+    return Report(
+        {
+            ".html": lambda: _page("Health scan", result.source, "health", result),
+            ".json": lambda: documents.dumps(
+                documents.document(result.source, result.bytes_read, health.document(result))
+            ),
+            ".csv": lambda: _csv(_with_findings(health.table(result), result.findings, name_columns=1)),
+        }
+    )
+
+
+def of_diff(result: Diff) -> Report:
+    sources = {"a": result.a, "b": result.b}
+    return Report(
+        {
+            ".html": lambda: _page("Comparison", f"{result.a} and {result.b}", "compare", result),
+            ".json": lambda: documents.dumps(documents.document(sources, result.bytes_read, compare.document(result))),
+            ".csv": lambda: _csv(_with_findings(compare.table(result), result.findings, name_columns=2)),
+        }
+    )
