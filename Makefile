@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 SDK ?= docker
 STAGE ?= build/space
 
-.PHONY: run test lint bench space
+.PHONY: run test lint bench rules space
 
 run: $(VENV)/.app
 	$(BIN)/python app.py
@@ -20,6 +20,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+rules: $(VENV)/.app
+	$(BIN)/python -m inspector.operations.rules
 
 # The Hub refuses a git push with binaries in its history, so only what the app needs is uploaded.
 space: $(VENV)/.app

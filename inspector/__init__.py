@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.checkpoint.tensor import Tensor
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.engine import budget as _budget
 from inspector.errors import InspectorError
@@ -44,6 +44,7 @@ __all__ = [
     "InspectorError",
     "Job",
     "Overview",
+    "Rule",
     "Scan",
     "Stats",
     "Tensor",
@@ -53,6 +54,7 @@ __all__ = [
     "info",
     "open",
     "record",
+    "rules",
     "save",
     "scan",
 ]
@@ -128,6 +130,13 @@ def diff(
 
     job, limit, renames = job or Job(), _budget.parse(budget), parse_renames(rename)
     return Comparison(_opened(a, job), _opened(b, job), pattern, limit, renames).run(singular_values, scheduler=client)
+
+
+def rules(code: str | None = None) -> tuple[Rule, ...]:
+    """Every rule that can raise a finding, or only the one with this `code`."""
+    from inspector.operations import rules as registry
+
+    return (registry.find(code),) if code else registry.all_rules()
 
 
 def compare_traces(a: SourceLike, b: SourceLike, *, tolerance: float | None = None) -> TraceDiff:

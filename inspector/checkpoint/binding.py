@@ -12,7 +12,7 @@ import numpy as np
 from inspector.checkpoint.catalog import Catalog
 from inspector.core import names, windows
 from inspector.core.dtypes import Array
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.core.manifest import Entry, Scaled
 from inspector.errors import FormatError, MissingFileError
@@ -22,6 +22,30 @@ from inspector.quant.grouping import Grouping, PartGroup
 from inspector.quant.layouts import declared
 from inspector.quant.parts import Layout, MismatchError, Parts
 from inspector.quant.weight import Weight
+
+QUANTISATION = Rule(
+    "quantisation",
+    "warning",
+    "values",
+    "A quantised weight's parts do not fit each other or the config.",
+    "Only its stored codes can be shown.",
+    "Check the config and the other parts.",
+)
+MISSING_SCALE = Rule(
+    "missing-scale",
+    "warning",
+    "values",
+    "A weight holds codes, and has no scale or an unknown layout.",
+    "Only its stored codes can be shown.",
+    "Check the config and the other parts.",
+)
+RESCALED_MODEL = Rule(
+    "rescaled-model",
+    "note",
+    "values",
+    "The quantiser rescaled or rotated the model's inputs.",
+    "Its weights differ from the original's by design.",
+)
 
 _PACKED = re.compile(r"\.(qweight|weight_packed|W_q|trellis|q_weight|codes|_data)$|_blocks$")
 _PEEK_BYTES = 4096
@@ -84,7 +108,7 @@ class Binder:
         todo = [group for group in started if group and all(map(loaded, group.roles.values()))]
         # A few layouts read some bytes to learn their shape, which takes a request each.
         slow = [
-            group for group in todo if catalog.is_remote and group.roles.keys() & {"state", "description", "format"}
+            group for group in todo if catalog.source.remote and group.roles.keys() & {"state", "description", "format"}
         ]
         for _ in job.map(partial(self.bind, job=job), slow, 16):
             pass
@@ -103,7 +127,7 @@ class Binder:
                 message = (
                     "This model rescales or rotates its inputs, so its weights differ from the original's by design."
                 )
-                yield Finding("rescaled-model", "note", None, message)
+                yield RESCALED_MODEL.found(message)
                 return
 
     def caveat(self, entry: Entry, job: Job) -> Finding | None:
@@ -125,7 +149,7 @@ class Binder:
         cause = "its scale is missing" + (
             f", or the layout of `{method}` is unknown" if method and dtype.kind == "int" else ""
         )
-        return _stored_instead("missing-scale", name, cause)
+        return _stored_instead(MISSING_SCALE, name, cause)
 
     def config(self, file: str, job: Job) -> Mapping[str, Any]:
         folder = posixpath.dirname(file)
@@ -163,7 +187,7 @@ class Binder:
             weight = self._weight(group, entries, job)
         except (MismatchError, FormatError, MissingFileError) as error:
             cause = str(error) if isinstance(error, MismatchError) else f"a part cannot be read ({error})"
-            return Bound(group, (), None, _stored_instead("quantisation", group.roles["codes"], cause))
+            return Bound(group, (), None, _stored_instead(QUANTISATION, group.roles["codes"], cause))
         return Bound(group, (entries["codes"], *(entry for role, entry in entries.items() if role != "codes")), weight)
 
     def _entries(self, group: PartGroup, job: Job) -> dict[str, Entry]:
@@ -201,8 +225,5 @@ class Binder:
         return self._catalog.values(entry).read(windows.whole(entry.shape), job)
 
 
-def _stored_instead(check: str, name: str, cause: str) -> Finding:
-    message = (
-        f"{name} is shown as stored, not with its real values, because {cause}. Check the config and the other parts."
-    )
-    return Finding(check, "warning", name, message)
+def _stored_instead(rule: Rule, name: str, cause: str) -> Finding:
+    return rule.found(f"{name} is shown as stored, not with its real values, because {cause}.", name)

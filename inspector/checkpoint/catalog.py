@@ -11,15 +11,31 @@ from inspector.checkpoint import shard_index
 from inspector.checkpoint.discovery import WeightSet
 from inspector.checkpoint.stored import StoredValues
 from inspector.core import limits, words
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.core.manifest import Entry, Manifest
 from inspector.errors import FormatError, InspectorError, MissingFileError, OfflineError, is_damage
 from inspector.formats import external_data
+from inspector.formats.checks import MISSING_SHARD
 from inspector.sources.base import Source
 from inspector.sources.cache import Cache
 from inspector.sources.documents import parse_object, read_document
 from inspector.sources.header import FIRST_READ_BYTES, HeaderReader
+
+UNREADABLE_FILE = Rule(
+    "unreadable-file",
+    "error",
+    "files",
+    "A shard is no checkpoint, or is damaged beyond reading. Offline, one that is not cached is a warning.",
+    "Its tensors are lost; the other shards still open.",
+)
+BAD_CONFIG = Rule(
+    "bad-config",
+    "warning",
+    "files",
+    "A JSON file beside the weights cannot be read.",
+    "What it says about the model is unknown.",
+)
 
 _PARALLEL_HEADERS = 48
 _HEADER_BYTES_A_TENSOR = 100
@@ -65,10 +81,6 @@ class Catalog:
         return len(self._shards) + len(self._failures)
 
     @property
-    def is_remote(self) -> bool:
-        return self.source.remote
-
-    @property
     def manifests(self) -> list[Manifest]:
         return [self._shards[file].manifest for file in self.sets if file in self._shards]
 
@@ -81,24 +93,6 @@ class Catalog:
         """What is wrong with the files read so far."""
         found = [finding for manifest in self.manifests for finding in manifest.findings]
         return [*self._failure_findings(), *self._findings, *found, *self._index_findings()]
-
-    def shared_storage(self) -> list[tuple[str, ...]]:
-        """Groups of names for the very same bytes, as tied weights are saved."""
-        places = defaultdict(list)
-        for manifest in self.manifests:
-            for entry in manifest.entries if manifest.format != "safetensors" else ():
-                if entry.nbytes and not entry.problem:
-                    places[entry.file, entry.container, entry.offset, entry.nbytes, entry.strides].append(entry.name)
-        return [tuple(group) for group in places.values() if len(group) > 1]
-
-    def aliases(self) -> frozenset[str]:
-        """All but the first name of each such group."""
-        return frozenset(name for group in self.shared_storage() for name in group[1:])
-
-    def unread_bytes(self) -> int:
-        """Of the files that could not be read. One of unknown size counts as an average shard."""
-        usual = sum(manifest.size for manifest in self.manifests) // max(len(self._shards), 1)
-        return sum(max(self.source.known_size(file) or 0, usual) for file in self._failures)
 
     def metadata_of(self, file: str) -> Mapping[str, Any]:
         return self._shards[file].manifest.metadata
@@ -161,7 +155,7 @@ class Catalog:
                 if not is_damage(error):
                     raise
                 self.documents[path] = {}
-                self._findings.append(Finding("bad-config", "warning", None, str(error)))
+                self._findings.append(BAD_CONFIG.found(str(error)))
         return self.documents[path]
 
     def _read_json(self, path: str, job: Job) -> dict[str, Any]:
@@ -231,8 +225,8 @@ class Catalog:
         for file, error in self.failures.items():
             lost = sum(not self.loaded(name) for name in self._promised.get(file, ()))
             count = f" {words.plural(lost, 'tensor')} cannot be read." if lost else ""
-            check = "missing-shard" if isinstance(error, MissingFileError) else "unreadable-file"
-            yield Finding(check, "warning" if isinstance(error, OfflineError) else "error", None, f"{error}{count}")
+            rule = MISSING_SHARD if isinstance(error, MissingFileError) else UNREADABLE_FILE
+            yield rule.found(f"{error}{count}", severity="warning" if isinstance(error, OfflineError) else None)
 
     def _index_findings(self) -> Iterable[Finding]:
         held = {file: shard.entries.keys() for file, shard in list(self._shards.items())}

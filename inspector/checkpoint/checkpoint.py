@@ -8,16 +8,27 @@ from typing import Any, Self
 from inspector.checkpoint.binding import Binder, Bound
 from inspector.checkpoint.catalog import Catalog
 from inspector.checkpoint.discovery import Alternative, all_shards, choose
+from inspector.checkpoint.files import CheckpointFiles
+from inspector.checkpoint.shard_index import MISSING_TENSOR
 from inspector.checkpoint.tensor import Tensor, TensorInfo
 from inspector.core import names, words
 from inspector.core.bytefile import LOCAL_LINK, REMOTE_LINK, Link
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.core.manifest import Entry
 from inspector.errors import TensorNotFoundError
+from inspector.formats.checks import TRUNCATED
 from inspector.quant.weight import Weight
 from inspector.sources import SourceLike, open_source
 from inspector.sources.access import Access
+
+ALIAS = Rule(
+    "alias",
+    "note",
+    "files",
+    "A tensor was asked for by its name in transformers, and is stored under another.",
+    "Tied heads, prefixes and old spellings are resolved on loading.",
+)
 
 _CONFIGS = ("config.json", "adapter_config.json", "params.json")
 
@@ -58,6 +69,18 @@ class Checkpoint(Mapping[str, Tensor]):
     @property
     def title(self) -> str:
         return self.catalog.source.title
+
+    @property
+    def files(self) -> CheckpointFiles:
+        return CheckpointFiles(self.catalog, self.job)
+
+    @property
+    def is_remote(self) -> bool:
+        return self.catalog.source.remote
+
+    @property
+    def has_quantised_weights(self) -> bool:
+        return self.binder.has_groups
 
     @property
     def bytes_read(self) -> int:
@@ -111,7 +134,7 @@ class Checkpoint(Mapping[str, Tensor]):
         """False for one shard of many, for an adapter, and where a file could not be read."""
         catalog = self.catalog
         lone_shard = any(len(all_shards(file)) > len(catalog.sets) for file in catalog.sets)
-        lost = any(finding.check in ("truncated", "missing-tensor") for finding in catalog.findings)
+        lost = any(finding.check in (TRUNCATED.code, MISSING_TENSOR.code) for finding in catalog.findings)
         adapter = any("lora" in name.lower() for name in self.names)
         return not (catalog.failures or lone_shard or lost or adapter)
 
@@ -180,9 +203,7 @@ class Checkpoint(Mapping[str, Tensor]):
                     return self[name]
                 raise self._not_found(name)
             tensor = self[stored]
-            return replace(
-                tensor, caveat=tensor.caveat or Finding("alias", "note", stored, f"{name} is stored as {stored}.")
-            )
+            return replace(tensor, caveat=tensor.caveat or ALIAS.found(f"{name} is stored as {stored}.", stored))
         if not self.raw and not caveat:
             caveat = self.binder.caveat(entry, self.job)
         file = catalog.source.file(entry.file)
@@ -236,7 +257,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
 def link_for(*checkpoints: Checkpoint) -> Link:
     """How to read them together."""
-    return REMOTE_LINK if any(each.catalog.is_remote for each in checkpoints) else LOCAL_LINK
+    return REMOTE_LINK if any(each.is_remote for each in checkpoints) else LOCAL_LINK
 
 
 def _describe(entry: Entry) -> TensorInfo:

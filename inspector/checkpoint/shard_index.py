@@ -6,12 +6,53 @@ from dataclasses import dataclass, field
 
 from inspector.checkpoint.discovery import WeightSet, all_shards, weight_sets
 from inspector.core import limits, words
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.errors import FormatError, SourceError
 from inspector.sources.base import Source, sibling
 from inspector.sources.cache import Cache
 from inspector.sources.documents import parse_object, read_document
+
+BAD_INDEX = Rule(
+    "bad-index",
+    "error",
+    "files",
+    "The shard index is not valid JSON, or has no weight map.",
+    "Loaders stop at it; here the numbered shards beside it are read.",
+)
+INDEX_ENCODING = Rule(
+    "index-encoding",
+    "warning",
+    "files",
+    "The shard index starts with a byte-order mark.",
+    "transformers reads it as plain UTF-8, and fails.",
+    "Save it as plain UTF-8.",
+)
+INDEX_MISMATCH = Rule(
+    "index-mismatch",
+    "warning",
+    "files",
+    "The index names absent shards, places a tensor in the wrong shard, or leaves one out.",
+    "Loaders that follow the index fail, or skip the tensor.",
+    "Rebuild the index.",
+)
+DUPLICATE_TENSOR = Rule(
+    "duplicate-tensor",
+    "warning",
+    "files",
+    "Two shards hold the same name.",
+    "Loaders differ in which one they take.",
+    "The first is used; remove the other.",
+)
+MISSING_TENSOR = Rule(
+    "missing-tensor",
+    "error",
+    "files",
+    "The index names a tensor that no shard holds, or a layer is a cut-down copy of a common kind of layer "
+    "and at most a tenth of the layers are like it. First and last layers may lack a norm or resampler.",
+    "A loader fills the gap with random values.",
+    "A loader would fill the gap with random values. Save or convert the model again.",
+)
 
 
 @dataclass
@@ -33,15 +74,15 @@ def read(weights: WeightSet, path: str, source: Source, cache: Cache, job: Job) 
     except FormatError as error:
         if not (files := _complete_set_beside(weights, source)):
             raise
-        return ShardIndex({}, files, [Finding("bad-index", "error", None, str(error))])
+        return ShardIndex({}, files, [BAD_INDEX.found(str(error))])
     limits.enforce(path, "tensors", len(weight_map), limits.TENSORS)
     shards = {file: _beside(path, file) for file in dict.fromkeys(weight_map.values())}
     if weights.prefix or any(file != shard for file, shard in shards.items()):
         weight_map = {weights.prefix + name: shards[file] for name, file in weight_map.items()}
     index = ShardIndex(weight_map)
     if not data.lstrip().startswith(b"{") or b"\0" in data[:2]:
-        message = f"{path} starts with a byte-order mark (BOM), which transformers refuses. Save it as plain UTF-8."
-        index.findings.append(Finding("index-encoding", "warning", None, message))
+        message = f"{path} starts with a byte-order mark (BOM), which transformers refuses."
+        index.findings.append(INDEX_ENCODING.found(message))
     # A stale index often outlives a re-sharding; the files that exist are then the model.
     absent = [shard for shard in shards.values() if source.complete and not source.has(shard, job)]
     if absent or not shards:
@@ -49,9 +90,9 @@ def read(weights: WeightSet, path: str, source: Source, cache: Cache, job: Job) 
     if absent and index.substitute:
         message = (
             f"{path} names shards that the folder lacks ({words.some(absent, 1)}); "
-            f"{words.some(index.substitute, 1)} was read instead. Loaders that follow the index fail: rebuild it."
+            f"{words.some(index.substitute, 1)} was read instead."
         )
-        index.findings.append(Finding("index-mismatch", "warning", None, message))
+        index.findings.append(INDEX_MISMATCH.found(message, remedy="Loaders that follow the index fail: rebuild it."))
     return index
 
 
@@ -84,15 +125,15 @@ def contradictions(
         index = posixpath.basename(sets[file].index or "")
         for name in (name for name in promised.get(file, ()) if name not in names):
             if found := home(name):
-                message = f"{index} places {name} in {file}, but it is in {found}. Rebuild the index."
-                yield Finding("index-mismatch", "warning", name, message)
+                message = f"{index} places {name} in {file}, but it is in {found}."
+                yield INDEX_MISMATCH.found(message, name)
             elif all_read:
-                message = f"{index} names {name}, but no shard holds it. Download or save the model again."
-                yield Finding("missing-tensor", "error", name, message)
+                message = f"{index} names {name}, but no shard holds it."
+                yield MISSING_TENSOR.found(message, name, remedy="Download or save the model again.")
         for name in names:
             if (found := home(name)) and found != file:
-                message = f"{name} is in both {found} and {file}. The first is used; remove the other."
-                yield Finding("duplicate-tensor", "warning", name, message)
+                message = f"{name} is in both {found} and {file}."
+                yield DUPLICATE_TENSOR.found(message, name)
             elif file in promised and name not in listed:
-                message = f"{file} holds {name}, which {index} does not list. Rebuild the index."
-                yield Finding("index-mismatch", "warning", name, message)
+                message = f"{file} holds {name}, which {index} does not list."
+                yield INDEX_MISMATCH.found(message, name)

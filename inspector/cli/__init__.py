@@ -17,7 +17,13 @@ from inspector.errors import InspectorError
 
 INTERRUPTED = 130
 _MODULES = MappingProxyType(
-    {"tensors": ("ls", "show", "export"), "overview": ("info", "report"), "scan": ("scan",), "diff": ("diff",)}
+    {
+        "tensors": ("ls", "show", "export"),
+        "overview": ("info", "report"),
+        "scan": ("scan",),
+        "diff": ("diff",),
+        "rules": ("rules",),
+    }
 )
 """Where each verb lives."""
 _GROUPS = MappingProxyType(

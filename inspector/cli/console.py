@@ -41,9 +41,9 @@ def say_json(source: Any, job: Job, fields: documents.Document) -> None:
 
 def open_checkpoint(source: str, job: Job, raw: bool = False) -> Checkpoint:
     checkpoint = Checkpoint.open(source, Access(), job, raw=raw)
-    if checkpoint.catalog.source.synthetic:
+    if checkpoint.files.source.synthetic:
         warn(["The demo is synthetic: its values are random, not trained."])
-    warn(text.alternatives(checkpoint.alternatives, [weights.path for weights in checkpoint.catalog.sets.values()][:1]))
+    warn(text.alternatives(checkpoint.alternatives, checkpoint.files.chosen[:1]))
     return checkpoint
 
 

@@ -1,4 +1,4 @@
-"""Findings in the order and grouping that people want them in."""
+"""Rules, their findings, and the order and grouping that people want those in."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ from typing import Literal
 from inspector.core import names
 
 Severity = Literal["error", "warning", "note"]
+Aspect = Literal["files", "loading", "settings", "tokenizer", "template", "values"]
 SEVERITIES = ("error", "warning", "note")
 
 
@@ -19,6 +20,31 @@ class Finding:
     message: str
     where: str | None = None
     """A slice of the tensor that shows the trouble."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Stands beside the code that applies it. `summary` says when it is raised, and `reason` why that matters."""
+
+    code: str
+    severity: Severity
+    aspect: Aspect
+    summary: str
+    reason: str
+    remedy: str = ""
+
+    def found(
+        self,
+        fact: str,
+        tensor: str | None = None,
+        where: str | None = None,
+        *,
+        severity: Severity | None = None,
+        remedy: str | None = None,
+    ) -> Finding:
+        """The message is the `fact`, then the remedy: the rule's own, unless this case has another."""
+        message = f"{fact} {self.remedy if remedy is None else remedy}".rstrip()
+        return Finding(self.code, severity or self.severity, tensor, message, where)
 
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:

@@ -9,10 +9,19 @@ from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 from inspector.checkpoint.tensor import Tensor
 from inspector.core import windows
+from inspector.core.findings import Rule
 from inspector.core.job import Job
 from inspector.core.windows import Window
 from inspector.engine import prefetch
 from inspector.errors import BudgetError, InspectorError, is_damage
+
+UNREADABLE_TENSOR = Rule(
+    "unreadable-tensor",
+    "error",
+    "values",
+    "A tensor's own bytes turn out to be damaged when they are read.",
+    "Its values are lost.",
+)
 
 _MANY, _TURNS = 16, 2
 

@@ -13,6 +13,7 @@ from inspector.core.findings import Finding
 from inspector.core.job import Job
 from inspector.core.manifest import Container, Table
 from inspector.errors import FormatError
+from inspector.formats.checks import TRUNCATED
 from inspector.formats.containers import Packed
 from inspector.formats.cursor import Stream
 from inspector.sources.header import HeaderReader
@@ -199,7 +200,7 @@ class Archive:
 
     def findings(self, lost: int | None) -> list[Finding]:
         count = "Some tensors may be lost." if lost is None else f"{words.plural(lost, 'tensor')} cannot be read."
-        return [Finding("truncated", "error", None, f"{self.cut_short()} {count} Download it again.")] * self.truncated
+        return [TRUNCATED.found(f"{self.cut_short()} {count}")] * self.truncated
 
     def table(self) -> Table:
         rows: list[tuple[Any, ...]] = [

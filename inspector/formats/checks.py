@@ -6,8 +6,62 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from inspector.core import limits, words
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.core.manifest import Entry
+
+TRUNCATED = Rule(
+    "truncated",
+    "error",
+    "files",
+    "A file ends before its last tensor.",
+    "The tensors past the cut are lost; those before it still open.",
+    "Download it again.",
+)
+BAD_ENTRY = Rule(
+    "bad-entry",
+    "error",
+    "files",
+    "One tensor's shape, offsets or size make no sense.",
+    "Loaders refuse the whole file; here the other tensors open.",
+)
+UNKNOWN_DTYPE = Rule(
+    "unknown-dtype",
+    "warning",
+    "files",
+    "A tensor has a type that cannot be decoded, or is a pickled object.",
+    "Its values are not read, so nothing is known about them.",
+)
+DUPLICATE_KEY = Rule(
+    "duplicate-key",
+    "warning",
+    "files",
+    "A header repeats a name or key.",
+    "Loaders differ in which one they take, or refuse the file.",
+    "Loaders may refuse it; save it again.",
+)
+OVERLAP = Rule(
+    "overlap",
+    "error",
+    "files",
+    "Two tensors claim the same bytes, and are not views of one storage.",
+    "One of them holds the other's values.",
+    "Save the file again.",
+)
+TRAILING_BYTES = Rule(
+    "trailing-bytes",
+    "warning",
+    "files",
+    "Bytes follow the last tensor.",
+    "An append or a resumed download went wrong, and strict loaders refuse the file.",
+    "Strict loaders may refuse it.",
+)
+MISSING_SHARD = Rule(
+    "missing-shard",
+    "error",
+    "files",
+    "A shard, or an ONNX file's external data, is absent.",
+    "Its tensors are lost; the other files still open.",
+)
 
 _MOST_FINDINGS = 100
 
@@ -34,9 +88,9 @@ def extent(entry: Entry) -> int:
 def unreadable(entries: Iterable[Entry]) -> list[Finding]:
     """A type that we do not know is our gap, not damage; every other problem is an error."""
     return [
-        Finding("unknown-dtype", "warning", entry.name, f"{entry.name} cannot be read: {entry.problem}")
+        UNKNOWN_DTYPE.found(f"{entry.name} cannot be read: {entry.problem}", entry.name)
         if entry.dtype.kind == "unknown" and entry.dtype.name != "?"
-        else Finding("bad-entry", "error", entry.name, f"{entry.name} cannot be read: {entry.problem}")
+        else BAD_ENTRY.found(f"{entry.name} cannot be read: {entry.problem}", entry.name)
         for entry in entries
         if entry.problem
     ]
@@ -56,21 +110,14 @@ def mark_truncated(entries: Sequence[Entry], file: str, size: int) -> tuple[list
     cause = f"{file} is truncated: " + (
         f"{have} of {need}." if have != need else f"{size:,} of {max(ends.values()):,} bytes."
     )
-    marked = [
-        entry._replace(problem=f"{cause} Download it again.") if place in ends else entry
-        for place, entry in enumerate(entries)
-    ]
-    message = f"{cause} {words.plural(len(ends), 'tensor')} cannot be read. Download it again."
-    return marked, [Finding("truncated", "error", None, message)]
+    marked = [entry._replace(problem=f"{cause}") if place in ends else entry for place, entry in enumerate(entries)]
+    message = f"{cause} {words.plural(len(ends), 'tensor')} cannot be read."
+    return marked, [TRUNCATED.found(message)]
 
 
 def repeated(file: str, what: str, keys: Sequence[str]) -> list[Finding]:
     return [
-        Finding(
-            "duplicate-key", "warning", None, f"{file} repeats the {what} {key}. Loaders may refuse it; save it again."
-        )
-        for key, times in Counter(keys).items()
-        if times > 1
+        DUPLICATE_KEY.found(f"{file} repeats the {what} {key}.") for key, times in Counter(keys).items() if times > 1
     ][:_MOST_FINDINGS]
 
 
@@ -93,8 +140,8 @@ def overlaps(entries: Iterable[Entry]) -> list[Finding]:
     findings, end, previous = [], 0, ""
     for offset, nbytes, name, file in sorted((e.offset, e.nbytes, e.name, e.file) for e in entries if e.nbytes):
         if offset < end:
-            message = f"{name} overlaps {previous} in {file}, so one of them holds wrong values. Save the file again."
-            findings.append(Finding("overlap", "error", name, message))
+            message = f"{name} overlaps {previous} in {file}, so one of them holds wrong values."
+            findings.append(OVERLAP.found(message, name))
         if offset + nbytes > end:
             end, previous = offset + nbytes, name
     return findings[:_MOST_FINDINGS]

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from inspector.core import words
-from inspector.core.findings import Finding
 from inspector.core.job import Job
 from inspector.core.manifest import Manifest
 from inspector.formats import checks
+from inspector.formats.checks import MISSING_SHARD
 from inspector.sources.base import Source
 
 
@@ -28,7 +28,7 @@ def checked(manifest: Manifest, source: Source, job: Job) -> Manifest:
             continue
         lost = words.plural(sum(entry.file == path for entry in entries), "tensor")
         entries = [entry._replace(problem=cause) if entry.file == path else entry for entry in entries]
-        findings.append(Finding("missing-shard", "error", None, f"{cause} {lost} cannot be read."))
+        findings.append(MISSING_SHARD.found(f"{cause} {lost} cannot be read."))
     now = {entry.name: entry for entry in entries}
     scaled = tuple(each.with_entries(lambda entry: now.get(entry.name, entry)) for each in manifest.scaled)
     return replace(manifest, entries=tuple(entries), findings=tuple(findings), scaled=scaled)

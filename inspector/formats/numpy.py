@@ -5,7 +5,7 @@ import io
 import numpy as np
 
 from inspector.core import dtypes, limits
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.core.manifest import Entry, Manifest
 from inspector.errors import FormatError, LimitError
@@ -17,6 +17,14 @@ from inspector.formats.pytorch import unpickle
 from inspector.formats.pytorch.tensors import Place, TensorReader
 from inspector.formats.pytorch.tree import Walk
 from inspector.sources.header import HeaderReader
+
+ASSUMED_DTYPE = Rule(
+    "assumed-dtype",
+    "note",
+    "files",
+    "A NumPy array of two anonymous bytes a value is read as BF16.",
+    "NumPy has no name for BF16, so the type is a guess.",
+)
 
 MAGIC = b"\x93NUMPY"
 _HEADER_BYTES = 10_000
@@ -32,7 +40,7 @@ def _read_header(name: str, file: str, head: bytes) -> tuple[Entry, list[Finding
         raise FormatError(f"{file} has a damaged, truncated or oversized array header. Save it again.") from None
     entry = array_entry(name, file, numpy, shape, fortran)._replace(offset=stream.tell())
     message = f"{name} is stored as two anonymous bytes a value. It is read as BF16, which NumPy saves that way."
-    return entry, [Finding("assumed-dtype", "note", name, message)] * (numpy == np.dtype("V2"))
+    return entry, [ASSUMED_DTYPE.found(message, name)] * (numpy == np.dtype("V2"))
 
 
 def _pickled_arrays(entry: Entry, prefix: str, stream: Cursor | io.BytesIO, job: Job) -> list[Entry]:

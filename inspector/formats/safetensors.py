@@ -6,12 +6,30 @@ from collections import Counter
 from typing import Any
 
 from inspector.core import dtypes, limits, words
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.core.manifest import Entry, Manifest
 from inspector.errors import FormatError
 from inspector.formats import checks
+from inspector.formats.checks import DUPLICATE_KEY, TRAILING_BYTES
 from inspector.sources.documents import nesting
 from inspector.sources.header import HeaderReader
+
+GAPS = Rule(
+    "gaps",
+    "warning",
+    "files",
+    "Unused bytes lie between the tensors of a safetensors file.",
+    "The format wants tensors to tile the data.",
+    "The tensors read correctly, but strict loaders such as safetensors refuse the file. Save it again.",
+)
+BAD_METADATA = Rule(
+    "bad-metadata",
+    "warning",
+    "files",
+    "A safetensors file's metadata is not all text.",
+    "The format allows only strings there.",
+    "Strict loaders refuse that; save it again.",
+)
 
 _METADATA = "__metadata__"
 
@@ -39,8 +57,8 @@ def parse(reader: HeaderReader) -> Manifest:
     findings += _layout_findings(entries, reader.name, start, reader.size)
     entries, truncation = checks.mark_truncated(entries, reader.name, reader.size)
     if metadata is not None and not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
-        message = f"{reader.name} has metadata that is not all text. Strict loaders refuse that; save it again."
-        findings.append(Finding("bad-metadata", "warning", None, message))
+        message = f"{reader.name} has metadata that is not all text."
+        findings.append(BAD_METADATA.found(message))
     metadata = metadata if isinstance(metadata, dict) and nesting(metadata) <= limits.NESTING else {}
     return Manifest("safetensors", reader.name, reader.size, tuple(entries), metadata, (*truncation, *findings))
 
@@ -63,11 +81,10 @@ def _load(file: str, text: bytes) -> tuple[dict[str, Any], list[Finding]]:
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{file} has a damaged header ({error}). Download it again.") from None
     findings = [
-        Finding(
-            "duplicate-key",
-            "warning",
+        DUPLICATE_KEY.found(
+            f"{file} repeats the key {key} in its header.",
             key if key in header and key != _METADATA else None,
-            f"{file} repeats the key {key} in its header. The last one is used; other loaders may differ.",
+            remedy="The last one is used; other loaders may differ.",
         )
         for key in repeated[:100]
     ]
@@ -123,10 +140,9 @@ def _layout_findings(entries: list[Entry], file: str, start: int, size: int) -> 
     findings = checks.overlaps(entries)
     end = max((entry.offset + entry.nbytes for entry in entries), default=start)
     gaps = 0 if findings else end - start - sum(entry.nbytes for entry in entries)
-    strict = "The tensors read correctly, but strict loaders such as safetensors refuse the file. Save it again."
     if gaps:
-        findings.append(Finding("gaps", "warning", None, f"{file} has {gaps:,} unused bytes between tensors. {strict}"))
+        findings.append(GAPS.found(f"{file} has {gaps:,} unused bytes between tensors."))
     if size > end:
-        message = f"{file} has {words.plural(size - end, 'trailing byte')} after its last tensor. {strict}"
-        findings.append(Finding("trailing-bytes", "warning", None, message))
+        message = f"{file} has {words.plural(size - end, 'trailing byte')} after its last tensor."
+        findings.append(TRAILING_BYTES.found(message, remedy=GAPS.remedy))
     return findings

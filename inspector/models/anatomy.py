@@ -61,7 +61,7 @@ def has_stacked_experts(info: TensorInfo) -> bool:
 
 def settings(checkpoint: Checkpoint) -> Mapping[str, Any]:
     """The config under transformers' keys. A GGUF speaks for itself: a config beside it may be another model's."""
-    first = checkpoint.catalog.manifests[0]
+    first = checkpoint.files.manifests[0]
     if first.format != "gguf":
         config = checkpoint.config
         return {**{new: config[old] for old, new in _ALIASES.items() if old in config}, **config}

@@ -1,6 +1,5 @@
 """The text of each token. Read only once a check has found rows that it needs to name."""
 
-import posixpath
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import Any
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.errors import BudgetError, FormatError, LimitError
 from inspector.formats import gguf
-from inspector.sources.documents import parse_object, read_document
+from inspector.sources.documents import parse_object
 
 _SPARE = re.compile(
     r"[<\[].*(unused|reserved|extra_|placeholder|dummy|pad|special_?\d|control_\d).*[>\]]|madeupword\d+", re.IGNORECASE
@@ -30,25 +29,21 @@ class Vocabulary:
 
 def load(checkpoint: Checkpoint) -> Vocabulary | None:
     with suppress(FormatError, LimitError, BudgetError, TypeError, KeyError, ValueError, AttributeError, IndexError):
-        found = _from_gguf(checkpoint) if checkpoint.catalog.manifests[0].format == "gguf" else _from_files(checkpoint)
+        found = _from_gguf(checkpoint) if checkpoint.files.manifests[0].format == "gguf" else _from_files(checkpoint)
         return found if found.texts else None
     return None
 
 
 def _from_gguf(checkpoint: Checkpoint) -> Vocabulary:
     keys = ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type")
-    found = gguf.arrays(checkpoint.catalog.header(checkpoint.catalog.manifests[0].file, checkpoint.job), keys)
+    found = gguf.arrays(checkpoint.files.header(checkpoint.files.manifests[0].file), keys)
     unused = frozenset(token for token, kind in enumerate(found.get(keys[1], ())) if kind == _GGUF_UNUSED)
     return Vocabulary(dict(enumerate(map(str, found[keys[0]]))), unused)
 
 
 def _from_files(checkpoint: Checkpoint) -> Vocabulary:
-    catalog, job = checkpoint.catalog, checkpoint.job
-    folder = posixpath.dirname(catalog.manifests[0].file)
-
     def read(name: str) -> bytes:
-        path = posixpath.join(folder, name)
-        return read_document(catalog.source.file(path), catalog.cache, job) if catalog.source.has(path, job) else b""
+        return checkpoint.files.read(checkpoint.files.beside(name)) or b""
 
     if data := read("tokenizer.json"):
         tokenizer = parse_object("tokenizer.json", data)

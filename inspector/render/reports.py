@@ -9,13 +9,13 @@ from pathlib import Path
 
 from inspector.core import words
 from inspector.core.atomic import atomic_write, refuse_existing
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.core.manifest import Table
 from inspector.errors import OutputError
 from inspector.operations.diff.result import Diff
 from inspector.operations.info.overview import Overview
 from inspector.operations.scan.result import Scan
-from inspector.render import compare, documents, health, sections, text
+from inspector.render import compare, documents, health, rules, sections, text
 
 OVERVIEW_SUFFIXES = (".html", ".json", ".txt")
 RESULT_SUFFIXES = (".html", ".json", ".csv")
@@ -94,6 +94,15 @@ def _with_findings(table: Table, findings: Sequence[Finding], name_columns: int)
         for cells, found in rows
     )
     return Table(table.key, table.title, columns, [list(map(cells.get, columns)) for cells in filled])
+
+
+def of_rules(chosen: Sequence[Rule]) -> Report:
+    return Report(
+        {
+            ".json": lambda: documents.dumps(documents.document(None, 0, rules.document(chosen))),
+            ".txt": lambda: text.joined(rules.lines(chosen)),
+        }
+    )
 
 
 def of_scan(result: Scan) -> Report:

@@ -113,7 +113,7 @@ class CompareTab:
             job.check()
             visitor.results["compared"] = _Compared(typed, result, comparison.matches)
             shown = [
-                tidy(given) if each.catalog.source.commit else each.source for given, each in ((a, first), (b, second))
+                tidy(given) if each.files.source.commit else each.source for given, each in ((a, first), (b, second))
             ]
             visitor.comparison = {
                 name: value for name, value in zip(FIELDS, (*shown, pattern, limit, renames), strict=True) if value

@@ -53,7 +53,7 @@ class Navigation:
         )
         if opened := visitor.opened:
             try:
-                opened.checkpoint.catalog.source.confirm_unchanged()
+                opened.checkpoint.files.source.confirm_unchanged()
             except ChangedError:
                 visitor.close_model()
         yield from map(

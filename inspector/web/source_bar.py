@@ -61,8 +61,8 @@ class SourceBar:
         def work(job: Job) -> Iterator[Updates]:
             yield {self._box: typed, self.news: BLANK}
             checkpoint = Checkpoint.open(typed, visitor.access, job, raw=link.get("raw") == "1")
-            if not checkpoint.catalog.is_remote:
-                checkpoint.catalog.load(checkpoint.catalog.sets, job)
+            if not checkpoint.is_remote:
+                checkpoint.files.read_headers()
             opened = Opened(typed, checkpoint, NameIndex(checkpoint.names))
             opened.name, opened.part = link.get("tensor"), link.get("slice", "")
             shown = self.drawn(opened, job)
@@ -83,7 +83,7 @@ class SourceBar:
         line = opened.results["headline"] = headline(checkpoint)
         notes = render("common", "findings", checkpoint.known_findings(), 4)
         if others := checkpoint.alternatives:
-            taken = words.some(list(dict.fromkeys(weights.path for weights in checkpoint.catalog.sets.values())), 1)
+            taken = words.some(checkpoint.files.chosen, 1)
             lead = f"Opened {taken}. The source also holds {words.plural(len(others), 'other checkpoint')}."
             notes += render("app", "choices", lead, [(each.source, each.path, each.size) for each in others], False)
         summary = render("app", "summary", line, opened.bytes_read + job.bytes_read)

@@ -134,7 +134,7 @@ class TensorsTab:
     def _listed(self, opened: Opened, number: int | None = None) -> Updates:
         """With no `number`, the page that has the chosen tensor."""
         page, checkpoint = opened.index.page(opened.query, number, opened.name), opened.checkpoint
-        quantised = checkpoint.binder.has_groups
+        quantised = checkpoint.has_quantised_weights
         return {self._list: render("app", "names", page, checkpoint.known_info, quantised, opened.name)}
 
     def _switch(self, visitor: Visitor, mode: str, name: Any = None) -> Task:
@@ -223,9 +223,9 @@ class TensorsTab:
         opened = visitor.require_opened()
         checkpoint, part = opened.checkpoint.using(job), opened.part
         opened.results.pop("tensor", None)
-        headers_before = len(checkpoint.catalog.manifests)
+        headers_before = len(checkpoint.files.manifests)
         tensor = opened.results["tensor"] = self._tensor(opened, job, part)
-        costly = tensor.nbytes > _ASK_FIRST_BYTES and checkpoint.catalog.is_remote and not confirmed
+        costly = tensor.nbytes > _ASK_FIRST_BYTES and checkpoint.is_remote and not confirmed
         yield {
             self._heading: render("tensor", "heading", tensor, checkpoint.title),
             self._slice: part,
@@ -237,7 +237,7 @@ class TensorsTab:
             **self._page.effect(reveal=["heading", "nearest"]),
             **self._page.address(visitor),
         }
-        if len(checkpoint.catalog.manifests) > headers_before:
+        if len(checkpoint.files.manifests) > headers_before:
             yield self._bar.refreshed(opened, job)
         if visitor.whole_shards:
             checkpoint.keep_offline(tensor)

@@ -54,7 +54,7 @@ class Opened:
 
     def link(self) -> dict[str, str]:
         """The query of an address that opens this view. A plain URL loses its secrets on the way."""
-        source = self.typed if self.checkpoint.catalog.source.commit else self.checkpoint.source
+        source = self.typed if self.checkpoint.files.source.commit else self.checkpoint.source
         query = {"source": source, "tensor": self.name, "slice": self.part, "raw": self.checkpoint.raw and "1"}
         return {key: value for key, value in query.items() if value}
 

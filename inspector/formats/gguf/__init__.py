@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from inspector.core import limits, words
-from inspector.core.findings import Finding
 from inspector.core.manifest import Entry, Manifest, Section, Text
 from inspector.errors import FormatError
 from inspector.formats import checks
+from inspector.formats.checks import TRAILING_BYTES
 from inspector.formats.cursor import EndOfFileError
 from inspector.formats.gguf.blocks import dtype_of
 from inspector.formats.gguf.fields import Fields
@@ -44,10 +44,8 @@ def parse(reader: HeaderReader) -> Manifest:
     ]
     end = max((entry.offset + entry.nbytes for entry in entries), default=start)
     if reader.size - end >= alignment and not any(entry.problem for entry in entries):
-        message = (
-            f"{file} has {reader.size - end:,} trailing bytes after its last tensor. Strict loaders may refuse it."
-        )
-        findings.append(Finding("trailing-bytes", "warning", None, message))
+        message = f"{file} has {reader.size - end:,} trailing bytes after its last tensor."
+        findings.append(TRAILING_BYTES.found(message))
     entries, truncation = checks.mark_truncated(checks.uniquely_named(entries), file, reader.size)
     metadata = {"GGUF.version": fields.version, "GGUF.byte_order": "big" if fields.big_endian else "little", **metadata}
     return Manifest("gguf", file, reader.size, tuple(entries), metadata, (*truncation, *findings))

@@ -3,10 +3,10 @@
 from collections import ChainMap
 
 from inspector.core import limits, words
-from inspector.core.findings import Finding
 from inspector.core.manifest import Entry, Manifest, Scaled, Section
 from inspector.errors import FormatError
 from inspector.formats import checks
+from inspector.formats.checks import TRUNCATED
 from inspector.formats.onnx import explain as structure
 from inspector.formats.onnx import wire
 from inspector.formats.onnx.scales import ScaleFinder
@@ -31,7 +31,7 @@ def parse(reader: HeaderReader) -> Manifest:
         cause = f"{file} is truncated: it ends after {words.size(reader.size)}, in the middle of the model."
         if not entries:
             raise FormatError(f"{cause} No tensor can be read. Download it again.")
-        truncation = [Finding("truncated", "error", None, f"{cause} Later tensors are lost. Download it again.")]
+        truncation = [TRUNCATED.found(f"{cause} Later tensors are lost.")]
     scopes: list[ChainMap[str, Entry]] = []
     for graph in all_graphs:
         scopes.append(ChainMap() if graph.outer is None else scopes[graph.outer].new_child())

@@ -10,6 +10,7 @@ from inspector.core.findings import Finding
 from inspector.errors import FormatError
 from inspector.formats import checks
 from inspector.formats.archive import Archive
+from inspector.formats.checks import UNKNOWN_DTYPE
 from inspector.formats.cursor import Cursor
 from inspector.formats.pytorch import unpickle
 from inspector.formats.pytorch.tensors import BY_TORCH_NAME, Found, Place, Storage, TensorReader
@@ -149,7 +150,7 @@ class ArchiveReader:
         meta = payload["tensor_meta"]
         if payload["use_pickle"] or not meta:
             message = f"{name} is a pickled object inside {self._file}, not a plain tensor, and is not listed."
-            contents.findings.append(Finding("unknown-dtype", "warning", None, message))
+            contents.findings.append(UNKNOWN_DTYPE.found(message))
             return
         dtype = BY_TORCH_NAME.get(_PT2_TYPES.get(meta["dtype"], "")) or dtypes.unknown(f"type {meta['dtype']}")
         shape, strides = ([number["as_int"] for number in meta[key]] for key in ("sizes", "strides"))

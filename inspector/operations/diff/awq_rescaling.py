@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from inspector.core import names
-from inspector.core.findings import Finding
+from inspector.core.findings import Rule
 from inspector.core.job import Job
 from inspector.engine.sweep import Planned
 from inspector.errors import BudgetError, InspectorError
@@ -17,12 +17,17 @@ from inspector.operations.diff.result import Pair
 from inspector.operations.diff.streaming import stream, worth_compiling
 from inspector.operations.diff.verdicts import pair_of
 
-NOTE = Finding(
+FOLDED_SCALES = Rule(
     "folded-scales",
     "note",
-    None,
+    "values",
+    "AWQ's factors were divided out before comparing.",
+    "AWQ rescales the model on purpose.",
+)
+
+NOTE = FOLDED_SCALES.found(
     "AWQ multiplies each layer's input columns by factors, and divides the norm or the rows before it by the same. "
-    "That is no damage. Where such factors explain a difference, the pair counts as rounded.",
+    "That is no damage. Where such factors explain a difference, the pair counts as rounded."
 )
 
 

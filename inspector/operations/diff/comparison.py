@@ -7,7 +7,7 @@ from typing import Any
 
 from inspector.checkpoint.checkpoint import Checkpoint, link_for
 from inspector.core import names, words
-from inspector.core.findings import Finding, worst_first
+from inspector.core.findings import Finding, Rule, worst_first
 from inspector.engine import budget
 from inspector.errors import BudgetError
 from inspector.operations.diff import awq_rescaling, delta, lineage, pairing, verdicts
@@ -15,6 +15,23 @@ from inspector.operations.diff.measure import Sums, ratio
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.result import Diff, Pair
 from inspector.operations.diff.summing import sums_of
+
+UNPAIRED_A = Rule("unpaired-a", "error", "values", "A tensor is only in A.", "B lost it, or names it differently.")
+UNPAIRED_B = Rule("unpaired-b", "error", "values", "A tensor is only in B.", "A lacks it, or names it differently.")
+EXPECTED_UNPAIRED = Rule(
+    "expected-unpaired",
+    "note",
+    "values",
+    "Tensors that a format drops or adds by design have no partner.",
+    "Code computes them.",
+)
+EQUAL_HASHES = Rule(
+    "equal-hashes",
+    "note",
+    "values",
+    "Pairs in files with equal content hashes were not read.",
+    "They are identical, and are left out of the overall error.",
+)
 
 _MOST_DECOMPOSED = 10
 
@@ -43,7 +60,7 @@ class Comparison:
     ) -> Diff:
         job, sides = self._job, (self._a, self._b)
         for side in sides:
-            side.catalog.source.confirm_unchanged()
+            side.files.source.confirm_unchanged()
             # All headers come first, so that a budget too small for them can name the least that works.
             side.listing(self._pattern if 1 in map(len, sides) and len(side) > 1 else None)
         changes = tuple(lineage.config_changes(*sides))
@@ -55,7 +72,7 @@ class Comparison:
             if singular_values:
                 self._decompose(pairs, singular_values)
         for side in sides:
-            side.catalog.source.confirm_unchanged()
+            side.files.source.confirm_unchanged()
         findings = [*self._findings, *self._structural(len(unread)), *_unpaired(paired), *paired.findings]
         return Diff(
             a=self._a.source,
@@ -73,7 +90,7 @@ class Comparison:
 
     def _has_equal_hashes(self, match: Match) -> bool:
         def identity(checkpoint: Checkpoint, operand: Operand) -> object:
-            source, tensor = checkpoint.catalog.source, operand.tensor
+            source, tensor = checkpoint.files.source, operand.tensor
             entries = [entry._replace(name="", file=source.digest(entry.file) or "") for entry in tensor.entries]
             return all(entry.file and not entry.problem for entry in entries) and (
                 entries,
@@ -121,7 +138,7 @@ class Comparison:
                 f"{words.plural(unread, 'pair')} in files with equal content hashes were not read, and are left out "
                 "of the overall error."
             )
-            yield Finding("equal-hashes", "note", None, message)
+            yield EQUAL_HASHES.found(message)
 
     def _overall_error(self, pairs: Sequence[Pair]) -> float | None:
         """A sampled pair stands for all of itself, so its sums are scaled up."""
@@ -133,22 +150,22 @@ class Comparison:
     def _coverage(self, pairs: Sequence[Pair], paired: pairing.Pairing) -> float:
         costs = [max(match.nbytes, 1) for match in self.matches]
         seen = sum(cost * pair.coverage for cost, pair in zip(costs, pairs, strict=True))
-        total = sum(costs) + self._a.catalog.unread_bytes() + self._b.catalog.unread_bytes()
+        total = sum(costs) + self._a.files.unread_bytes() + self._b.files.unread_bytes()
         for side, unpaired in ((self._a, paired.only_a), (self._b, paired.only_b)):
             total += sum(max(info.nbytes if (info := side.known_info(name)) else 0, 1) for name in unpaired)
         return seen / total if total else 1.0
 
 
 def _unpaired(paired: pairing.Pairing) -> Iterator[Finding]:
-    for here, there, unpaired in (("A", "B", paired.only_a), ("B", "A", paired.only_b)):
+    for rule, here, there, unpaired in ((UNPAIRED_A, "A", "B", paired.only_a), (UNPAIRED_B, "B", "A", paired.only_b)):
         for name in unpaired:
             message = (
                 f"{name} is only in {here}. If {there} has it under another name, pair them with --rename OLD=NEW."
             )
-            yield Finding(f"unpaired-{here.lower()}", "error", name, message)
+            yield rule.found(message, name)
     if paired.expected:
         message = (
             f"{words.plural(len(paired.expected), 'tensor')} that a format drops or adds by design: "
             f"{words.some(paired.expected)}."
         )
-        yield Finding("expected-unpaired", "note", None, message)
+        yield EXPECTED_UNPAIRED.found(message)

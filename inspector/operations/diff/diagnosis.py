@@ -8,12 +8,44 @@ import numpy as np
 
 from inspector.core import words
 from inspector.core.dtypes import Array
+from inspector.core.findings import Rule
 from inspector.core.job import Job
 from inspector.errors import BudgetError
 from inspector.models.architectures import PERMUTATION
 from inspector.operations.diff import rounding
 from inspector.operations.diff.measure import Sums, ratio
 from inspector.operations.diff.operand import Match, as_float64, rope_order
+from inspector.operations.scan.checks.values import NON_FINITE
+
+TRANSPOSED = Rule(
+    "transposed",
+    "error",
+    "values",
+    "B's tensor is A's, transposed.",
+    "The port multiplies by the wrong matrix.",
+    "Transpose it when converting.",
+)
+PERMUTED = Rule(
+    "permuted",
+    "error",
+    "values",
+    "B's tensor holds A's values in another order.",
+    "Rows meet the wrong inputs, as when Q and K lack the rotary permutation.",
+)
+SCALED = Rule(
+    "scaled", "error", "values", "B's tensor is A's times one factor.", "A scale was dropped, or applied twice."
+)
+OFFSET = Rule(
+    "offset", "error", "values", "B's tensor is A's plus one constant.", "A norm's + 1 was added on one side only."
+)
+SHAPE = Rule(
+    "shape",
+    "error",
+    "values",
+    "The two tensors of a pair have different shapes.",
+    "They cannot be the same weight.",
+    "Check that they are the same model.",
+)
 
 _CORNER, _MOST_ROWS = 48, 1 << 18
 _LEAST_FAULT = 0.01
@@ -23,7 +55,7 @@ _LEAST_FAULT = 0.01
 class Cause:
     """`text` finishes a sentence that begins with the tensor's name."""
 
-    name: str
+    rule: Rule
     text: str
     constant: float | None = None
 
@@ -44,12 +76,10 @@ def of_shapes(match: Match, job: Job) -> Cause:
     with suppress(BudgetError):
         if len(a) >= 2 and match.a.count and a == (*b[:-2], *b[:-3:-1]) and _is_transposed(match, job):
             return Cause(
-                "transposed",
-                f"is transposed in B: {words.shape(b)} for {words.shape(a)}. Transpose it when converting.",
+                TRANSPOSED,
+                f"is transposed in B: {words.shape(b)} for {words.shape(a)}.",
             )
-    return Cause(
-        "shape", f"has shape {words.shape(a)} in A, but {words.shape(b)} in B. Check that they are the same model."
-    )
+    return Cause(SHAPE, f"has shape {words.shape(a)} in A, but {words.shape(b)} in B.")
 
 
 def _is_transposed(match: Match, job: Job) -> bool:
@@ -62,7 +92,7 @@ def of_values(match: Match, sums: Sums, job: Job) -> Cause | None:
     if sums.unlike:
         where = words.shape(sums.unlike_at or ())
         return Cause(
-            "non-finite",
+            NON_FINITE,
             f"is NaN or infinite on one side only, at {words.plural(sums.unlike, 'position')}, first {where}. "
             "A cast may have overflowed.",
         )
@@ -85,7 +115,7 @@ def of_values(match: Match, sums: Sums, job: Job) -> Cause | None:
         and abs(sums.bb - sums.aa) <= 1e-11 * sums.aa < sums.dd
         and abs(sums.d) <= 1e-9 * math.sqrt(sums.aa)
     ):
-        return Cause("permuted", "holds the same values in another order. Check the converter's reshapes.")
+        return Cause(PERMUTED, "holds the same values in another order. Check the converter's reshapes.")
     return None
 
 
@@ -93,7 +123,7 @@ def _by_a_constant(match: Match, sums: Sums) -> Cause | None:
     if sums.count < 3 or sums.rel_error < _LEAST_FAULT or not sums.aa:
         return None
     if not sums.bb:
-        return Cause("scaled", "is all zeros in B: scaled by 0. It was probably never written.", 0.0)
+        return Cause(SCALED, "is all zeros in B: scaled by 0. It was probably never written.", 0.0)
     factor, shift = sums.ab / sums.aa, sums.d / sums.count
     left = {"scaled": sums.bb - factor * sums.ab, "offset": sums.dd - shift * sums.d}
     name = min(left, key=left.__getitem__)
@@ -104,14 +134,14 @@ def _by_a_constant(match: Match, sums: Sums) -> Cause | None:
         return None
     if name == "scaled":
         return Cause(
-            name, f"is scaled by {words.number(factor, 4)} in B. A scale was dropped, or applied twice.", factor
+            SCALED, f"is scaled by {words.number(factor, 4)} in B. A scale was dropped, or applied twice.", factor
         )
     hint = (
         "A converter adds 1 to some norms; this one added too much or too little."
         if round(abs(shift), 1) == 1
         else "Check the zero points."
     )
-    return Cause(name, f"is offset by {words.number(shift, 4)} in B. {hint}", shift)
+    return Cause(OFFSET, f"is offset by {words.number(shift, 4)} in B. {hint}", shift)
 
 
 def _rearranged(match: Match, sums: Sums, job: Job) -> Cause | None:
@@ -124,13 +154,13 @@ def _rearranged(match: Match, sums: Sums, job: Job) -> Cause | None:
     ):
         return cause
     if len(shape) >= 2 and shape[-1] == shape[-2] and sums.rel_error > 0.5 and _is_transposed(match, job):
-        return Cause("transposed", "is transposed in B. Transpose it when converting.")
+        return Cause(TRANSPOSED, "is transposed in B.")
     if len(shape) == 2 and sums.max_at:
         for axis, (a, b) in enumerate([(match.a, match.b), (match.a.transposed(None), match.b.transposed(None))]):
             if (moved := _moved_row(Match(a, b), sums.max_at[axis], job)) is not None:
                 kind = ("row", "column")[axis]
                 return Cause(
-                    "permuted",
+                    PERMUTED,
                     f"has its {kind}s permuted: {kind} {sums.max_at[axis]} of A is {kind} {moved} of B. "
                     "Check the converter's reshapes.",
                 )
@@ -152,7 +182,7 @@ def _rope_fault(match: Match, width: int, job: Job) -> Cause | None:
                 )
             else:
                 fault = f"left {'B' if b_is_ahead else 'A'} with one Q/K permutation more than the other"
-            return Cause("permuted", f"has its rows permuted within each head: the converter {fault}.")
+            return Cause(PERMUTED, f"has its rows permuted within each head: the converter {fault}.")
     return None
 
 

@@ -6,20 +6,32 @@ from collections.abc import Sequence
 import numpy as np
 
 from inspector.core import names
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.models import anatomy, naming
 from inspector.models.architectures import CONVERSIONS, PERMUTATION, Conversion
 from inspector.operations.diff import fused
 from inspector.operations.diff.operand import Operand, Unpermuted
 from inspector.operations.diff.side import Side
 
-_QUERY, _KEY = re.compile(r"(attn_q|q_proj|wq)\.(weight|bias)$"), re.compile(r"(attn_k|k_proj|wk)\.(weight|bias)$")
-_UNKNOWN_HEADS = Finding(
+UNKNOWN_ARCHITECTURE = Rule(
+    "unknown-architecture",
+    "warning",
+    "values",
+    "What llama.cpp's converter does to this architecture is not known.",
+    "Its transforms show as differences.",
+)
+UNKNOWN_HEADS = Rule(
     "unknown-heads",
     "warning",
-    None,
-    "No config gives a number of heads that fits, so the Q/K permutation is not undone. "
+    "values",
+    "No config gives a number of heads that fits Q and K.",
+    "Their permutation is not undone, and shows as a difference.",
     "Put the config beside the weights.",
+)
+
+_QUERY, _KEY = re.compile(r"(attn_q|q_proj|wq)\.(weight|bias)$"), re.compile(r"(attn_k|k_proj|wk)\.(weight|bias)$")
+_UNKNOWN_HEADS = UNKNOWN_HEADS.found(
+    "No config gives a number of heads that fits, so the Q/K permutation is not undone."
 )
 
 
@@ -44,7 +56,7 @@ def translate(sides: Sequence[Side]) -> list[Finding]:
             f"The architecture {architecture} is not in the table of known transforms. Its tensors are paired by "
             "name, but whatever the converter does to their values is not undone, and will show as a difference."
         )
-        findings.append(Finding("unknown-architecture", "warning", None, message))
+        findings.append(UNKNOWN_ARCHITECTURE.found(message))
     layers = 1 + max((layer for side in sides for key in side.left for layer in names.counters(key)[:1]), default=0)
     namer, conversion = naming.gguf_namer(architecture, layers), CONVERSIONS.get(architecture, Conversion())
     for side in sides:

@@ -1,6 +1,5 @@
 """Where a model came from, and how its config has changed since."""
 
-import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -10,7 +9,6 @@ from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.errors import LimitError, SourceError
 from inspector.models import anatomy
 from inspector.operations.diff.result import ConfigChange
-from inspector.sources.documents import read_document
 
 _CARD_BASE = re.compile(r"^base_model:\s*(?:-\s*|\[\s*)?[\"']?([\w.-]+(?:/[\w.-]+)?)", re.MULTILINE)
 _REPO = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*(?:/[\w.-]+)?)")
@@ -19,23 +17,22 @@ _NOISE = ("transformers_version", "_name_or_path", "_commit_hash")
 
 def suggested_base(checkpoint: Checkpoint) -> str | None:
     """From the adapter's config, the GGUF's metadata or the model card."""
-    catalog = checkpoint.catalog
+    files = checkpoint.files
     named = [checkpoint.config.get("base_model_name_or_path")]
-    named += [manifest.metadata.get("general.base_model.0.repo_url") for manifest in catalog.manifests[:1]]
+    named += [manifest.metadata.get("general.base_model.0.repo_url") for manifest in files.manifests[:1]]
     for name in named:
         if isinstance(name, str) and (repo := _REPO.fullmatch(name)):
             return repo[1]
-    for path in dict.fromkeys([posixpath.join(next(iter(catalog.sets.values())).folder, "README.md"), "README.md"]):
+    for path in dict.fromkeys([files.beside("README.md"), "README.md"]) if files.source.complete else ():
         with suppress(SourceError, LimitError):
-            if catalog.source.complete and catalog.source.has(path, checkpoint.job):
-                card = read_document(catalog.source.file(path), catalog.cache, checkpoint.job)[:100_000]
-                if found := _CARD_BASE.search(card.decode("utf-8-sig", errors="replace").partition("\n---")[0]):
-                    return found[1]
+            card = (files.read(path) or b"")[:100_000]
+            if found := _CARD_BASE.search(card.decode("utf-8-sig", errors="replace").partition("\n---")[0]):
+                return found[1]
     return None
 
 
 def config_changes(a: Checkpoint, b: Checkpoint) -> Iterator[ConfigChange]:
-    across_formats = any(each.catalog.manifests[0].format == "gguf" for each in (a, b))
+    across_formats = any(each.files.manifests[0].format == "gguf" for each in (a, b))
     first, second = (dict(_flat(anatomy.settings(each) if across_formats else each.config)) for each in (a, b))
     if not first or not second or ("peft_type" in first) != ("peft_type" in second):
         return

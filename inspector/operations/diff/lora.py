@@ -8,13 +8,21 @@ from typing import Any
 
 from inspector.checkpoint.tensor import Tensor
 from inspector.core.dtypes import DTYPES, Array
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.core.views import Remembered
 from inspector.core.windows import Window, whole
 from inspector.models import naming
 from inspector.operations.diff.operand import Computed, Operand, as_float64
 from inspector.operations.diff.side import Side
+
+ADAPTER_SCALE = Rule(
+    "adapter-scale",
+    "warning",
+    "values",
+    "An adapter's config gives no alpha, or asks for DoRA.",
+    "The size of its update is not the real one.",
+)
 
 _DOWN = re.compile(r"(.+)\.lora_(embedding_)?A(?:\.default)?(?:\.weight)?$")
 
@@ -80,7 +88,7 @@ def caveats(adapter: Side) -> Iterator[Finding]:
             "The update is shown as plain B·A: "
             "adapter_config.json gives no lora_alpha, or asks for DoRA, which is not applied."
         )
-        yield Finding("adapter-scale", "warning", None, message)
+        yield ADAPTER_SCALE.found(message)
 
 
 def take_pairs(base: Side, adapter: Side) -> list[tuple[Operand, Operand]]:

@@ -8,12 +8,20 @@ from functools import partial
 
 from inspector.checkpoint.checkpoint import Checkpoint, link_for
 from inspector.core import names, words
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.errors import FormatError, MissingFileError, TensorNotFoundError
 from inspector.models import anatomy, naming
 from inspector.operations.diff import dialects, fused, lookalikes, lora
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.side import Side
+
+PAIRED_BY_VALUES = Rule(
+    "paired-by-values",
+    "note",
+    "values",
+    "Tensors with no counterpart by name were paired by size and values.",
+    "Their names were not checked.",
+)
 
 _BY_DESIGN = re.compile(
     r"inv_freq|rope[._]f(reqs|actors)|freqs_cis|_cached$|position_ids|num_batches_tracked|masked_bias|causal_mask"
@@ -136,7 +144,7 @@ class _Pairer:
         """A copy of a tensor that the other side stores once."""
         for number, (side, other) in enumerate((self._sides, self._sides[::-1])):
             partners = {(match.a, match.b)[number].name: (match.b, match.a)[number] for match in self._result.matches}
-            twins = {name: group for group in side.checkpoint.catalog.shared_storage() for name in group}
+            twins = {name: group for group in side.checkpoint.files.shared_storage() for name in group}
             embedding, head = other.checkpoint.embedding_and_head()
             may_tie = embedding in other.all and not head and other.config.get("tie_word_embeddings") is not False
             for key, operand in list(side.left.items()):
@@ -195,7 +203,7 @@ class _Pairer:
         )
         if guessed := sum(match.how == "paired by size and values" for match in matches):
             message = f"{words.plural(guessed, 'tensor')} had no counterpart by name, and paired by size and values."
-            result.findings.append(Finding("paired-by-values", "note", None, message))
+            result.findings.append(PAIRED_BY_VALUES.found(message))
         return Pairing(matches, only_a, only_b, names.natural_sorted(set(result.expected) & chosen), result.findings)
 
 

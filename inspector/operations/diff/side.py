@@ -18,7 +18,7 @@ class Side:
     def __post_init__(self) -> None:
         self.all = {operand.name: operand for operand in self.left.values()}
         self.config = anatomy.settings(self.checkpoint)
-        self.format = self.checkpoint.catalog.manifests[0].format
+        self.format = self.checkpoint.files.manifests[0].format
         self.dialect = "gguf" if self.format == "gguf" else "native" if naming.is_native(self.left) else "transformers"
 
     def rekey(self, change: Callable[[str], str | None]) -> None:

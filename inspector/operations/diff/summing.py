@@ -36,7 +36,7 @@ def sums_of(
     # A budget's estimate must not depend on what happens to be cached.
     topic = _topic(sides) if left is None else None
     results: dict[int, Sums | FormatError] = {}
-    with ResumeLog(topic or "", sides[0].catalog.cache, job) as ledger:
+    with ResumeLog(topic or "", sides[0].files.cache, job) as ledger:
         for number, match in matches.items() if topic else ():
             if cached := ledger.take(*_entry(match)):
                 results[number] = Sums.from_bytes(cached)
@@ -75,7 +75,7 @@ def _plan(matches: Mapping[int, Match], left: int | None, remote: bool) -> list[
 
 def _topic(sides: tuple[Checkpoint, Checkpoint]) -> str | None:
     """What every result depends on, through the transforms. None unless all of it is pinned."""
-    files = [side.catalog.source.file(manifest.file) for side in sides for manifest in side.catalog.manifests]
+    files = [side.files.source.file(manifest.file) for side in sides for manifest in side.files.manifests]
     identities = [file.identity(sides[0].job) for file in files]
     return repr(("sums", identities, list(map(anatomy.settings, sides)))) if all(identities) else None
 

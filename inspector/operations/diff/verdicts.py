@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from inspector.core.findings import Finding
 from inspector.core.job import Job
+from inspector.engine.sweep import UNREADABLE_TENSOR
 from inspector.errors import FormatError
 from inspector.operations.diff import diagnosis, rounding
 from inspector.operations.diff.measure import Sums
@@ -27,7 +28,7 @@ def judge(match: Match, sums: Sums | FormatError | None, job: Job) -> tuple[Pair
             return _broken(pair_of(match, "broken", sums), cause)
         return pair_of(match, "changed", sums), None
     except FormatError as error:
-        return pair_of(match, None), Finding("unreadable-tensor", "error", match.a.name, str(error))
+        return pair_of(match, None), UNREADABLE_TENSOR.found(str(error), match.a.name)
     finally:
         match.forget()
 
@@ -39,8 +40,8 @@ def known_identical(match: Match) -> Pair:
 
 def _broken(pair: Pair, cause: diagnosis.Cause) -> tuple[Pair, Finding]:
     other = f" (B's {pair.b})" if pair.b != pair.a else ""
-    finding = Finding(cause.name, "error", pair.a, f"{pair.label}{other} {cause.text}")
-    return replace(pair, cause=cause.name, constant=cause.constant), finding
+    finding = cause.rule.found(f"{pair.label}{other} {cause.text}", pair.a)
+    return replace(pair, cause=cause.rule.code, constant=cause.constant), finding
 
 
 def pair_of(match: Match, verdict: Verdict | None, sums: Sums | None = None) -> Pair:

@@ -31,35 +31,28 @@ def refuse_origin(path: Path, tensors: Sequence[Tensor]) -> None:
     """The same, for the checkpoints that these tensors are from."""
     if not os.path.exists(path):
         return
-    files = {
-        file: entry
-        for tensor in tensors
-        for file in tensor.files
-        for entry in tensor.entries
-        if entry.file == file.name
-    }
+    files = {file for tensor in tensors for file in tensor.files}
     _refuse(path, files)
-    folders: dict[Path, dict[str, str]] = {}
-    for file, entry in files.items():
+    folders: dict[Path, set[str]] = {}
+    for file in files:
         if isinstance(file, LocalFile):
             folder = file.path.parents[file.name.count("/")]
             _refuse(path, (LocalFile(shard, folder / shard) for shard in all_shards(file.name)))
-            folders.setdefault(folder, {})[entry.name] = file.name
+            folders.setdefault(folder, set()).add(file.name)
     # A tensor knows only its own files. The rest are those of its folder's checkpoint, if that lists it.
     for folder, homes in folders.items():
         try:
             checkpoint = Checkpoint.open(folder, Access(), Job())
         except InspectorError:
             continue
-        catalog = checkpoint.catalog
-        if any(name in catalog.names and catalog.home(name) == file for name, file in homes.items()):
+        if any(file.name in homes for file in _files_of(checkpoint)):
             refuse_own_file(path, checkpoint)
 
 
 def _files_of(checkpoint: Checkpoint) -> Iterator[ByteFile]:
-    catalog, source = checkpoint.catalog, checkpoint.catalog.source
-    names = {*catalog.sets, *(weights.index for weights in catalog.sets.values() if weights.index)}
-    names |= {entry.file for manifest in catalog.manifests for entry in manifest.entries}
+    files, source = checkpoint.files, checkpoint.files.source
+    names = {*files.shards, *files.chosen}
+    names |= {entry.file for manifest in files.manifests for entry in manifest.entries}
     for folder in {source.target, *map(posixpath.dirname, names)}:
         names |= {name for name in source.listing(folder) if _SETTINGS.fullmatch(posixpath.basename(name))}
     for name in names:

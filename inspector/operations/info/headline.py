@@ -28,30 +28,30 @@ def architecture(checkpoint: Checkpoint) -> str | None:
     listed = config.get("architectures")
     first = listed[0] if isinstance(listed, list) and listed else None
     name = first or config.get("_class_name") or config.get("peft_type") or config.get("model_type")
-    name = name or next((each.metadata.get("general.architecture") for each in checkpoint.catalog.manifests), None)
+    name = name or next((each.metadata.get("general.architecture") for each in checkpoint.files.manifests), None)
     return re.sub(r"(?<=.)(For[A-Z]\w+|(LMHead)?Model)$", "", name)[:60] if isinstance(name, str) else None
 
 
 def headline(checkpoint: Checkpoint) -> Headline:
-    catalog, source = checkpoint.catalog, checkpoint.catalog.source
+    files, source = checkpoint.files, checkpoint.files.source
     shares: Counter[str] = Counter()
-    if catalog.all_read:
-        repeats = catalog.aliases()
+    if files.all_read:
+        repeats = files.aliases()
         for info in filter(None, map(checkpoint.known_info, checkpoint.names)):
             shares[info.kind.partition(",")[0]] += 0 if info.name in repeats or is_auxiliary(info.name) else info.numel
-    sizes = {manifest.file: manifest.size for manifest in catalog.manifests}
+    sizes = {manifest.file: manifest.size for manifest in files.manifests}
     external = {
-        entry.file for each in catalog.manifests if each.format == "onnx" for entry in each.entries
+        entry.file for each in files.manifests if each.format == "onnx" for entry in each.entries
     } - sizes.keys()
     known = [source.known_size(file) for file in external]
-    known += [sizes.get(file, source.known_size(file)) for file in (sizes if catalog.all_read else catalog.sets)]
+    known += [sizes.get(file, source.known_size(file)) for file in (sizes if files.all_read else files.shards)]
     return Headline(
         title=source.title,
         architecture=architecture(checkpoint),
-        parameters=shares.total() if catalog.all_read else None,
+        parameters=shares.total() if files.all_read else None,
         dtypes=tuple(dtype for dtype, count in shares.most_common(3) if count * 100 >= shares.total()),
         tensors=len(checkpoint),
-        files=len(catalog.sets),
+        files=len(files.shards),
         nbytes=None if None in known else sum(size or 0 for size in known),
         commit=source.commit,
         synthetic=source.synthetic,

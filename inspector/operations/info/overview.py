@@ -74,10 +74,10 @@ class Overview:
 
 
 def overview(checkpoint: Checkpoint) -> Overview:
-    catalog = checkpoint.catalog
-    catalog.load(catalog.sets, checkpoint.job)
+    files = checkpoint.files
+    files.read_headers()
     line, tensors = headline(checkpoint), checkpoint.listing().tensors
-    shared, repeats = catalog.shared_storage(), catalog.aliases()
+    shared, repeats = files.shared_storage(), files.aliases()
     counted = [info for info in tensors if info.name not in repeats]
     by_dtype = defaultdict(list)
     for info in counted:
@@ -86,7 +86,7 @@ def overview(checkpoint: Checkpoint) -> Overview:
         source=checkpoint.source,
         headline=line,
         files=tuple(_files(checkpoint)),
-        metadata={key: value for each in reversed(catalog.manifests) for key, value in each.metadata.items()},
+        metadata={key: value for each in reversed(files.manifests) for key, value in each.metadata.items()},
         config=checkpoint.config,
         dtypes=tuple(sorted((_share(*item) for item in by_dtype.items()), key=lambda share: -share.nbytes)),
         modules=_modules(counted),
@@ -107,7 +107,7 @@ def details(checkpoint: Checkpoint, infos: Sequence[TensorInfo]) -> dict[str, sh
             return str(error)
 
     with checkpoint.job.phase("Reading every tensor for the report", sum(info.nbytes for info in infos), whole=True):
-        described = checkpoint.job.map(describe, infos, 4 if checkpoint.catalog.is_remote else 1)
+        described = checkpoint.job.map(describe, infos, 4 if checkpoint.is_remote else 1)
         return dict(zip((info.name for info in infos), described, strict=True))
 
 
@@ -121,14 +121,14 @@ def _share(name: str, infos: Sequence[TensorInfo]) -> Share:
 
 
 def _files(checkpoint: Checkpoint) -> Iterable[FileInfo]:
-    catalog = checkpoint.catalog
-    for manifest in catalog.manifests:
+    files = checkpoint.files
+    for manifest in files.manifests:
         yield FileInfo(manifest.file, manifest.format, manifest.size, len(manifest.entries))
         homes = [entry.file for entry in manifest.entries if entry.file != manifest.file]
         for path in dict.fromkeys(homes):
-            yield FileInfo(path, "external data", catalog.source.known_size(path), homes.count(path))
-    for path in catalog.failures:
-        yield FileInfo(path, "unreadable", catalog.source.known_size(path), 0)
+            yield FileInfo(path, "external data", files.source.known_size(path), homes.count(path))
+    for path in files.unreadable:
+        yield FileInfo(path, "unreadable", files.source.known_size(path), 0)
 
 
 def _modules(infos: Sequence[TensorInfo]) -> tuple[Module, ...]:
@@ -159,18 +159,18 @@ def _branch(leaves: list[tuple[list[str], Share]], prefix: str) -> tuple[Module,
 
 def _tied_by_config(checkpoint: Checkpoint) -> list[Tie]:
     embedding, head = checkpoint.embedding_and_head()
-    is_gguf = checkpoint.catalog.manifests[0].format == "gguf"
+    is_gguf = checkpoint.files.manifests[0].format == "gguf"
     if not embedding or head or not (is_gguf or checkpoint.config.get("tie_word_embeddings")):
         return []
     return [Tie((embedding, "output.weight" if is_gguf else "lm_head.weight"), "the output head reuses the embedding")]
 
 
 def _sections(checkpoint: Checkpoint) -> Iterable[Section]:
-    catalog, job = checkpoint.catalog, checkpoint.job
-    manifests = [each for each in catalog.manifests if each.format != "safetensors"][:_EXPLAINED_FILES]
+    files = checkpoint.files
+    manifests = [each for each in files.manifests if each.format != "safetensors"][:_EXPLAINED_FILES]
     for manifest in manifests:
         where = f" of {posixpath.basename(manifest.file)}" if len(manifests) > 1 else ""
-        for section in formats.explain(catalog.header(manifest.file, job), manifest):
+        for section in formats.explain(files.header(manifest.file), manifest):
             if isinstance(section, Text):
                 yield Text(section.key, section.title + where, section.text)
             elif section.rows:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from inspector.checkpoint.checkpoint import Checkpoint, link_for
 from inspector.core import words
 from inspector.core.bytefile import ByteFile
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.core.manifest import Container, Manifest
 from inspector.errors import BudgetError, FormatError
@@ -16,6 +16,15 @@ from inspector.formats.archive import Member, summed_member
 from inspector.operations.scan import crc
 from inspector.operations.scan.profile import Profile
 from inspector.sources.header import HeaderReader
+
+CHECKSUM = Rule(
+    "checksum",
+    "error",
+    "files",
+    "A member of a zip archive fails its CRC. A note says if the budget left some unchecked.",
+    "Its bytes have changed since it was saved.",
+    "Download or copy it again.",
+)
 
 _SMALL_MEMBER, _READ_AHEAD = 16 << 20, 1024
 
@@ -57,12 +66,14 @@ class _Unsettled:
         except FormatError:
             pass  # What cannot be unpacked does not match either.
         holds = f" It holds {words.some(self.tensors)}." if self.tensors else ""
-        message = f"{where} fails its CRC: its bytes have changed since it was saved.{holds} Download or copy it again."
-        return Finding("checksum", "error", tensor, message)
+        message = f"{where} fails its CRC: its bytes have changed since it was saved.{holds}"
+        return CHECKSUM.found(message, tensor)
 
 
 def _over_budget(file: str) -> Finding:
-    return Finding("checksum", "note", None, f"The budget left some checksums of {file} unchecked. Raise the budget.")
+    return CHECKSUM.found(
+        f"The budget left some checksums of {file} unchecked.", severity="note", remedy="Raise the budget."
+    )
 
 
 def failed_checksums(
@@ -70,7 +81,7 @@ def failed_checksums(
 ) -> list[Finding]:
     """Of every member, or only of those whose stored tensors were all `examined` in full."""
     job, found, todo = checkpoint.job, [], list[_Unsettled]()
-    for manifest in checkpoint.catalog.manifests:
+    for manifest in checkpoint.files.manifests:
         try:
             todo += _unsettled(checkpoint, manifest, profiles, None if everything else examined)
         except BudgetError:
@@ -86,12 +97,12 @@ def _unsettled(
 ) -> Iterator[_Unsettled]:
     if not manifest.members:
         return
-    catalog = checkpoint.catalog
+    files = checkpoint.files
     held: dict[Container | None, list[str]] = defaultdict(list)
     for entry in manifest.entries:
         held[entry.container].append(entry.name)
-    file = catalog.source.file(manifest.file)
-    header = _Header(catalog.header(manifest.file, checkpoint.job, _READ_AHEAD)) if only is None else file
+    file = files.source.file(manifest.file)
+    header = _Header(files.header(manifest.file, _READ_AHEAD)) if only is None else file
     for container in manifest.members:
         member, names = summed_member(container), held[container]
         if not member or (only is not None and not (names and only >= set(names))):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
+from inspector.checkpoint.binding import MISSING_SCALE, QUANTISATION
 from inspector.checkpoint.checkpoint import Checkpoint, TensorList, link_for
 from inspector.checkpoint.tensor import Tensor
 from inspector.core import names, words
@@ -12,7 +13,7 @@ from inspector.core.findings import Finding, worst_first
 from inspector.engine import budget, prefetch
 from inspector.engine.cluster import spreading
 from inspector.engine.resume import ResumeLog
-from inspector.engine.sweep import Planned
+from inspector.engine.sweep import UNREADABLE_TENSOR, Planned
 from inspector.errors import BudgetError, InspectorError, TensorNotFoundError
 from inspector.models import anatomy, vocabulary
 from inspector.operations.scan import archives
@@ -39,8 +40,8 @@ class Scanner:
 
     def __init__(self, checkpoint: Checkpoint, pattern: str | None = None, limit: int | None = None) -> None:
         self._checkpoint, self._pattern, self._job = checkpoint, pattern or None, checkpoint.job
-        self._remote = checkpoint.catalog.is_remote
-        checkpoint.catalog.source.confirm_unchanged()
+        self._remote = checkpoint.is_remote
+        checkpoint.files.source.confirm_unchanged()
         self._listing: TensorList = checkpoint.listing()
         self._config = anatomy.settings(checkpoint)
         self._infos = {info.name: info for info in self._listing.tensors}
@@ -57,7 +58,7 @@ class Scanner:
     ) -> Iterator[Scan]:
         """Yields the result; with `live`, also partial results as they grow."""
         job = self._job
-        with job.limited(self._available), ResumeLog("profiles", self._checkpoint.catalog.cache, job) as ledger:
+        with job.limited(self._available), ResumeLog("profiles", self._checkpoint.files.cache, job) as ledger:
             plan = self._plan(ledger)
             sampled = any(each.share < 1 for each in plan)
             workers = link_for(self._checkpoint).workers_for(sampled)
@@ -79,7 +80,7 @@ class Scanner:
                         yield self.result(finished=False)
                         due = time.monotonic() + max(1, 8 * (time.monotonic() - started))
             self._failures += self._failed_checksums()
-            self._checkpoint.catalog.source.confirm_unchanged()
+            self._checkpoint.files.source.confirm_unchanged()
             yield self.result(finished=True)
 
     def _plan(self, ledger: ResumeLog) -> list[Planned[Tensor]]:
@@ -107,7 +108,7 @@ class Scanner:
             if self._remote and outcome.coverage == 1:
                 ledger.put([tensor], tensor.recipe, outcome.to_bytes())
         elif not isinstance(outcome, BudgetError):
-            self._failures.append(Finding("unreadable-tensor", "error", name, f"{name} could not be read: {outcome}"))
+            self._failures.append(UNREADABLE_TENSOR.found(f"{name} could not be read: {outcome}", name))
 
     def _failed_checksums(self) -> list[Finding]:
         whole = [name for name, profile in self._profiles.items() if profile.coverage == 1]
@@ -123,7 +124,7 @@ class Scanner:
             config=self._config,
             whole=checkpoint.is_whole_model,
             as_stored=_unbound(self._listing.findings),
-            aliases=checkpoint.catalog.aliases(),
+            aliases=checkpoint.files.aliases(),
             vocabulary=self._vocabulary if not self._job.cancelled else lambda: None,
         )
         found = [
@@ -150,7 +151,7 @@ class Scanner:
         )
         # The size of an unknown block type is unknown, but it must still count against the coverage.
         weights = [info.nbytes or (info.numel + 1 if info.problem else 0) for info in infos]
-        total = sum(weights) + checkpoint.catalog.unread_bytes()
+        total = sum(weights) + checkpoint.files.unread_bytes()
         seen = sum(weight * tensor.coverage for weight, tensor in zip(weights, tensors, strict=True))
         coverage = seen / total if total else 1.0
         return Scan(
@@ -171,5 +172,5 @@ def _cost(tensor: Tensor, share: float) -> int:
 
 def _unbound(findings: Sequence[Finding]) -> frozenset[str]:
     return frozenset(
-        each.tensor for each in findings if each.tensor and each.check in ("quantisation", "missing-scale")
+        each.tensor for each in findings if each.tensor and each.check in (QUANTISATION.code, MISSING_SCALE.code)
     )

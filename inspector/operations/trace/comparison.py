@@ -5,17 +5,37 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from inspector.core import names, words
-from inspector.core.findings import Finding, worst_first
+from inspector.core.findings import Finding, Rule, worst_first
 from inspector.core.job import Job
 from inspector.errors import UsageError
 from inspector.models.architectures import CONVERSIONS
 from inspector.models.transformers_version import outdated
+from inspector.operations.diff.dialects import UNKNOWN_ARCHITECTURE
 from inspector.operations.trace import outputs, runs, steps
-from inspector.operations.trace.outputs import Outputs
+from inspector.operations.trace.outputs import TOKENS, Outputs
 from inspector.operations.trace.runs import Run
 from inspector.operations.trace.steps import Step
 from inspector.sources import SourceLike
 from inspector.sources.access import Access
+
+DIVERGENCE = Rule(
+    "divergence",
+    "error",
+    "values",
+    "The first step at which two runs differ by more than precision explains.",
+    "The fault lies in that step, or in its weights.",
+    "Check its weights with `diff`, then how the port computes it.",
+)
+PARTIAL_TRACE = Rule(
+    "partial-trace", "warning", "values", "Layers or nodes are missing from one trace.", "They were not compared."
+)
+OLD_TRANSFORMERS = Rule(
+    "old-transformers",
+    "warning",
+    "values",
+    "A trace was recorded with an older transformers than the model asks for.",
+    "The reference itself may be wrong.",
+)
 
 _SIXTEEN_BITS, _FLOAT32 = 0.1, 1e-3
 _JUMP, _NEVER_PRECISION = 8, 0.6
@@ -57,7 +77,7 @@ class TraceDiff:
             return "The runs end differently" + (
                 ", though no compared step shows where." if self.steps else "; compare a log to see where."
             )
-        partly = any(finding.check == "partial-trace" for finding in self.findings)
+        partly = any(finding.check == PARTIAL_TRACE.code for finding in self.findings)
         return (
             "The runs agree as far as they could be compared; the rest is unchecked."
             if partly
@@ -89,16 +109,13 @@ def compare(
         )
     if first := _first_departure(measured, allowed):
         node = f" (ggml's {first.node})" if first.node else ""
-        message = (
-            f"{first.name}{node} is the first step that is off, by a relative {words.number(first.error, 3)}. "
-            "Check its weights with `diff`, then how the port computes it."
-        )
-        findings.append(Finding("divergence", "error", first.name, message))
+        message = f"{first.name}{node} is the first step that is off, by a relative {words.number(first.error, 3)}."
+        findings.append(DIVERGENCE.found(message, first.name))
     failed = any(finding.severity == "error" for finding in findings)
     findings += [] if mismatches else _gaps(a, b, measured)
     for side in (a, b) if failed else ():
         if warning := outdated(side.about.get("transformers_version"), side.about.get("recorded_with")):
-            findings.append(Finding("old-transformers", "warning", None, warning))
+            findings.append(OLD_TRANSFORMERS.found(warning))
     counts = len(a.tokens) if a.tokens else None, len(b.tokens) if b.tokens else None
     tokens_match = None if None in counts else not mismatches
     basis = _basis(a, b, ends, measured)
@@ -153,18 +170,18 @@ def _gaps(a: Run, b: Run, measured: Sequence[Step]) -> list[Finding]:
         )
         if unseen := {layer for name in listed for layer in names.counters(name)[:1]} - seen:
             message = f"Layer {names.spans(unseen)} is in one trace only, and was not compared. Is the other cut short?"
-            findings.append(Finding("partial-trace", "warning", None, message))
+            findings.append(PARTIAL_TRACE.found(message))
         if side.log and side.log.damaged:
             message = f"{words.plural(side.log.damaged, 'node')} of the log are cut or garbled, and were skipped."
-            findings.append(Finding("partial-trace", "warning", None, message))
+            findings.append(PARTIAL_TRACE.found(message))
         if side.activations and other.log and (architecture := steps.architecture_of(side.about)) not in CONVERSIONS:
             message = (
                 f"The architecture {architecture} is not in the table of known transforms, so Q and K may differ by "
                 "design."
             )
-            findings.append(Finding("unknown-architecture", "warning", None, message))
+            findings.append(UNKNOWN_ARCHITECTURE.found(message))
     if not (a.tokens and b.tokens):
-        findings.append(Finding("tokens", "note", None, "A trace does not list its tokens, so they were not checked."))
+        findings.append(TOKENS.found("A trace does not list its tokens, so they were not checked.", severity="note"))
     return findings
 
 

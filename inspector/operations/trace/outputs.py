@@ -7,8 +7,30 @@ import numpy as np
 
 from inspector.core import words
 from inspector.core.dtypes import Array
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.operations.diff.measure import ratio
+
+TOKENS = Rule(
+    "tokens",
+    "error",
+    "values",
+    "Two runs were given different tokens. A note if a trace does not list them.",
+    "Nothing after that can agree.",
+)
+OUTPUTS = Rule(
+    "outputs",
+    "error",
+    "values",
+    "The logits or embeddings of two runs differ in size, or by more than precision explains.",
+    "The port does not compute what the original does.",
+)
+POOLING = Rule(
+    "pooling",
+    "note",
+    "values",
+    "Embeddings were pooled or normalised before they were compared.",
+    "One side had done that already.",
+)
 
 TOP = 10
 
@@ -38,7 +60,7 @@ def token_findings(a: Sequence[int], b: Sequence[int]) -> tuple[list[int], list[
             break
     else:
         message += " Fix the tokenizer first, or record with --tokens."
-    return positions, [Finding("tokens", "error", None, message)]
+    return positions, [TOKENS.found(message)]
 
 
 def _unit(rows: Array) -> Array:
@@ -70,12 +92,12 @@ def compare(a: Array, b: Array, embeddings: bool, tokens: int, limit: float) -> 
     with np.errstate(all="ignore"):
         if embeddings:
             a, b, how = _aligned_embeddings(a, b, tokens)
-            findings += [Finding("pooling", "note", None, f"The embeddings are compared after {how}.")] * bool(how)
+            findings += [POOLING.found(f"The embeddings are compared after {how}.")] * bool(how)
         if len(a) != len(b):
             message = (
                 f"A has {len(a):,} {kind}, B has {len(b):,}. Check the vocabulary size, the pooling and the tokens."
             )
-            return None, [Finding("outputs", "error", None, message)]
+            return None, [OUTPUTS.found(message)]
         nmse = ratio(float(((a - b) ** 2).mean()), float(a.var())) ** 2 if np.isfinite(a - b).all() else np.nan
         result = Outputs(
             kind, nmse, float(np.abs(a - b).max()), float(_unit(a) @ _unit(b)), *(() if embeddings else _ranking(a, b))
@@ -85,7 +107,7 @@ def compare(a: Array, b: Array, embeddings: bool, tokens: int, limit: float) -> 
             f"The {kind} differ: their NMSE is {words.number(nmse, 3)}, and precision explains up to "
             f"{words.number(limit, 2)}."
         )
-        findings.append(Finding("outputs", "error", None, message))
+        findings.append(OUTPUTS.found(message))
     return result, findings
 
 

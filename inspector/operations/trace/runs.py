@@ -33,7 +33,7 @@ class Run:
 
     @property
     def about(self) -> Mapping[str, Any]:
-        return self.activations.catalog.manifests[0].metadata if self.activations else {}
+        return self.activations.files.manifests[0].metadata if self.activations else {}
 
 
 def _read(source: Source, path: str, job: Job) -> bytes:

@@ -42,7 +42,7 @@ class Step:
 
 def recorded_order(activations: Checkpoint) -> list[str]:
     try:
-        listed = json.loads(activations.catalog.manifests[0].metadata["order"])
+        listed = json.loads(activations.files.manifests[0].metadata["order"])
         return [name for name in listed if isinstance(name, str) and name in activations]
     except (KeyError, ValueError, TypeError):
         return list(activations)
@@ -118,7 +118,7 @@ def _module_keys(activations: Checkpoint, architecture: str) -> dict[str, str]:
 
 
 def against_log(activations: Checkpoint, log: Log) -> Iterator[Step]:
-    about = activations.catalog.manifests[0].metadata
+    about = activations.files.manifests[0].metadata
     architecture = architecture_of(about)
     modules, permutes = _module_keys(activations, architecture), CONVERSIONS.get(architecture, Conversion()).permutes_qk
     for key, node in _node_keys(log).items():

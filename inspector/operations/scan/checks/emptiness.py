@@ -6,15 +6,56 @@ from collections.abc import Iterator
 
 from inspector.checkpoint.tensor import TensorInfo
 from inspector.core import names, words
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.models import anatomy
 from inspector.operations.scan.evidence import Evidence
 from inspector.operations.scan.profile import Profile
 
+EMPTY_TENSOR = Rule(
+    "empty-tensor",
+    "error",
+    "values",
+    "A weight or bias with no values.",
+    "The real values were never saved.",
+    "DeepSpeed ZeRO-3 saves that when the weights are not gathered. Save with "
+    "stage3_gather_16bit_weights_on_model_save, or run zero_to_fp32.py.",
+)
+ZERO_WEIGHT = Rule(
+    "zero-weight",
+    "error",
+    "values",
+    "A matrix, or a whole stacked expert, of zeros; a zero norm among norms with positive gains.",
+    "Nothing gets through it.",
+    "It was never loaded, or was lost in saving or download. Save or download the model again.",
+)
+CONSTANT_WEIGHT = Rule(
+    "constant-weight",
+    "warning",
+    "values",
+    "A matrix with one value. A note for tables of under three rows.",
+    "All its outputs are the same.",
+    "It was filled in, not trained. Check how it was made.",
+)
+ZERO_ROWS = Rule(
+    "zero-rows",
+    "warning",
+    "values",
+    "Eight or more zero rows in a row, unless dead rows are common enough to line up by chance.",
+    "Those outputs are always zero.",
+    "An interrupted write or a lost shard leaves such a hole. Unless they are padding, save or download it again.",
+)
+IDLE_LORA = Rule(
+    "idle-lora",
+    "warning",
+    "values",
+    "Every LoRA B matrix is zero. A note if only some are.",
+    "The adapter changes nothing.",
+    "It was saved before training, or no gradient reached it. Check what was trained and saved.",
+)
+
 _LORA_B = re.compile(r"lora[._](B|up|embedding_A)\b|\.lora_b$")
 _NORM = re.compile(r"(norm\d?|ln_\w+|ln\d?|LayerNorm)\.weight$")
 _LONG_RUN, _LEAST_ROW, _LEAST_AXIS = 8, 16, 3
-_LOST = "It was never loaded, or was lost in saving or download. Save or download the model again."
 
 
 def is_zero(profile: Profile) -> bool:
@@ -24,11 +65,8 @@ def is_zero(profile: Profile) -> bool:
 def emptied(evidence: Evidence) -> Iterator[Finding]:
     for name, info in evidence.tensors.items():
         if not info.numel and not info.problem and re.search(r"(weight|bias|_proj)$", name):
-            message = (
-                f"{name} is empty, of shape {words.shape(info.shape)}. DeepSpeed ZeRO-3 saves that when the weights "
-                "are not gathered. Save with stage3_gather_16bit_weights_on_model_save, or run zero_to_fp32.py."
-            )
-            yield Finding("empty-tensor", "error", name, message)
+            message = f"{name} is empty, of shape {words.shape(info.shape)}."
+            yield EMPTY_TENSOR.found(message, name)
 
 
 def constant(evidence: Evidence) -> Iterator[Finding]:
@@ -40,18 +78,18 @@ def constant(evidence: Evidence) -> Iterator[Finding]:
             "all zeros" if is_zero(profile) else f"constant: every value is {words.number(stats.min)}"
         )
         if sorted(info.shape)[-2] < _LEAST_AXIS or "token_type" in name:
-            yield Finding("constant-weight", "note", name, f"{found}. A table this small may simply be unused.")
+            yield CONSTANT_WEIGHT.found(
+                f"{found}. A table this small may simply be unused.", name, severity="note", remedy=""
+            )
         elif profile.coverage < 1:
             if not anatomy.is_token_table(info):
-                yield Finding(
-                    "constant-weight", "warning", name, f"{found}, in all that was sampled. Scan it without a budget."
+                yield CONSTANT_WEIGHT.found(
+                    f"{found}, in all that was sampled.", name, remedy="Scan it without a budget."
                 )
         elif is_zero(profile):
-            yield Finding("zero-weight", "error", name, f"{found}. {_LOST}")
+            yield ZERO_WEIGHT.found(f"{found}.", name)
         else:
-            yield Finding(
-                "constant-weight", "warning", name, f"{found}. It was filled in, not trained. Check how it was made."
-            )
+            yield CONSTANT_WEIGHT.found(f"{found}.", name)
 
 
 def zeroed_norms(evidence: Evidence) -> Iterator[Finding]:
@@ -63,9 +101,7 @@ def zeroed_norms(evidence: Evidence) -> Iterator[Finding]:
     less_one = re.search("gemma|qwen3_next|qwen3_5|nemotron", str(evidence.config.get("model_type")))
     if not less_one and 2 * sum((stats.percentiles["25"] or 0) > 0 for stats in alive) > len(norms):
         for name in (name for name, profile in norms if is_zero(profile) and profile.coverage == 1):
-            yield Finding(
-                "zero-weight", "error", name, f"{name} is all zeros, so nothing gets through that norm. {_LOST}"
-            )
+            yield ZERO_WEIGHT.found(f"{name} is all zeros, so nothing gets through that norm.", name)
 
 
 def zero_rows(evidence: Evidence) -> Iterator[Finding]:
@@ -83,13 +119,7 @@ def _zero_rows(info: TensorInfo, profile: Profile) -> Iterator[Finding]:
     if stacked:
         each = info.shape[1]
         if dead := [expert for start, stop in profile.zero_rows for expert in range(-(-start // each), stop // each)]:
-            yield Finding(
-                "zero-weight",
-                "error",
-                name,
-                f"Expert {names.spans(dead)} of {name} is all zeros. {_LOST}",
-                str(dead[0]),
-            )
+            yield ZERO_WEIGHT.found(f"Expert {names.spans(dead)} of {name} is all zeros.", name, str(dead[0]))
             return
     start, stop = max(profile.zero_rows, key=lambda run: run[1] - run[0])
     scattered = sum(last - first for first, last in profile.zero_rows if last - first < _LONG_RUN) / rows
@@ -100,10 +130,9 @@ def _zero_rows(info: TensorInfo, profile: Profile) -> Iterator[Finding]:
     last = first + stop - start
     message = (
         f"Rows {first} to {last - 1} of {f'expert {expert} of ' * stacked}{name} are all zero ({stop - start:,} of "
-        f"{rows:,} rows). "
-        "An interrupted write or a lost shard leaves such a hole. Unless they are padding, save or download it again."
+        f"{rows:,} rows)."
     )
-    yield Finding("zero-rows", "warning", name, message, f"{expert}, " * stacked + f"{max(first - 2, 0)}:{last + 2}")
+    yield ZERO_ROWS.found(message, name, f"{expert}, " * stacked + f"{max(first - 2, 0)}:{last + 2}")
 
 
 def idle_lora(evidence: Evidence) -> Iterator[Finding]:
@@ -114,14 +143,11 @@ def idle_lora(evidence: Evidence) -> Iterator[Finding]:
     }
     if zero := [name for name, idle in updates.items() if idle]:
         if len(zero) == len(updates):
-            message = (
-                f"All {len(zero):,} LoRA B matrices are zero, so the adapter changes nothing. "
-                "It was saved before training, or no gradient reached it. Check what was trained and saved."
-            )
-            yield Finding("idle-lora", "warning", zero[0], message)
+            message = f"All {len(zero):,} LoRA B matrices are zero, so the adapter changes nothing."
+            yield IDLE_LORA.found(message, zero[0])
         else:
             message = (
                 f"{len(zero):,} of {len(updates):,} LoRA B matrices are zero, such as {zero[0]}: "
                 "those layers were not trained."
             )
-            yield Finding("idle-lora", "note", zero[0], message)
+            yield IDLE_LORA.found(message, zero[0], severity="note", remedy="")

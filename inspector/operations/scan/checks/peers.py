@@ -6,10 +6,27 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from inspector.core import names, words
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.models import anatomy
 from inspector.operations.scan.checks.values import bulk
 from inspector.operations.scan.evidence import Evidence
+
+OUT_OF_SCALE = Rule(
+    "out-of-scale",
+    "warning",
+    "values",
+    "A bulk 20 × above or 40 × below the median of the same role and shape; five times that for norms.",
+    "One layer then drowns the others, or falls silent.",
+    "Convert it again, and compare with the original.",
+)
+IDENTICAL_WEIGHTS = Rule(
+    "identical-weights",
+    "warning",
+    "values",
+    "Equal matrices in different layers. A note if all layers share it.",
+    "Training never makes two layers equal.",
+    "A conversion or merge probably wrote one layer twice. Unless layers were duplicated on purpose, convert it again.",
+)
 
 _TOO_LARGE, _TOO_SMALL, _FOR_A_VECTOR = 20, 40, 5
 
@@ -41,9 +58,9 @@ def out_of_scale(evidence: Evidence) -> Iterator[Finding]:
                 )
                 message = (
                     f"{name} is about {words.number(float(f'{factor:.2g}'))} × {how} than the same tensor in the "
-                    f"other layers. {cause}. Convert it again, and compare with the original."
+                    f"other layers. {cause}."
                 )
-                yield Finding("out-of-scale", "warning", name, message)
+                yield OUT_OF_SCALE.found(message, name)
 
 
 def identical(evidence: Evidence) -> Iterator[Finding]:
@@ -62,17 +79,14 @@ def identical(evidence: Evidence) -> Iterator[Finding]:
     for group in (names.natural_sorted(group) for group in groups.values() if len(group) > 1):
         first, *copies = group
         if len(group) > 2 and len(group) == sizes[names.series_of(first)]:
-            yield Finding(
-                "identical-weights",
-                "note",
-                first,
+            yield IDENTICAL_WEIGHTS.found(
                 f"{first} is the same in all {len(group)} layers, as when they share it.",
+                first,
+                severity="note",
+                remedy="",
             )
             continue
         # An averaged or teacher copy of the whole model repeats each layer under its own number.
         for name in (name for name in copies if names.counters(name) != names.counters(first)):
-            message = (
-                f"{name} is identical to {first}. A conversion or merge probably wrote one layer twice. "
-                "Unless layers were duplicated on purpose, convert it again."
-            )
-            yield Finding("identical-weights", "warning", name, message)
+            message = f"{name} is identical to {first}."
+            yield IDENTICAL_WEIGHTS.found(message, name)

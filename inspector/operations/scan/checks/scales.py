@@ -3,9 +3,26 @@
 from collections.abc import Iterator
 
 from inspector.core import words
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.operations.scan.checks.emptiness import is_zero
 from inspector.operations.scan.evidence import Evidence
+
+ZERO_SCALE = Rule(
+    "zero-scale",
+    "warning",
+    "values",
+    "A quantisation scale of zero.",
+    "It erases the values that it covers.",
+    "Unless those were zero before, quantise it again.",
+)
+SATURATION = Rule(
+    "saturation",
+    "warning",
+    "values",
+    "The share of a quantised weight at the ends of its range is above 2 % + 3 / values a scale + 5 / levels.",
+    "Large values were clipped.",
+    "Its scale is too small: calibrate and quantise it again.",
+)
 
 
 def bad_scales(evidence: Evidence) -> Iterator[Finding]:
@@ -14,16 +31,13 @@ def bad_scales(evidence: Evidence) -> Iterator[Finding]:
         if not usage:
             continue
         if usage.zero_scales and not is_zero(profile) and not profile.faint_rows:
-            message = (
-                f"{name} has scales of zero, which erase the values they cover. "
-                "Unless those were zero before, quantise it again."
-            )
+            message = f"{name} has scales of zero, which erase the values they cover."
             link = (
                 f"{profile.zero_rows[0][0]}:{profile.zero_rows[0][1]}"
                 if profile.zero_rows and len(info.shape) == 2
                 else None
             )
-            yield Finding("zero-scale", "warning", name, message, link)
+            yield ZERO_SCALE.found(message, name, link)
         if (
             usage.saturated
             and usage.saturated > profile.saturation_limit
@@ -32,6 +46,6 @@ def bad_scales(evidence: Evidence) -> Iterator[Finding]:
         ):
             message = (
                 f"{words.percent(usage.saturated)} of {name} sits at the ends of its range, so large values were "
-                "clipped. Its scale is too small: calibrate and quantise it again."
+                "clipped."
             )
-            yield Finding("saturation", "warning", name, message)
+            yield SATURATION.found(message, name)

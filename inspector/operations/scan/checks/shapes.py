@@ -4,9 +4,18 @@ import re
 from collections.abc import Iterator
 
 from inspector.core import names, words
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.models import anatomy
 from inspector.operations.scan.evidence import Evidence
+
+CONFIG_MISMATCH = Rule(
+    "config-mismatch",
+    "warning",
+    "loading",
+    "A shape or a number of layers that contradicts the config.",
+    "The config probably belongs to another model.",
+    "Loading will fail: check that the config belongs to these weights.",
+)
 
 _STANDARD = (
     "llama",
@@ -53,8 +62,5 @@ def against_config(evidence: Evidence) -> Iterator[Finding]:
             continue
         expected = [sizes[axis] or length for axis, length in zip(axes, (*info.shape, 0, 0), strict=False)]
         if list(info.shape) != expected:
-            message = (
-                f"{name} has shape {words.shape(info.shape)}, but the config implies {words.shape(expected)}. "
-                "Loading will fail: check that the config belongs to these weights."
-            )
-            yield Finding("config-mismatch", "warning", name, message)
+            message = f"{name} has shape {words.shape(info.shape)}, but the config implies {words.shape(expected)}."
+            yield CONFIG_MISMATCH.found(message, name)

@@ -4,18 +4,36 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from inspector.checkpoint.shard_index import MISSING_TENSOR
 from inspector.core import names, words
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.core.manifest import Shape
 from inspector.models import anatomy
+from inspector.operations.scan.checks.shapes import CONFIG_MISMATCH
 from inspector.operations.scan.evidence import Evidence
+
+MISSING_LAYER = Rule(
+    "missing-layer",
+    "error",
+    "loading",
+    "A gap in the layer numbers, or fewer layers than the config says.",
+    "A loader fills the gap with random values.",
+    "A loader would fill the gap with random values. Save or convert the model again.",
+)
+MISSING_HEAD = Rule(
+    "missing-head",
+    "error",
+    "loading",
+    "No output head, although the config says that it is untied.",
+    "The model's output is noise.",
+    "A loader would make a random head. Save the head, or set tie_word_embeddings to true.",
+)
 
 _LAYER = re.compile(r"(.*?(?:^|\.))(\d{1,6})\.(.+)")
 _ESSENTIAL = re.compile(
     r"(^|\.)([qkvo]_proj|(gate|up|down)_proj|(input|post_attention)_layernorm|c_(attn|proj|fc)|ln_[12]"
     r"|attn_(q|k|v|output)|ffn_(gate|up|down|norm))\.weight$"
 )
-_ADVICE = "A loader would fill the gap with random values. Save or convert the model again."
 
 Stack = dict[int, dict[str, Shape]]
 """For each layer number, the shape of each role."""
@@ -75,12 +93,12 @@ def _missing_roles(prefix: str, stack: Stack) -> Iterator[Finding]:
                 )
                 if usual or _ESSENTIAL.search(role):
                     name = f"{prefix}{layer}.{role}"
-                    yield Finding(
-                        "missing-tensor",
-                        "error",
+                    yield MISSING_TENSOR.found(
+                        (
+                            f"{name} is missing, though {words.plural(common, 'other layer')} with the same parts "
+                            f"{'has' if common == 1 else 'have'} it."
+                        ),
                         name,
-                        f"{name} is missing, though {words.plural(common, 'other layer')} with the same parts "
-                        f"{'has' if common == 1 else 'have'} it. {_ADVICE}",
                     )
 
 
@@ -98,14 +116,11 @@ def _missing_layers(prefix: str, stack: Stack, expected: int | None) -> Iterator
             if expected
             else "the layers around it are there"
         )
-        message = f"Layer {names.spans(absent)} is missing ({prefix}{absent[0]}.*): {said}. {_ADVICE}"
-        yield Finding("missing-layer", "error", None, message)
+        message = f"Layer {names.spans(absent)} is missing ({prefix}{absent[0]}.*): {said}."
+        yield MISSING_LAYER.found(message)
     elif expected and len(stack) > expected + (1 if kinds > 1 else 0):
-        message = (
-            f"The config says {expected} layers, but {prefix}* has {len(stack)}. "
-            "A loader ignores the rest; check that the config is this model's."
-        )
-        yield Finding("config-mismatch", "warning", None, message)
+        message = f"The config says {expected} layers, but {prefix}* has {len(stack)}."
+        yield CONFIG_MISMATCH.found(message, remedy="A loader ignores the rest; check that the config is this model's.")
 
 
 def missing_ends(evidence: Evidence) -> Iterator[Finding]:
@@ -124,10 +139,9 @@ def missing_ends(evidence: Evidence) -> Iterator[Finding]:
         and not any(names.HEAD.search(name) or re.search(r"head|cls\.", name) for name in tensors)
     ):
         message = (
-            "lm_head.weight is missing, although the config says that the output head is not tied to the embedding. "
-            "A loader would make a random head. Save the head, or set tie_word_embeddings to true."
+            "lm_head.weight is missing, although the config says that the output head is not tied to the embedding."
         )
-        yield Finding("missing-head", "error", "lm_head.weight", message)
+        yield MISSING_HEAD.found(message, "lm_head.weight")
     if config and "model.layers.0.input_layernorm.weight" in tensors:
         has_embedding = any(names.EMBEDDING.search(name) or "embed" in name for name in tensors)
         has_norm = any("norm" in name and not names.counters(name) for name in tensors)
@@ -137,4 +151,4 @@ def missing_ends(evidence: Evidence) -> Iterator[Finding]:
             ("model.norm.weight", has_norm),
         ):
             if not present:
-                yield Finding("missing-tensor", "error", name, f"{name} is missing. {_ADVICE}")
+                yield MISSING_TENSOR.found(f"{name} is missing.", name)

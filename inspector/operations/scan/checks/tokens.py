@@ -3,9 +3,26 @@
 from collections.abc import Iterator
 
 from inspector.core import names, words
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.operations.scan.checks.emptiness import is_zero
 from inspector.operations.scan.evidence import Evidence
+
+UNTRAINED_ROWS = Rule(
+    "untrained-rows",
+    "warning",
+    "values",
+    "Embedding or head rows whose largest value is under 1 % of the usual.",
+    "Their tokens were never trained.",
+    "Using these tokens gives garbage, and NaN gradients in training. Set the rows to the mean of the others, "
+    "and train them.",
+)
+PADDING_ROWS = Rule(
+    "padding-rows",
+    "note",
+    "values",
+    "Such rows for the padding token, past the vocabulary, or for tokens marked unused or reserved.",
+    "They are never read.",
+)
 
 _NAMED = 6
 
@@ -32,14 +49,12 @@ def untrained_rows(evidence: Evidence) -> Iterator[Finding]:
             more = f", … (ids {names.spans(used)})" if len(used) > _NAMED else ""
             message = (
                 f"{info.name} has {words.plural(len(used), 'untrained row')}, zero or nearly so: "
-                f"token {', '.join(listed)}{more}. "
-                "Using these tokens gives garbage, and NaN gradients in training. "
-                "Set the rows to the mean of the others, and train them."
+                f"token {', '.join(listed)}{more}."
             )
-            yield Finding("untrained-rows", "warning", info.name, message, f"{max(used[0] - 2, 0)}:{used[0] + 10}")
+            yield UNTRAINED_ROWS.found(message, info.name, f"{max(used[0] - 2, 0)}:{used[0] + 10}")
         if spare:
             message = (
                 f"{info.name} has {words.plural(len(spare), 'untrained row')} for padding or unused tokens (ids "
                 f"{names.spans(spare)})."
             )
-            yield Finding("padding-rows", "note", info.name, message, f"{max(min(spare) - 2, 0)}:{min(spare) + 10}")
+            yield PADDING_ROWS.found(message, info.name, f"{max(min(spare) - 2, 0)}:{min(spare) + 10}")

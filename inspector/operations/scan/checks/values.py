@@ -5,12 +5,36 @@ from collections.abc import Iterator
 
 from inspector.checkpoint.tensor import TensorInfo
 from inspector.core import names, words
-from inspector.core.findings import Finding
+from inspector.core.findings import Finding, Rule
 from inspector.core.slicing import around
 from inspector.models import anatomy
 from inspector.operations.scan.evidence import Evidence
 from inspector.operations.scan.profile import Profile
 from inspector.stats.result import Stats
+
+NON_FINITE = Rule(
+    "non-finite",
+    "error",
+    "values",
+    "Any NaN or Inf; in a comparison, one that the other side lacks. Inf in a mask or in a tiny bound is a note.",
+    "It spreads to every output that it touches.",
+)
+ABSURD_VALUES = Rule(
+    "absurd-values",
+    "warning",
+    "values",
+    "A value above 100 that is 400 × the bulk of its matrix, or 5,000 × that of a vector.",
+    "Training does not leave such values.",
+    "Flipped bits or a bad merge do that. Compare it with the original, or download it again.",
+)
+FLOAT16_OVERFLOW = Rule(
+    "float16-overflow",
+    "warning",
+    "values",
+    "A learned value beyond 65,504.",
+    "It becomes Inf when the model is loaded in float16.",
+    "Keep it in bfloat16 or float32.",
+)
 
 FLOAT16_MAX = 65504
 _ABSURD_IN_A_MATRIX, _ABSURD_IN_A_VECTOR, _NEVER_ABSURD, _ENOUGH_VALUES = 400, 5000, 100, 200
@@ -35,12 +59,12 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
         found = f"{info.name} has {'at least ' * (profile.coverage < 1)}{counts}{where}."
         masks = anatomy.is_buffer(info.name) and not re.search("running_|exp_avg", info.name)
         if not stats.nan and (masks or (info.numel <= 4 and (_SENTINEL.search(info.name) or "." not in info.name))):
-            yield Finding("non-finite", "note", info.name, f"{found} That is usual for a mask or a bound.")
+            yield NON_FINITE.found(f"{found} That is usual for a mask or a bound.", info.name, severity="note")
             continue
         cause = "Training diverged, or a cast overflowed. Go back to an earlier checkpoint, or convert again."
         if profile.usage and profile.usage.non_finite_scales:
             cause = "A scale is not finite. Quantise the model again."
-        yield Finding("non-finite", "error", info.name, f"{found} {cause}", around(indices[0]))
+        yield NON_FINITE.found(f"{found} {cause}", info.name, around(indices[0]))
 
 
 def _is_absurd(info: TensorInfo, profile: Profile) -> bool:
@@ -67,10 +91,9 @@ def too_large(evidence: Evidence) -> Iterator[Finding]:
         if learned and _is_absurd(info, profile):
             message = (
                 f"{found}, while 98% of its values lie within ±{words.number(bulk(stats), 2)}"
-                f"{'; it would overflow float16' * overflows}. Flipped bits or a bad merge do that. "
-                "Compare it with the original, or download it again."
+                f"{'; it would overflow float16' * overflows}."
             )
-            yield Finding("absurd-values", "warning", name, message, link)
+            yield ABSURD_VALUES.found(message, name, link)
         elif overflows and (learned or "running_" in name):
-            message = f"{found}, which would overflow float16 (largest {FLOAT16_MAX}). Keep it in bfloat16 or float32."
-            yield Finding("float16-overflow", "warning" if learned else "note", name, message, link)
+            message = f"{found}, which would overflow float16 (largest {FLOAT16_MAX})."
+            yield FLOAT16_OVERFLOW.found(message, name, link, severity="warning" if learned else "note")

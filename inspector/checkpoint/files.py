@@ -1,0 +1,90 @@
+"""What a checkpoint is made of: its weight files and the companions beside them."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from inspector.checkpoint.catalog import Catalog
+from inspector.core.job import Job
+from inspector.core.manifest import Manifest
+from inspector.sources.base import Source
+from inspector.sources.cache import Cache
+from inspector.sources.documents import read_document
+from inspector.sources.header import FIRST_READ_BYTES, HeaderReader
+
+
+@dataclass(frozen=True)
+class CheckpointFiles:
+    """All that the rest of the package may ask of them. Which shard holds which name stays with the catalog."""
+
+    _catalog: Catalog
+    _job: Job
+
+    @property
+    def source(self) -> Source:
+        return self._catalog.source
+
+    @property
+    def cache(self) -> Cache:
+        return self._catalog.cache
+
+    @property
+    def chosen(self) -> list[str]:
+        """The files or indexes that were opened, out of all that the source holds."""
+        return list(dict.fromkeys(weights.path for weights in self._catalog.sets.values()))
+
+    @property
+    def shards(self) -> Collection[str]:
+        return self._catalog.sets.keys()
+
+    @property
+    def unreadable(self) -> Collection[str]:
+        return self._catalog.failures.keys()
+
+    @property
+    def all_read(self) -> bool:
+        return self._catalog.all_read
+
+    @property
+    def manifests(self) -> Sequence[Manifest]:
+        """Of the headers read so far."""
+        return self._catalog.manifests
+
+    def read_headers(self) -> None:
+        self._catalog.load(self._catalog.sets, self._job)
+
+    def header(self, file: str, first_read: int = FIRST_READ_BYTES) -> HeaderReader:
+        return self._catalog.header(file, self._job, first_read)
+
+    def shared_storage(self) -> list[tuple[str, ...]]:
+        """Groups of names for the very same bytes, as tied weights are saved."""
+        places = defaultdict(list)
+        for manifest in self.manifests:
+            for entry in manifest.entries if manifest.format != "safetensors" else ():
+                if entry.nbytes and not entry.problem:
+                    places[entry.file, entry.container, entry.offset, entry.nbytes, entry.strides].append(entry.name)
+        return [tuple(group) for group in places.values() if len(group) > 1]
+
+    def aliases(self) -> frozenset[str]:
+        """All but the first name of each such group."""
+        return frozenset(name for group in self.shared_storage() for name in group[1:])
+
+    def unread_bytes(self) -> int:
+        """Of the files that could not be read. One of unknown size counts as an average shard."""
+        usual = sum(manifest.size for manifest in self.manifests) // max(len(self.manifests), 1)
+        return sum(max(self.source.known_size(file) or 0, usual) for file in self.unreadable)
+
+    def beside(self, name: str) -> str:
+        """The path of a companion file."""
+        return posixpath.join(next(iter(self._catalog.sets.values())).folder, name)
+
+    def read(self, path: str) -> bytes | None:
+        """A small file, whole. None if it is absent."""
+        present = self.source.has(path, self._job)
+        return read_document(self.source.file(path), self.cache, self._job) if present else None
+
+    def document(self, path: str) -> Mapping[str, Any]:
+        """A JSON file. One that is absent is empty; one that is damaged is a finding too."""
+        return self._catalog.document(path, self._job)

@@ -1,0 +1,69 @@
+"""The registry of rules. `python -m inspector.operations.rules` writes the manual's page from it."""
+
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from inspector.core import names
+from inspector.core.findings import SEVERITIES, Rule
+from inspector.errors import UsageError
+from inspector.formats import FORMATS
+from inspector.operations.scan.checks import CHECKS
+
+# The modules of formats and checks are found through their own registries.
+_OTHER_HOMES = (
+    "formats.checks",
+    "checkpoint.checkpoint",
+    "checkpoint.files",
+    "checkpoint.shard_index",
+    "checkpoint.binding",
+    "engine.sweep",
+    "operations.scan.archives",
+    "operations.diff.comparison",
+    "operations.diff.diagnosis",
+    "operations.diff.dialects",
+    "operations.diff.pairing",
+    "operations.diff.lora",
+    "operations.diff.awq_rescaling",
+    "operations.trace.comparison",
+    "operations.trace.outputs",
+)
+_INTRODUCTION = """# Rules
+
+Every finding has the code of one of these rules in its `check` field. `weight-inspector rules CODE` adds why it matters
+and what to do. An **error** means that the model cannot work as stored, a **warning** that it probably does not work as
+meant, and a **note** that something looks odd but is usual.
+
+A *matrix* is a float tensor with two or more axes longer than one, unless its name marks it as a mask, a computed table
+or optimiser state. Its *bulk* is the larger magnitude of its 1st and 99th percentiles.
+
+`make rules` writes this page from the code.
+
+| Code | Severity | Raised when |
+|---|---|---|
+"""
+
+
+def all_rules() -> tuple[Rule, ...]:
+    """Worst first, then by code."""
+    homes = [import_module(f"inspector.{home}") for home in _OTHER_HOMES]
+    homes += [sys.modules[each.__module__] for each in (*CHECKS, *(kind.parse for kind in FORMATS))]
+    found = {value for home in homes for value in vars(home).values() if isinstance(value, Rule)}
+    return tuple(sorted(found, key=lambda rule: (SEVERITIES.index(rule.severity), rule.code)))
+
+
+def find(code: str) -> Rule:
+    by_code = {rule.code: rule for rule in all_rules()}
+    if code not in by_code:
+        close = names.nearest(code, by_code)
+        hint = f"Did you mean {' or '.join(close)}?" if close else "`weight-inspector rules` lists them."
+        raise UsageError(f"There is no rule `{code}`. {hint}")
+    return by_code[code]
+
+
+def manual_page() -> str:
+    return _INTRODUCTION + "".join(f"| `{rule.code}` | {rule.severity} | {rule.summary} |\n" for rule in all_rules())
+
+
+if __name__ == "__main__":
+    Path("docs/rules.md").write_text(manual_page(), encoding="utf-8")

@@ -1,0 +1,35 @@
+import ast
+import json
+
+import inspector
+from inspector.operations import rules
+from tests.helpers import ROOT
+
+
+def calls_of(name):
+    for path in (ROOT / "inspector").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Call) and getattr(node.func, "id", None) == name:
+                yield path.name, node
+
+
+def test_every_rule_is_registered_once_and_every_finding_comes_from_one():
+    assert sorted(call.args[0].value for _, call in calls_of("Rule")) == sorted(rule.code for rule in inspector.rules())
+    assert len({rule.code for rule in inspector.rules()}) == len(inspector.rules())
+    assert [file for file, _ in calls_of("Finding")] == ["findings.py"]
+
+
+def test_the_manual_is_made_from_the_registry():
+    assert (ROOT / "docs/rules.md").read_text(encoding="utf-8") == rules.manual_page(), "run `make rules`"
+
+
+def test_the_verb_lists_explains_and_suggests(run, tmp_path):
+    listed = run("rules", "--json", "-o", tmp_path / "rules.json").json
+    assert listed == json.loads((tmp_path / "rules.json").read_text())
+    severities = {rule["code"]: rule["severity"] for rule in listed["rules"] if rule["summary"]}
+    for finding in run("scan", "demo-damaged", "--json").json["findings"]:
+        assert severities[finding["check"]] == finding["severity"]
+    (rule,) = inspector.rules("zero-rows")
+    assert all(part in run("rules", "zero-rows").out for part in (rule.summary, rule.reason, rule.remedy))
+    mistyped = run("rules", "zero-row")
+    assert (mistyped.status, "zero-rows" in mistyped.err) == (2, True)
