@@ -14,7 +14,7 @@ from inspector.operations.scan.checks import CHECKS
 _OTHER_HOMES = (
     "formats.checks",
     "checkpoint.checkpoint",
-    "checkpoint.files",
+    "checkpoint.catalog",
     "checkpoint.shard_index",
     "checkpoint.binding",
     "engine.sweep",

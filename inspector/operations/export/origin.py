@@ -33,19 +33,20 @@ def refuse_origin(path: Path, tensors: Sequence[Tensor]) -> None:
         return
     files = {file for tensor in tensors for file in tensor.files}
     _refuse(path, files)
-    folders: dict[Path, set[str]] = {}
+    folders: dict[Path, set[tuple[str, str]]] = {}
+    stored = {(entry.name, entry.file) for tensor in tensors for entry in tensor.entries}
     for file in files:
         if isinstance(file, LocalFile):
             folder = file.path.parents[file.name.count("/")]
             _refuse(path, (LocalFile(shard, folder / shard) for shard in all_shards(file.name)))
-            folders.setdefault(folder, set()).add(file.name)
+            folders.setdefault(folder, set()).update(stored)
     # A tensor knows only its own files. The rest are those of its folder's checkpoint, if that lists it.
     for folder, homes in folders.items():
         try:
             checkpoint = Checkpoint.open(folder, Access(), Job())
         except InspectorError:
             continue
-        if any(file.name in homes for file in _files_of(checkpoint)):
+        if any((info.name, info.file) in homes for info in checkpoint.as_stored().listing().tensors):
             refuse_own_file(path, checkpoint)
 
 
