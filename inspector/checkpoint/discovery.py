@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from inspector import formats
 from inspector.core import words
 from inspector.core.job import Job
 from inspector.core.names import natural_sorted
 from inspector.errors import AmbiguousSourceError, NotFoundError, NoWeightsError
 from inspector.sources.base import Listing, Source
 
-_WEIGHTS = re.compile(r"\.(safetensors|sft|gguf|bin|pt|pth|ckpt|pt2|jit|onnx|npy|npz)$", re.IGNORECASE)
 _INDEX = re.compile(r"(?P<stem>.+)\.(?P<kind>safetensors|bin)(?:\.(?P<old>[^.]+))?\.index(?:\.(?P<new>[^.]+))?\.json")
 _SHARD = re.compile(
     # Short numbers count only in the formats that are sharded so: `fold-1-of-5.pt` is a model of its own.
@@ -135,13 +135,13 @@ def all_shards(path: str) -> tuple[str, ...]:
 
 def weight_sets(listing: Iterable[str]) -> list[WeightSet]:
     """Group files into checkpoints. A single file comes before the shards of the same name, as in transformers."""
-    singles, indexes = [], {}
+    singles, indexes, suffixes = [], {}, formats.suffixes()
     shards: dict[tuple[str, str], list[str]] = defaultdict(list)
     for path in natural_sorted(listing):
         if index := _INDEX.fullmatch(path):
             variant = index["old"] or index["new"]
             indexes[".".join(filter(None, (index["stem"], variant, index["kind"])))] = path
-        elif not _WEIGHTS.search(path):
+        elif not path.lower().endswith(suffixes):
             continue
         elif shard := _SHARD.fullmatch(path):
             shards[shard["stem"].removesuffix(shard["tail"]) + shard["tail"], shard["total"]].append(path)

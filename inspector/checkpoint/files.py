@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from inspector import formats
 from inspector.checkpoint.catalog import Catalog
 from inspector.core.job import Job
 from inspector.core.manifest import Manifest
@@ -52,6 +53,16 @@ class CheckpointFiles:
         """Of the headers read so far."""
         return self._catalog.manifests
 
+    @property
+    def format(self) -> formats.Format:
+        """Of the first header, which must have been read."""
+        return formats.of(self.manifests[0])
+
+    @property
+    def settings(self) -> Mapping[str, Any] | None:
+        """What the weight files say of the model, under transformers' keys. None if they leave that to a config."""
+        return self.format.settings(self.manifests[0]) if self.manifests and self.format.settings else None
+
     def read_headers(self) -> None:
         self._catalog.load(self._catalog.sets, self._job)
 
@@ -62,7 +73,7 @@ class CheckpointFiles:
         """Groups of names for the very same bytes, as tied weights are saved."""
         places = defaultdict(list)
         for manifest in self.manifests:
-            for entry in manifest.entries if manifest.format != "safetensors" else ():
+            for entry in manifest.entries if formats.of(manifest).shares_storage else ():
                 if entry.nbytes and not entry.problem:
                     places[entry.file, entry.container, entry.offset, entry.nbytes, entry.strides].append(entry.name)
         return [tuple(group) for group in places.values() if len(group) > 1]

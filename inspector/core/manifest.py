@@ -73,7 +73,10 @@ class Scaled:
 
 @dataclass(frozen=True)
 class Manifest:
-    """One parsed file. `members` are all the parts of an archive, whether they hold tensors or not."""
+    """One parsed file. `members` are all the parts of an archive, whether they hold tensors or not.
+
+    `format` is a label to show. To learn how the file behaves, ask `formats.of`, which goes by `parser`.
+    """
 
     format: str
     file: str
@@ -83,6 +86,7 @@ class Manifest:
     findings: tuple[Finding, ...] = ()
     scaled: tuple[Scaled, ...] = ()
     members: tuple[Container, ...] = ()
+    parser: str = ""
 
 
 @dataclass(frozen=True)

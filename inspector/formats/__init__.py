@@ -1,7 +1,8 @@
 """From bytes to descriptors. A file is recognised by its content, never by its name."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 from inspector.core.manifest import Manifest, Section
 from inspector.errors import FormatError
@@ -9,16 +10,26 @@ from inspector.formats import archive, gguf, impostors, numpy, onnx, pytorch, sa
 from inspector.sources.header import HeaderReader
 
 _HEAD_BYTES = 4096
+_TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+_ZIP_SUFFIXES = (*_TORCH_SUFFIXES, ".pt2", ".jit", ".npz")
 
 
 @dataclass(frozen=True)
 class Format:
-    """`explain` tells more of the file's structure than a manifest holds; only the overview asks."""
+    """All that the rest of the package may know of a format. `suffixes` only find its files in a folder."""
 
     name: str
+    suffixes: tuple[str, ...]
     recognises: Callable[[bytes], bool]
     parse: Callable[[HeaderReader], Manifest]
-    explain: Callable[[HeaderReader, Manifest], list[Section]] | None = None
+    explain: Callable[[HeaderReader, Manifest], list[Section]] | None = None  # More structure, for the overview.
+    settings: Callable[[Manifest], Mapping[str, Any]] | None = None  # transformers' keys; replaces a config beside it.
+    tokens: Callable[[HeaderReader], Mapping[int, str]] | None = None  # By id, without those marked unused.
+    dialect: str = "transformers"  # Whose tensor names it uses.
+    implied_head: str | None = None  # The name of a head that is tied to the embedding by being left out.
+    declares_quantisation: bool = False  # A quantisation config beside it is another file's.
+    holds_graph: bool = False  # Some of its tensors are the graph's constants, not weights.
+    shares_storage: bool = True  # Two names for the same bytes are tied weights, not damage.
 
 
 def _starts_with(magic: bytes) -> Callable[[bytes], bool]:
@@ -27,13 +38,34 @@ def _starts_with(magic: bytes) -> Callable[[bytes], bool]:
 
 # The longer a format's signature, the earlier it is tried.
 FORMATS = (
-    Format("GGUF", _starts_with(gguf.MAGIC), gguf.parse, gguf.explain),
-    Format("NumPy", _starts_with(numpy.MAGIC), numpy.parse_npy),
-    Format("safetensors", safetensors.recognises, safetensors.parse),
-    Format("PyTorch or NumPy zip", _starts_with(archive.MAGIC), zipped.parse, zipped.explain),
-    Format("PyTorch legacy", pytorch.is_pickle, pytorch.parse_pickle, pytorch.explain_pickle),
-    Format("ONNX", onnx.wire.recognises, onnx.parse, onnx.explain),
+    Format(
+        "GGUF",
+        (".gguf",),
+        _starts_with(gguf.MAGIC),
+        gguf.parse,
+        gguf.explain,
+        settings=gguf.settings,
+        tokens=gguf.tokens,
+        dialect="gguf",
+        implied_head="output.weight",
+        declares_quantisation=True,
+    ),
+    Format("NumPy", (".npy",), _starts_with(numpy.MAGIC), numpy.parse_npy),
+    Format("safetensors", (".safetensors", ".sft"), safetensors.recognises, safetensors.parse, shares_storage=False),
+    Format("PyTorch or NumPy zip", _ZIP_SUFFIXES, _starts_with(archive.MAGIC), zipped.parse, zipped.explain),
+    Format("PyTorch legacy", _TORCH_SUFFIXES, pytorch.is_pickle, pytorch.parse_pickle, pytorch.explain_pickle),
+    Format(
+        "ONNX", (".onnx",), onnx.wire.recognises, onnx.parse, onnx.explain, declares_quantisation=True, holds_graph=True
+    ),
 )
+
+
+def suffixes() -> tuple[str, ...]:
+    return tuple(suffix for each in FORMATS for suffix in each.suffixes)
+
+
+def of(manifest: Manifest) -> Format:
+    return next(each for each in FORMATS if each.name == manifest.parser)
 
 
 def _recognise(reader: HeaderReader) -> Format:
@@ -47,13 +79,14 @@ def _recognise(reader: HeaderReader) -> Format:
 
 
 def parse(reader: HeaderReader) -> Manifest:
-    manifest = _recognise(reader).parse(reader)
+    found = _recognise(reader)
+    manifest = replace(found.parse(reader), parser=found.name)
     reader.save()
     return manifest
 
 
 def explain(reader: HeaderReader, manifest: Manifest) -> list[Section]:
-    describe = _recognise(reader).explain
+    describe = of(manifest).explain
     sections = describe(reader, manifest) if describe else []
     reader.save()
     return sections

@@ -15,14 +15,6 @@ _BUFFER = re.compile(
 _WEIGHT = re.compile(
     r"weight(_[a-z0-9_]+|\.\d)?(_quantized)?$|kernel$|_proj$|::(MatMul|Conv|LSTM|GRU)_\d+$|lora_[AB]$|^tensor$"
 )
-_GGUF_KEYS = {
-    "block_count": "num_hidden_layers",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-}
 _ALIASES = {
     "n_layer": "num_hidden_layers",
     "n_layers": "num_hidden_layers",
@@ -60,15 +52,11 @@ def has_stacked_experts(info: TensorInfo) -> bool:
 
 
 def settings(checkpoint: Checkpoint) -> Mapping[str, Any]:
-    """The config under transformers' keys. A GGUF speaks for itself: a config beside it may be another model's."""
-    first = checkpoint.files.manifests[0]
-    if first.format != "gguf":
-        config = checkpoint.config
-        return {**{new: config[old] for old, new in _ALIASES.items() if old in config}, **config}
-    architecture = first.metadata.get("general.architecture")
-    found = {new: first.metadata.get(f"{architecture}.{old}") for old, new in _GGUF_KEYS.items()}
-    found |= {"model_type": architecture, "pad_token_id": first.metadata.get("tokenizer.ggml.padding_token_id")}
-    return {key: value for key, value in found.items() if value is not None}
+    """The config under transformers' keys. Where a file has its own, a config beside it may be another model's."""
+    if (own := checkpoint.files.settings) is not None:
+        return own
+    config = checkpoint.config
+    return {**{new: config[old] for old, new in _ALIASES.items() if old in config}, **config}
 
 
 def number(config: Mapping[str, Any], key: str) -> int | None:

@@ -8,58 +8,50 @@ from typing import Any
 
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.errors import BudgetError, FormatError, LimitError
-from inspector.formats import gguf
 from inspector.sources.documents import parse_object
 
 _SPARE = re.compile(
     r"[<\[].*(unused|reserved|extra_|placeholder|dummy|pad|special_?\d|control_\d).*[>\]]|madeupword\d+", re.IGNORECASE
 )
-_GGUF_UNUSED = 5
 
 
 @dataclass(frozen=True)
 class Vocabulary:
     texts: Mapping[int, str]
-    unused: frozenset[int] = frozenset()
 
     def is_spare(self, token: int) -> bool:
         """Padding past the last token, or a slot that the tokenizer itself marks as unused."""
-        return token not in self.texts or token in self.unused or bool(_SPARE.fullmatch(self.texts[token][:100]))
+        return token not in self.texts or bool(_SPARE.fullmatch(self.texts[token][:100]))
 
 
 def load(checkpoint: Checkpoint) -> Vocabulary | None:
     with suppress(FormatError, LimitError, BudgetError, TypeError, KeyError, ValueError, AttributeError, IndexError):
-        found = _from_gguf(checkpoint) if checkpoint.files.manifests[0].format == "gguf" else _from_files(checkpoint)
-        return found if found.texts else None
+        files = checkpoint.files
+        read_tokens = files.format.tokens
+        texts = read_tokens(files.header(files.manifests[0].file)) if read_tokens else _from_files(checkpoint)
+        return Vocabulary(texts) if texts else None
     return None
 
 
-def _from_gguf(checkpoint: Checkpoint) -> Vocabulary:
-    keys = ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type")
-    found = gguf.arrays(checkpoint.files.header(checkpoint.files.manifests[0].file), keys)
-    unused = frozenset(token for token, kind in enumerate(found.get(keys[1], ())) if kind == _GGUF_UNUSED)
-    return Vocabulary(dict(enumerate(map(str, found[keys[0]]))), unused)
-
-
-def _from_files(checkpoint: Checkpoint) -> Vocabulary:
+def _from_files(checkpoint: Checkpoint) -> dict[int, str]:
     def read(name: str) -> bytes:
         return checkpoint.files.read(checkpoint.files.beside(name)) or b""
 
     if data := read("tokenizer.json"):
         tokenizer = parse_object("tokenizer.json", data)
         texts = _by_id(tokenizer["model"]["vocab"])
-        return Vocabulary(texts | {each["id"]: str(each["content"]) for each in tokenizer.get("added_tokens") or ()})
+        return texts | {each["id"]: str(each["content"]) for each in tokenizer.get("added_tokens") or ()}
     if data := read("vocab.json"):
         texts = _by_id(parse_object("vocab.json", data))
     elif data := read("vocab.txt"):
         lines = data.decode("utf-8-sig", errors="replace").split("\n")
         texts = dict(enumerate(line.rstrip("\r") for line in lines if line))
     elif not (texts := _sentence_pieces(read("tokenizer.model") or read("spiece.model"))):
-        return Vocabulary({})
+        return {}
     settings = parse_object("tokenizer_config.json", read("tokenizer_config.json") or b"{}")
     added = settings.get("added_tokens_decoder") or {}
     texts |= _by_id(parse_object("added_tokens.json", read("added_tokens.json") or b"{}"))
-    return Vocabulary(texts | {int(token): str(fields["content"]) for token, fields in added.items()})
+    return texts | {int(token): str(fields["content"]) for token, fields in added.items()}
 
 
 def _by_id(listed: Any) -> dict[int, str]:

@@ -16,7 +16,7 @@ _NAME = re.compile(r"\w(?:[\w.-]{0,94}\w)?", re.ASCII)
 _SPECIAL_REF = re.compile(r"refs/(?:pr/\d+|convert/[\w.-]+)")
 _TAGGED = re.compile(r"(?P<repo>[^/:]+/[^/:]+):(?P<quant>[\w.-]+)")
 _FILE_PAGES = ("tree", "blob", "resolve", "raw", "blame", "commit", "commits")
-_LOOKS_LIKE_FILE = re.compile(r"\.(safetensors|gguf|bin|pt2?|pth|ckpt|onnx|np[yz]|jit|json)$", re.IGNORECASE)
+_LOOKS_LIKE_FILE = re.compile(r"\.[a-z][a-z0-9]*$", re.IGNORECASE)
 _FORMS = "Give a Hub repo (owner/name), a Hub or file URL, a local path, or `demo`."
 
 

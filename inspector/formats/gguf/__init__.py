@@ -16,6 +16,18 @@ from inspector.sources.header import HeaderReader
 
 MAGIC = b"GGUF"
 _TEMPLATE = "tokenizer.chat_template"
+_TOKENS, _TOKEN_TYPES, _UNUSED_TYPE = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type", 5
+_SETTINGS = {
+    "num_hidden_layers": "{}.block_count",
+    "hidden_size": "{}.embedding_length",
+    "intermediate_size": "{}.feed_forward_length",
+    "num_attention_heads": "{}.attention.head_count",
+    "num_key_value_heads": "{}.attention.head_count_kv",
+    "head_dim": "{}.attention.key_length",
+    "model_type": "general.architecture",
+    "pad_token_id": "tokenizer.ggml.padding_token_id",
+    "base_model_name_or_path": "general.base_model.0.repo_url",
+}
 
 
 def parse(reader: HeaderReader) -> Manifest:
@@ -77,11 +89,18 @@ def _entry(file: str, start: int, big: bool, name: str, shape: tuple[int, ...], 
     return Entry(name, dtype, shape, file, start + offset, dtype.nbytes(math.prod(shape)), big_endian=big, problem=why)
 
 
-def arrays(reader: HeaderReader, keys: Collection[str]) -> dict[str, Any]:
-    """Metadata arrays in full, such as the vocabulary."""
+def settings(manifest: Manifest) -> dict[str, Any]:
+    metadata = manifest.metadata
+    keys = {ours: theirs.format(metadata.get("general.architecture")) for ours, theirs in _SETTINGS.items()}
+    return {ours: metadata[theirs] for ours, theirs in keys.items() if theirs in metadata}
+
+
+def tokens(reader: HeaderReader) -> dict[int, str]:
     fields = Fields(reader)
     fields.length()
-    return {key: value for key, value in _pairs(fields, keys) if key in keys}
+    found = dict(_pairs(fields, (_TOKENS, _TOKEN_TYPES)))
+    unused = {token for token, kind in enumerate(found.get(_TOKEN_TYPES, ())) if kind == _UNUSED_TYPE}
+    return {token: str(text) for token, text in enumerate(found.get(_TOKENS, ())) if token not in unused}
 
 
 def explain(reader: HeaderReader, manifest: Manifest) -> list[Section]:

@@ -18,9 +18,8 @@ _NOISE = ("transformers_version", "_name_or_path", "_commit_hash")
 def suggested_base(checkpoint: Checkpoint) -> str | None:
     """From the adapter's config, the GGUF's metadata or the model card."""
     files = checkpoint.files
-    named = [checkpoint.config.get("base_model_name_or_path")]
-    named += [manifest.metadata.get("general.base_model.0.repo_url") for manifest in files.manifests[:1]]
-    for name in named:
+    for config in (checkpoint.config, files.settings or {}):
+        name = config.get("base_model_name_or_path")
         if isinstance(name, str) and (repo := _REPO.fullmatch(name)):
             return repo[1]
     for path in dict.fromkeys([files.beside("README.md"), "README.md"]) if files.source.complete else ():
@@ -32,7 +31,7 @@ def suggested_base(checkpoint: Checkpoint) -> str | None:
 
 
 def config_changes(a: Checkpoint, b: Checkpoint) -> Iterator[ConfigChange]:
-    across_formats = any(each.files.manifests[0].format == "gguf" for each in (a, b))
+    across_formats = any(each.files.settings is not None for each in (a, b))
     first, second = (dict(_flat(anatomy.settings(each) if across_formats else each.config)) for each in (a, b))
     if not first or not second or ("peft_type" in first) != ("peft_type" in second):
         return

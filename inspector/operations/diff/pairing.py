@@ -169,7 +169,8 @@ class _Pairer:
             for key, operand in list(side.left.items()):
                 info, name = operand.tensor.info, operand.name
                 plumbing = (
-                    side.format == "onnx" != other.format
+                    side.format.holds_graph
+                    and not other.format.holds_graph
                     and (not anatomy.is_float(info) or info.numel <= 1)
                     and len(info.shape) < 3
                 )

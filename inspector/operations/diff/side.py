@@ -18,8 +18,10 @@ class Side:
     def __post_init__(self) -> None:
         self.all = {operand.name: operand for operand in self.left.values()}
         self.config = anatomy.settings(self.checkpoint)
-        self.format = self.checkpoint.files.manifests[0].format
-        self.dialect = "gguf" if self.format == "gguf" else "native" if naming.is_native(self.left) else "transformers"
+        self.format = self.checkpoint.files.format
+        self.dialect = self.format.dialect
+        if self.dialect == "transformers" and naming.is_native(self.left):
+            self.dialect = "native"
 
     def rekey(self, change: Callable[[str], str | None]) -> None:
         """A name keeps its key where the new one would clash."""

@@ -28,7 +28,7 @@ def architecture(checkpoint: Checkpoint) -> str | None:
     listed = config.get("architectures")
     first = listed[0] if isinstance(listed, list) and listed else None
     name = first or config.get("_class_name") or config.get("peft_type") or config.get("model_type")
-    name = name or next((each.metadata.get("general.architecture") for each in checkpoint.files.manifests), None)
+    name = name or (checkpoint.files.settings or {}).get("model_type")
     return re.sub(r"(?<=.)(For[A-Z]\w+|(LMHead)?Model)$", "", name)[:60] if isinstance(name, str) else None
 
 
@@ -40,9 +40,7 @@ def headline(checkpoint: Checkpoint) -> Headline:
         for info in filter(None, map(checkpoint.known_info, checkpoint.names)):
             shares[info.kind.partition(",")[0]] += 0 if info.name in repeats or is_auxiliary(info.name) else info.numel
     sizes = {manifest.file: manifest.size for manifest in files.manifests}
-    external = {
-        entry.file for each in files.manifests if each.format == "onnx" for entry in each.entries
-    } - sizes.keys()
+    external = {entry.file for each in files.manifests for entry in each.entries} - sizes.keys()
     known = [source.known_size(file) for file in external]
     known += [sizes.get(file, source.known_size(file)) for file in (sizes if files.all_read else files.shards)]
     return Headline(

@@ -159,15 +159,15 @@ def _branch(leaves: list[tuple[list[str], Share]], prefix: str) -> tuple[Module,
 
 def _tied_by_config(checkpoint: Checkpoint) -> list[Tie]:
     embedding, head = checkpoint.embedding_and_head()
-    is_gguf = checkpoint.files.manifests[0].format == "gguf"
-    if not embedding or head or not (is_gguf or checkpoint.config.get("tie_word_embeddings")):
+    implied = checkpoint.files.format.implied_head
+    if not embedding or head or not (implied or checkpoint.config.get("tie_word_embeddings")):
         return []
-    return [Tie((embedding, "output.weight" if is_gguf else "lm_head.weight"), "the output head reuses the embedding")]
+    return [Tie((embedding, implied or "lm_head.weight"), "the output head reuses the embedding")]
 
 
 def _sections(checkpoint: Checkpoint) -> Iterable[Section]:
     files = checkpoint.files
-    manifests = [each for each in files.manifests if each.format != "safetensors"][:_EXPLAINED_FILES]
+    manifests = [each for each in files.manifests if formats.of(each).explain][:_EXPLAINED_FILES]
     for manifest in manifests:
         where = f" of {posixpath.basename(manifest.file)}" if len(manifests) > 1 else ""
         for section in formats.explain(files.header(manifest.file), manifest):
