@@ -17,6 +17,7 @@ from inspector.core.manifest import Entry, Shape
 from inspector.core.slicing import Selection, SlicedValues
 from inspector.core.windows import Values
 from inspector.errors import LimitError
+from inspector.quant.scheme import Scheme
 from inspector.quant.usage import CodeUsage, UsageCounter
 from inspector.quant.weight import Observer, Weight
 from inspector.sources.cache import Cache, Slot
@@ -83,6 +84,11 @@ class Tensor:
     @property
     def dtype(self) -> str:
         return self.info.dtype
+
+    @property
+    def encoding(self) -> Scheme | dtypes.DType:
+        """How it is stored, for decisions. `info.kind` is the same in words."""
+        return self.weight.encoding if self.weight else self.entries[0].dtype
 
     @property
     def file(self) -> str:

@@ -12,6 +12,7 @@ from inspector.core.job import Job
 from inspector.core.manifest import Entry, Shape
 from inspector.core.views import Remembered
 from inspector.core.windows import Values
+from inspector.quant.scheme import Block
 from inspector.quant.weight import BlockValues, Weight
 
 _LONGEST_JSON = 1 << 16
@@ -123,14 +124,14 @@ def fit(entry: Entry, shape: Shape, block: Sequence[int]) -> tuple[Shape, Shape]
     )
 
 
-def granularity(grid: BlockValues) -> str:
+def granularity(grid: BlockValues) -> Block:
     counts, blocks = grid.part.base.shape, grid.blocks
     if math.prod(counts) == 1:
-        return "one scale"
+        return "tensor"
     if all(count == 1 or block == 1 for count, block in zip(counts, blocks, strict=True)):
-        return "a scale for each " + ("expert" if len(counts) == 3 and math.prod(counts[1:]) == 1 else "channel")
-    sizes = [block for block in blocks if block > 1]
-    return f"groups of {sizes[0]}" if len(sizes) == 1 else " × ".join(map(str, blocks[-2:])) + " blocks"
+        return "expert" if len(counts) == 3 and math.prod(counts[1:]) == 1 else "channel"
+    sizes = tuple(block for block in blocks if block > 1)
+    return sizes if len(sizes) == 1 else blocks[-2:]
 
 
 def read_whole(part: Remembered, job: Job) -> Array:

@@ -13,6 +13,7 @@ from inspector.core.manifest import Shape
 from inspector.core.views import Remembered, as_float32
 from inspector.core.windows import Pace, Transposed, Values, Window
 from inspector.errors import FormatError
+from inspector.quant.scheme import Scheme
 from inspector.stats.exact import kernels_loaded
 
 _CHUNK_VALUES = 1 << 21
@@ -124,9 +125,13 @@ def _decode_in_runs(
 class Weight:
     """A quantised weight, bound to its parts. `core` is the transpose of it where the layout stores it that way."""
 
-    scheme: str
+    encoding: Scheme
     core: Dequantised
     transposed: bool = False
+
+    @property
+    def scheme(self) -> str:
+        return self.encoding.label
 
     def values(self, observer: Observer | None = None) -> Values:
         core = replace(self.core, observer=observer) if observer else self.core

@@ -12,7 +12,7 @@ from inspector.engine.sweep import Planned
 from inspector.errors import BudgetError, InspectorError
 from inspector.operations.diff import awq_factors, rounding
 from inspector.operations.diff.measure import Sums
-from inspector.operations.diff.operand import Match
+from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.result import Pair
 from inspector.operations.diff.streaming import stream, worth_compiling
 from inspector.operations.diff.verdicts import pair_of
@@ -31,9 +31,13 @@ NOTE = FOLDED_SCALES.found(
 )
 
 
-def applies(pairs: Sequence[Pair]) -> bool:
-    in_a, in_b = any("AWQ" in pair.dtype_a for pair in pairs), any("AWQ" in pair.dtype_b for pair in pairs)
+def applies(matches: Sequence[Match], pairs: Sequence[Pair]) -> bool:
+    in_a, in_b = any(_is_awq(match.a) for match in matches), any(_is_awq(match.b) for match in matches)
     return in_a != in_b and any(pair.verdict == "changed" for pair in pairs)
+
+
+def _is_awq(operand: Operand) -> bool:
+    return operand.tensor.weight is not None and operand.tensor.weight.encoding.method == "AWQ"
 
 
 def unfold(matches: list[Match], pairs: list[Pair], sums: dict[int, Sums], job: Job, workers: int) -> None:

@@ -117,7 +117,7 @@ class Comparison:
             judged = list(job.map(judge, range(len(matches)), self._link.workers if self._link.waits else 1))
             pairs = [pair for pair, _ in judged]
             self._findings += [finding for _, finding in judged if finding]
-            if awq_rescaling.applies(pairs):
+            if awq_rescaling.applies(matches, pairs):
                 awq_rescaling.unfold(matches, pairs, self._sums, job, self._link.workers)
                 self._findings.append(awq_rescaling.NOTE)
         return pairs

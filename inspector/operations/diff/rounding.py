@@ -1,7 +1,6 @@
 """What a change of type should cost."""
 
 import math
-import re
 
 import ml_dtypes
 
@@ -36,22 +35,22 @@ _GAUSSIAN_ERROR = {
     "Q1_0": 0.55,
     "TQ1_0": 0.56,
     "TQ2_0": 0.56,
-    "E4M3": 0.027,
+    "F8_E4M3": 0.027,
+    "F8_E4M3FNUZ": 0.027,
     "MXFP8": 0.03,
     "MXFP6": 0.03,
-    "E5M2": 0.053,
+    "F8_E5M2": 0.053,
+    "F8_E5M2FNUZ": 0.053,
     "NF4": 0.093,
     "FP4": 0.122,
 }
 """The relative error of each scheme whose step is not simply its scale, on normally distributed weights."""
-_NAMED = re.compile("|".join(sorted(_GAUSSIAN_ERROR, key=len, reverse=True)))
 _MARGIN = 1.5
 _MARGIN_WHEN_CALIBRATED = 2.2
-"""GPTQ and its kin move weights off the nearest level on purpose, to keep the layer's output."""
 
 
 def is_quantised(operand: Operand) -> bool:
-    return bool(operand.tensor.info.scheme) or operand.tensor.dtype != operand.tensor.full.dtype.name
+    return bool(operand.tensor.weight) or operand.tensor.dtype != operand.tensor.full.dtype.name
 
 
 def float_slack(match: Match) -> tuple[float, float]:
@@ -70,18 +69,18 @@ def tolerance(match: Match, squares: float, count: int, squared_scales: tuple[fl
     for operand, squared_scale in zip((match.a, match.b), squared_scales, strict=True):
         if not is_quantised(operand):
             continue
-        kind = operand.tensor.info.kind
-        if named := _NAMED.search(kind):
-            errors.append(_MARGIN * _GAUSSIAN_ERROR[named[0]])
-        elif operand.scales:
-            margin = _MARGIN_WHEN_CALIBRATED if re.search("GPTQ|AWQ|packed", kind) else _MARGIN
+        weight = operand.tensor.weight
+        if known := _GAUSSIAN_ERROR.get(weight.encoding.kind if weight else operand.tensor.dtype):
+            errors.append(_MARGIN * known)
+        elif weight and operand.scales:
+            margin = _MARGIN_WHEN_CALIBRATED if weight.encoding.calibrated else _MARGIN
             # Rounding to steps of s leaves an error of s / √12. Past 0.7 nothing of the weight is left to call rounded.
             errors.append(min(margin * ratio(squared_scale * count / 12, squares), 0.7))
     return math.hypot(*errors)
 
 
 def explains(match: Match, sums: Sums) -> bool:
-    if match.a.tensor.info.kind == match.b.tensor.info.kind or match.a.source or match.b.source:
+    if match.a.tensor.encoding == match.b.tensor.encoding or match.a.source or match.b.source:
         return False
     if not is_quantised(match.a) and not is_quantised(match.b):
         return not sums.beyond

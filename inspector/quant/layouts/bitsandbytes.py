@@ -10,6 +10,7 @@ from inspector.core.limits import RANK
 from inspector.core.views import Mapped, Remembered, as_float32
 from inspector.core.windows import Values
 from inspector.quant.parts import Layout, MismatchError, Parts, blocks_in, expect, read_whole, whole_number
+from inspector.quant.scheme import Scheme
 from inspector.quant.views import FromFlat, Unpacked
 from inspector.quant.weight import BlockValues, Dequantised, Levels, Weight, levels_of
 
@@ -33,7 +34,7 @@ def _four_bit(parts: Parts) -> Weight:
         scales = _nested_scales(parts, scales, state.get("nested_blocksize"), state.get("nested_offset"))
     grid = BlockValues(Remembered(FromFlat(scales, shape, block)), (1,) * len(shape))
     kind = "FP4" if parts["state"].name.endswith("fp4") else "NF4"
-    scheme = f"bitsandbytes {kind}, blocks of {block}" + (", double quantisation" if nested else "")
+    scheme = Scheme(kind, 4, (block,), "bitsandbytes", nested_scales=nested)
     return Weight(scheme, Dequantised(FromFlat(flat, shape), _stored_levels(parts, "map", 16), grid))
 
 
@@ -59,7 +60,7 @@ def _eight_bit(parts: Parts) -> Weight:
     rows = parts.view(expect(parts["scale"], codes.shape[:1]), (codes.shape[0], 1))
     grid = BlockValues(Remembered(Mapped(rows, over_127)), (1, max(codes.shape[1], 1)))
     return Weight(
-        "bitsandbytes INT8, a scale for each channel", Dequantised(parts.view(codes), levels_of(DTYPES["I8"]), grid)
+        Scheme("I8", 8, "channel", "bitsandbytes"), Dequantised(parts.view(codes), levels_of(DTYPES["I8"]), grid)
     )
 
 

@@ -11,6 +11,7 @@ from inspector.core.views import Mapped, Remembered
 from inspector.core.windows import Transposed, Values
 from inspector.quant.layouts import fp4
 from inspector.quant.parts import Layout, MismatchError, Parts, blocks_in, expect, granularity, misfit
+from inspector.quant.scheme import Scheme
 from inspector.quant.views import Unpacked
 from inspector.quant.weight import BlockValues, Dequantised, Weight, integer_levels, levels_of
 
@@ -77,15 +78,14 @@ def _integers(parts: Parts, shape: Shape, scheme: Mapping[str, Any]) -> Weight:
         zero = regrouped(parts, parts.grid(parts["zero"], shape, block), shape)
     elif scheme.get("symmetric") is False:
         raise MismatchError("the config says that it is asymmetric, but its zero point is missing")
-    return Weight(
-        f"INT{bits} packed, {granularity(scale)}", Dequantised(codes, integer_levels(bits, middle), scale, zero)
-    )
+    encoding = Scheme(f"I{bits}", bits, granularity(scale), "compressed-tensors")
+    return Weight(encoding, Dequantised(codes, integer_levels(bits, middle), scale, zero))
 
 
 def _floats(parts: Parts, codes: Entry) -> Weight:
     if codes.dtype.name == "U8" and codes.shape and [each.get("num_bits") for each in schemes(parts)] == [6]:
         values = Unpacked(parts.view(codes), 6, codes.shape[-1] * 4 // 3)
-        return fp4.microscaled(parts, values, levels_of(DTYPES["F6_E2M3"]), "MXFP6")
+        return fp4.microscaled(parts, values, levels_of(DTYPES["F6_E2M3"]), 6)
     if parts["scale"].dtype.name == "F8_E4M3":
         return fp4.nvfp4(parts, fp4.nibbles(parts, codes), divide=True)
     return fp4.microscaled(parts, fp4.nibbles(parts, codes))
@@ -107,7 +107,7 @@ def _bind(parts: Parts) -> Weight:
     for scheme in schemes(parts) or _proved(parts, shape):
         try:
             weight = _integers(parts, shape, scheme)
-            fitting[weight.scheme] = weight
+            fitting[weight.encoding] = weight
         except MismatchError as error:
             failure = error
     if len(fitting) != 1:

@@ -2,8 +2,8 @@
 
 from inspector.core.manifest import Entry, Scaled
 from inspector.core.views import Remembered
-from inspector.quant.layouts.scaled import type_words
 from inspector.quant.parts import MismatchError, Parts, blocks_in, granularity
+from inspector.quant.scheme import Scheme
 from inspector.quant.views import Unpacked
 from inspector.quant.weight import BlockValues, Dequantised, Weight, integer_levels, levels_of
 
@@ -28,7 +28,7 @@ def bind(declared: Scaled, parts: Parts) -> Weight:
 
     scale, levels = grid(declared.scale), levels_of(codes.dtype) if codes.dtype.bits <= 8 else None
     core = Dequantised(codes, levels, scale, grid(declared.zero) if declared.zero else None)
-    return Weight(f"{type_words(codes.dtype.name)}, {granularity(scale)}", core)
+    return Weight(Scheme(codes.dtype.name, int(codes.dtype.bits), granularity(scale)), core)
 
 
 def _n_bits(declared: Scaled, parts: Parts, inputs: int, outputs: int, bits: int) -> Weight:
@@ -44,5 +44,6 @@ def _n_bits(declared: Scaled, parts: Parts, inputs: int, outputs: int, bits: int
     elif declared.zero:
         zero = BlockValues(Remembered(parts.view(declared.zero, (outputs, groups))), (1, size))
     levels = integer_levels(bits, 0 if zero else 1 << (bits - 1))
+    scheme = Scheme(f"U{bits}", bits, (size,), "MatMulNBits")
     # A MatMul's own weight is [K, N].
-    return Weight(f"MatMulNBits {bits}-bit, groups of {size}", Dequantised(codes, levels, scale, zero), transposed=True)
+    return Weight(scheme, Dequantised(codes, levels, scale, zero), transposed=True)

@@ -10,6 +10,7 @@ from inspector.core.manifest import Entry, Shape
 from inspector.core.views import Mapped, Remembered, as_float32
 from inspector.core.windows import Values, Window, shape_of
 from inspector.quant.parts import Layout, MismatchError, Parts, blocks_in, expect, granularity
+from inspector.quant.scheme import Scheme
 from inspector.quant.views import Unpacked, Untiled
 from inspector.quant.weight import BlockValues, Dequantised, Levels, Weight, levels_of
 
@@ -29,10 +30,10 @@ def scale_shape(shape: Shape, group: int) -> Shape:
     return (*shape[:-1], blocks_in(shape[-1], group))
 
 
-def microscaled(parts: Parts, codes: Values, levels: Levels = E2M1, name: str = "MXFP4") -> Weight:
+def microscaled(parts: Parts, codes: Values, levels: Levels = E2M1, bits: int = 4) -> Weight:
     scale = expect(parts["scale"], scale_shape(codes.shape, 32), EXPONENTS)
     grid = parts.grid(scale, codes.shape, (32,), "F8_E8M0")
-    return Weight(f"{name}, {granularity(grid)}", Dequantised(codes, levels, grid))
+    return Weight(Scheme(f"MXFP{bits}", bits, granularity(grid)), Dequantised(codes, levels, grid))
 
 
 def nvfp4(parts: Parts, codes: Values, *, divide: bool = False, tiled: bool = False) -> Weight:
@@ -52,7 +53,7 @@ def nvfp4(parts: Parts, codes: Values, *, divide: bool = False, tiled: bool = Fa
     grid = BlockValues(
         Remembered(Mapped(Untiled(scales, counts) if tiled else scales, combined)), (1,) * (len(counts) - 1) + (16,)
     )
-    return Weight("NVFP4, groups of 16", Dequantised(codes, E2M1, grid))
+    return Weight(Scheme("NVFP4", 4, (16,)), Dequantised(codes, E2M1, grid))
 
 
 def _gpt_oss(parts: Parts) -> Weight | None:

@@ -11,6 +11,7 @@ from inspector.core.views import Mapped, Remembered
 from inspector.core.windows import Transposed, Values, Window
 from inspector.errors import FormatError
 from inspector.quant.parts import Layout, MismatchError, Parts, blocks_in, expect, granularity, misfit, whole_number
+from inspector.quant.scheme import Scheme
 from inspector.quant.views import Unpacked
 from inspector.quant.weight import BlockValues, Dequantised, Weight, integer_levels
 
@@ -71,8 +72,8 @@ def _gptq(parts: Parts) -> Weight:
         points = Mapped(points, partial(_refuse_other_version, 1 << (bits - 1), form))
     zeros = replace(scale, part=Remembered(Transposed(points)))
     core = Dequantised(Unpacked(Transposed(parts.view(codes)), bits, inputs), integer_levels(bits), scale, zeros)
-    scheme = f"GPTQ {bits}-bit, {granularity(scale)}" + (", act-order" if parts.config.get("desc_act") else "")
-    return Weight(scheme, core)
+    version, act_order = 1 if form == "gptq" else 2, bool(parts.config.get("desc_act"))
+    return Weight(Scheme(f"U{bits}", bits, granularity(scale), "GPTQ", version, act_order), core)
 
 
 def _refuse_other_version(middle: int, form: str, points: Array, window: Window, job: Job) -> Array:
@@ -109,7 +110,7 @@ def _awq(parts: Parts) -> Weight:
     scale = BlockValues(Remembered(parts.view(parts["scale"])), (size, 1))
     zeros = replace(scale, part=Remembered(Unpacked(zero, 4, outputs, _AWQ_ORDER)))
     core = Dequantised(Unpacked(parts.view(codes), 4, outputs, _AWQ_ORDER), integer_levels(4), scale, zeros)
-    return Weight(f"AWQ 4-bit, {granularity(scale)}", core, transposed=True)
+    return Weight(Scheme("U4", 4, granularity(scale), "AWQ"), core, transposed=True)
 
 
 GPTQ_OR_AWQ = Layout(

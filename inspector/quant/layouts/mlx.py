@@ -2,6 +2,7 @@
 
 from inspector.core.dtypes import DTYPES
 from inspector.quant.parts import Layout, MismatchError, Parts, expect, misfit, whole_number
+from inspector.quant.scheme import Scheme
 from inspector.quant.views import Unpacked
 from inspector.quant.weight import Dequantised, Weight, integer_levels, levels_of
 
@@ -36,7 +37,7 @@ def _bind(parts: Parts) -> Weight | None:
     scale = parts.grid(expect(parts["scale"], counts), shape, (group,), scale_type)
     offset = parts.grid(expect(parts["offset"], counts), shape, (group,)) if mode == "affine" else None
     core = Dequantised(Unpacked(parts.view(stored), bits, shape[-1]), levels, scale, offset=offset)
-    return Weight(f"MLX {f'{bits}-bit' if mode == 'affine' else mode.upper()}, groups of {group}", core)
+    return Weight(Scheme(f"U{bits}" if mode == "affine" else mode.upper(), bits, (group,), "MLX"), core)
 
 
 MLX = Layout(".weight", {"scale": (".scales",), "codes": (".weight",), "offset": (".biases",)}, _bind, uncertain=True)

@@ -9,14 +9,11 @@ from inspector.core.manifest import Entry
 from inspector.quant.layouts import fp4
 from inspector.quant.layouts.compressed import regrouped, schemes
 from inspector.quant.parts import Layout, MismatchError, Parts, granularity
+from inspector.quant.scheme import Scheme
 from inspector.quant.weight import Dequantised, Weight, levels_of
 
 _METHODS = ("", "fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "compressed-tensors", "modelopt", "w8a8_int8", "blockwise_int8")
 _COMFY_FP8 = {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
-
-
-def type_words(name: str) -> str:
-    return name.replace("F8_", "FP8 ") if name.startswith("F") else name.replace("I", "INT", 1).replace("U", "UINT", 1)
 
 
 @lru_cache(maxsize=2)
@@ -51,7 +48,8 @@ def _blocks(parts: Parts, scale: Entry) -> list[tuple[int, ...]]:
 def _bind(parts: Parts) -> Weight | None:
     codes, scale = parts["codes"], parts["scale"]
     if codes.dtype.name == "NVFP4":
-        return Weight("NVFP4, with a scale", Dequantised(parts.view(codes), None, parts.grid(scale, codes.shape)))
+        scheme = Scheme("NVFP4", 4, (16,), "GGUF")
+        return Weight(scheme, Dequantised(parts.view(codes), None, parts.grid(scale, codes.shape)))
     if (
         (codes.dtype.kind != "int" and codes.dtype.bits > 8)
         or codes.dtype.is_block_quantised
@@ -95,7 +93,7 @@ def _one_byte_codes(parts: Parts, kind: str) -> Weight:
     zero = parts.grid(parts["zero"], codes.shape, block) if "zero" in parts else None
     if "groups" in parts:
         grid, zero = regrouped(parts, grid, codes.shape), zero and regrouped(parts, zero, codes.shape)
-    return Weight(f"{type_words(kind)}, {granularity(grid)}", Dequantised(codes, levels_of(codes.dtype), grid, zero))
+    return Weight(Scheme(kind, 8, granularity(grid)), Dequantised(codes, levels_of(codes.dtype), grid, zero))
 
 
 BESIDE_WEIGHT = Layout(
