@@ -1,5 +1,7 @@
 """Signing in, with a pasted token or the Hub's own login, and signing out."""
 
+from collections.abc import Iterator
+
 import gradio as gr
 
 from inspector.core.job import Job
@@ -7,7 +9,7 @@ from inspector.errors import InspectorError
 from inspector.render.html import render
 from inspector.sources.access import checked_token
 from inspector.sources.hub.source import whoami
-from inspector.web.page import Page, notice
+from inspector.web.page import Page, Step, notice, steps
 from inspector.web.runner import Updates
 from inspector.web.visitor import Visitor
 
@@ -41,21 +43,26 @@ class Account:
             self._token: "",
         }
 
-    def sign_in(self, visitor: Visitor, text: str) -> Updates:
+    def sign_in(self, visitor: Visitor, text: str) -> Iterator[Step]:
         try:
             token = checked_token(str(text or ""))
             account = whoami(token, visitor.access.endpoint, Job())
         except InspectorError as error:
-            return self.shown(visitor) | {self._status: notice(error) + self.shown(visitor)[self._status]}
+            yield self.shown(visitor) | {self._status: notice(error) + self.shown(visitor)[self._status]}
+            return
         emptied = self.sign_out(visitor) if visitor.account not in (None, account) else {}
         visitor.account, visitor.token = account, token
-        return emptied | self.shown(visitor)
+        yield emptied | self.shown(visitor)
+        if visitor.unopened:
+            yield from steps(self._page.actions["open"](visitor, visitor.unopened["source"]))
 
     def sign_out(self, visitor: Visitor) -> Updates:
-        """What was opened with the token closes with it."""
         page = self._page
-        visitor.forget_results()
-        visitor.token = visitor.account = None
+        for other in page.visitors.present() if visitor.shares_login else ():
+            if other is not visitor and other.shares_login and other.token == visitor.token:
+                other.sign_out()
+                other.has_arrived = False
+        visitor.sign_out()
         # The Hub's login lives in a cookie, and would be back with the next page.
         logout = page.effect(logout=True) if page.settings.oauth else {}
         return page.without_results() | self.shown(visitor) | page.address(visitor) | logout

@@ -24,20 +24,23 @@ _KEY_LENGTH = 32
 
 @dataclass(frozen=True)
 class _Caller:
-    """What visit.js sends with every event. A page has `arrived` once the server has answered its loading."""
+    """What visit.js sends with every event. A page has `arrived` once the server has answered its loading.
+
+    It has `returned` if a reload or Back loaded it, and `turn` counts the moves through its history since.
+    """
 
     key: str
     arrived: bool
-    reloaded: bool
+    returned: bool
+    turn: int
     link: dict[str, str]
 
     @classmethod
     def parse(cls, text: Any) -> "_Caller":
         try:
             sent = json.loads(text)
-            caller = cls(
-                str(sent["key"]), bool(sent["arrived"]), bool(sent["reloaded"]), dict(parse_qsl(sent["query"]))
-            )
+            link = dict(parse_qsl(sent["query"]))
+            caller = cls(str(sent["key"]), bool(sent["arrived"]), bool(sent["returned"]), int(sent["turn"]), link)
         except (AttributeError, KeyError, TypeError, ValueError):
             raise UsageError(_UNEXPECTED) from None
         if len(caller.key) != _KEY_LENGTH:
@@ -103,25 +106,26 @@ class Events:
     ) -> tuple[Visitor, Iterator[Step]]:
         visitor, loading = self._page.visitors.get(caller.key), binding is self._loading
         # The page remembers a visit, and the server does not.
-        ended = (caller.reloaded if loading else caller.arrived) and not visitor.has_arrived
+        ended = (caller.returned if loading else caller.arrived) and not visitor.has_arrived
         visitor.has_arrived |= loading or ended
         if login and not visitor.account and (loading or ended):
             visitor.account, visitor.token = login
+            visitor.shares_login = True
 
         def todo() -> Iterator[Step]:
             if loading or ended:
                 yield from self._navigation.arrive(visitor, caller.link, ended)
             else:
                 yield from self._navigation.reopen_if_changed(visitor)
-            given = (event, caller.link) if binding is self._acting else values
+            given = (event, caller) if binding is self._acting else values
             yield from steps(binding.handler(visitor, *given))
 
         return visitor, todo()
 
-    def _act(self, visitor: Visitor, event: gr.EventData, link: dict[str, str]) -> Step | Iterator[Step]:
+    def _act(self, visitor: Visitor, event: gr.EventData, caller: _Caller) -> Step | Iterator[Step]:
         try:
             if event.action == "follow":
-                return self._navigation.follow(visitor, link)
+                return self._navigation.follow(visitor, caller.link, caller.turn)
             action, value = self._page.actions[event.action], json.loads(event.value)
         except (AttributeError, KeyError, TypeError, ValueError):
             raise UsageError(_UNEXPECTED) from None

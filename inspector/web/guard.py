@@ -9,7 +9,7 @@ from typing import Any
 
 from anyio import to_thread
 from starlette.applications import Starlette
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -71,6 +71,8 @@ class Guard:
         else:
             try:
                 await self._serve(scope, receive, send)
+            except ClientDisconnect:
+                pass
             except _RefusedError as refusal:
                 status, message = refusal.args
                 await JSONResponse({"error": message, "detail": message}, status)(scope, receive, send)

@@ -17,7 +17,7 @@ from inspector.web.tensors_tab import TensorsTab
 from inspector.web.visitor import Visitor
 
 _ENDED = (
-    "This visit had ended, because the page was away too long or the server restarted. "
+    "This visit had ended, because the page was away too long, you signed out elsewhere or the server restarted. "
     "A pasted token and uploads went with it; the rest is opened again."
 )
 _INTERRUPTED = "The page reloaded or lost its connection, which stopped what was running. Start it again to go on."
@@ -60,9 +60,18 @@ class Navigation:
             self._unrecorded, self._go(visitor, link, render("common", "notice", news, "warning") if news else "")
         )
 
-    def follow(self, visitor: Visitor, link: Mapping[str, str]) -> Iterator[Step]:
+    def follow(self, visitor: Visitor, link: Mapping[str, str], turn: int) -> Iterator[Step]:
+        """Back or Forward. Their events may overtake each other, so a later `turn` ends an earlier one."""
+        if turn < visitor.turn:
+            return
+        visitor.turn = turn
+        if opening := visitor.jobs.pop("open", None):
+            opening.cancel()
+            visitor.drawn.discard("summary")
         yield self._show_tab(visitor, link)
-        yield from map(self._unrecorded, self._go(visitor, link))
+        remaining = self._go(visitor, link)
+        while visitor.turn == turn and (step := next(remaining, None)) is not None:
+            yield self._unrecorded(step)
 
     def reopen_if_changed(self, visitor: Visitor) -> Iterator[Step]:
         if (opened := visitor.opened) and opened.has_changed:
@@ -76,7 +85,7 @@ class Navigation:
         page, opened = self._page, visitor.opened
         if not link.get("source"):
             visitor.close_model()
-            yield page.without_the_model()
+            yield page.without_the_model() | page.dock(visitor, "Ready")
         elif not opened or opened.link()["source"] != link["source"]:
             yield self._bar.open(visitor, link["source"], link)
         else:

@@ -51,7 +51,8 @@ class SourceBar:
         return facts.job_command("scan" if visitor.tab == "health" else "info", [source])
 
     def _open_and_show(self, visitor: Visitor, text: Any) -> Iterator[Step]:
-        yield self.open(visitor, text, {})
+        again = visitor.unopened.get("source") == tidy(str(text or ""))
+        yield self.open(visitor, text, visitor.unopened if again else {})
         yield from self._page.fill_tab(visitor)
 
     def open(self, visitor: Visitor, text: Any, link: Mapping[str, str]) -> Task:
@@ -59,6 +60,7 @@ class SourceBar:
         typed = tidy(str(text or ""))
 
         def work(job: Job) -> Iterator[Updates]:
+            visitor.unopened = {**link, "source": typed}
             yield {self._box: typed, self.news: BLANK}
             checkpoint = Checkpoint.open(typed, visitor.access, job, raw=link.get("raw") == "1")
             if not checkpoint.is_remote:
@@ -68,7 +70,7 @@ class SourceBar:
             shown = self.drawn(opened, job)
             job.check()
             visitor.close_model(keep=job)
-            visitor.opened = opened
+            visitor.opened, visitor.unopened = opened, {}
             visitor.drawn.add("summary")
             yield self._page.without_the_model() | shown | self._page.address(visitor)
 

@@ -1,6 +1,7 @@
 """The Tensors tab: the list, and one tensor's statistics, plots, values and downloads."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -41,7 +42,7 @@ class TensorsTab:
                 self._heading = page.panel("heading", render("app", "welcome"))
                 self._build_detail()
         page.on_typing(self._search, self._search_names)
-        page.on([self._mode.input], self._switch, [self._mode])
+        page.on([self._mode.input], self._choose_mode, [self._mode, self._slice])
         page.actions.update(
             {
                 "tensor": self._select,
@@ -136,6 +137,13 @@ class TensorsTab:
         page, checkpoint = opened.index.page(opened.query, number, opened.name), opened.checkpoint
         quantised = checkpoint.has_quantised_weights
         return {self._list: render("app", "names", page, checkpoint.known_info, quantised, opened.name)}
+
+    def _choose_mode(self, visitor: Visitor, mode: str, text: Any) -> Task:
+        opened, part = visitor.require_opened(), str(text or "").strip()[:_LONGEST_TEXT]
+        with suppress(SliceError, UsageError):
+            self._tensor(opened, Job(), part)
+            opened.part = part
+        return self._switch(visitor, mode)
 
     def _switch(self, visitor: Visitor, mode: str, name: Any = None) -> Task:
         """Between real and stored values, staying on the same weight, and on its slice if the shapes agree."""

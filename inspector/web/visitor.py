@@ -69,6 +69,8 @@ class Visitor:
         self.downloads = Downloads(server.settings.public)
         self.token: str | None = None
         self.account: str | None = None
+        self.shares_login = False
+        """The token came from the browser's cookie, as it does for its other tabs."""
         self.opened: Opened | None = None
         self.results: dict[str, Any] = {}
         """Results that belong to no one open model."""
@@ -81,6 +83,9 @@ class Visitor:
         self.drawn: set[str] = set()
         """The parts of the page that show their results already."""
         self.was_interrupted = False
+        self.turn = 0
+        self.unopened: dict[str, str] = {}
+        """The link that last failed to open, for another try."""
         self.uploads = Exports(server.files.uploads.folder / self._id)
         self._batches = itertools.count(1)
         self.jobs: dict[str, Job] = {}
@@ -116,6 +121,7 @@ class Visitor:
         self.stop()
         self.jobs.clear()
         self.drawn.clear()
+        self.turn = 0
         self.was_interrupted = self.whole_shards = self.report_stats = False
 
     def must_draw(self, part: str) -> bool:
@@ -162,12 +168,15 @@ class Visitor:
         if opened:
             opened.checkpoint.close()
 
-    def forget_results(self) -> None:
+    def sign_out(self) -> None:
+        """What was opened with the token closes with it."""
+        self.token = self.account = None
+        self.shares_login = False
         self.stop()
         self.close_model()
         self.jobs.clear()
         self.results.clear()
-        self.comparison = {}
+        self.comparison, self.unopened = {}, {}
         self.downloads.revoke()
         self.log.clear()
 

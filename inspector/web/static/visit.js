@@ -14,11 +14,12 @@ function inStorage(use) {
 
 // Gradio reloads the page after a broken connection, so the key has to outlive the page. It is handed on only as the
 // page goes, so that a duplicated tab begins a visit of its own.
-const reloaded = performance.getEntriesByType("navigation")[0]?.type === "reload";
-const inherited = inStorage((storage) => storage.getItem(KEPT_AS)) ?? (reloaded ? history.state?.[KEPT_AS] : null);
+const how = performance.getEntriesByType("navigation")[0]?.type;
+const inherited = inStorage((storage) => storage.getItem(KEPT_AS)) ?? (how === "reload" ? history.state?.[KEPT_AS] : null);
 const key = inherited ?? [...crypto.getRandomValues(new Uint32Array(4))].map((part) => part.toString(16).padStart(8, "0")).join("");
 let arrived = false;
 let signingIn = false;
+let turn = 0;
 
 function ownQuery() {
   return new URLSearchParams([...new URLSearchParams(location.search)].filter(([name]) => settings.parameters.includes(name)));
@@ -35,7 +36,7 @@ function routeTo(path) {
 // Goes with every event, in its body: no cookie is needed, and no log sees it.
 wi.visit = () => {
   if (history.state?.[KEPT_AS] !== key) history.replaceState({ [KEPT_AS]: key }, "");
-  return JSON.stringify({ key, arrived, reloaded: reloaded && Boolean(inherited), query: ownQuery().toString() });
+  return JSON.stringify({ key, arrived, returned: how !== "navigate" && Boolean(inherited), turn, query: ownQuery().toString() });
 };
 
 const stay = () => fetch(routeTo("visit/stay"), { method: "POST", body: key }).catch(() => null);
@@ -46,7 +47,11 @@ async function checkVisit() {
 setInterval(stay, 60_000);
 addEventListener("online", checkVisit);
 document.addEventListener("visibilitychange", () => document.hidden || checkVisit());
-addEventListener("popstate", () => (mirror(), wi.send("follow")));
+addEventListener("popstate", () => {
+  turn++;
+  mirror();
+  wi.send("follow");
+});
 addEventListener("pagehide", () => {
   inStorage((storage) => storage.setItem(KEPT_AS, key));
   if (!signingIn) navigator.sendBeacon(routeTo("visit/leave"), key);
@@ -117,6 +122,13 @@ document.addEventListener(
   },
   true,
 );
+
+// Gradio shows the text of whatever its upload throws, and has no event for it.
+const plainFetch = window.fetch;
+window.fetch = (url, options) =>
+  plainFetch(url, options).catch((error) => {
+    throw String(url).endsWith("/gradio_api/upload") ? new Error("The upload was lost, so choose the files again.") : error;
+  });
 
 // A panel is drawn a little after the effect that came with it.
 async function drawn(id) {

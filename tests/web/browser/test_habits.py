@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from safetensors.torch import save
 
 from tests.helpers import assert_same, model_files, randn, tiny_llama, write
-from tests.web.browser.steps import back, download, enter, field, figure, go_to, paste, press, upload
+from tests.web.browser.steps import back, download, enter, field, figure, go_to, paste, press, sign_in, upload
 
 pytestmark = pytest.mark.browser
 UP, NORM, EMBEDDING = "model.layers.1.mlp.up_proj.weight", "model.norm.weight", "model.embed_tokens.weight"
@@ -86,6 +86,29 @@ def test_back_and_forward_go_through_the_views(visit):
     expect(page.locator(".wi-row[aria-current]")).to_have_attribute("title", EMBEDDING)
 
 
+def test_forward_overtakes_a_slow_back(visit, publish, hub):
+    first, second = (publish(model_files({name: randn(3)})) for name in ("one", "two"))
+    page = visit(source=first, tensor="one")
+    expect(heading(page)).to_have_text("one")
+    enter(page, "source", second)
+    expect(page.locator("#summary")).to_contain_text(second)
+    hub.latency = 1
+    page.go_back()
+    expect(field(page, "source")).to_have_value(first)
+    page.go_forward()
+    expect(field(page, "source")).to_have_value(second)
+    page.wait_for_timeout(3000)
+    expect(page.locator("#summary")).to_contain_text(second)
+
+
+def test_a_link_that_fails_is_followed_on_the_next_try(visit, publish):
+    repo = publish(model_files({"w": randn(9)}), gated=True, readers=("alice",))
+    page = visit(source=repo, tensor="w", slice="2:4")
+    expect(page.get_by_role("alert")).to_contain_text("is gated")
+    sign_in(page, "hf_alice")
+    expect(heading(page)).to_have_text("w[2:4]")
+
+
 def test_a_link_highlights_its_tensor(visit, publish):
     tensors = {f"layers.{n}.{role}.weight": randn(2) for n in range(70) for role in ("up", "down")}
     page = visit(source=publish(model_files(tensors)), tensor="layers.66.up.weight")
@@ -125,8 +148,9 @@ def test_a_download_takes_the_slice_in_the_box(visit, publish):
 
 
 def test_real_and_stored_downloads_have_one_slice_and_two_names(visit):
-    page = visit(source="demo", tensor=UP, slice="0:8, 0:4")
+    page = visit(source="demo", tensor=UP)
     expect(figure(page, "NaN")).to_have_text("0")
+    paste(page, "slice", "0:8, 0:4")
     real = download(page, "Download .pt")
     page.get_by_label("As stored").check()
     expect(page.locator("#heading")).to_contain_text("F8_E4M3")

@@ -135,8 +135,15 @@ def test_the_hubs_login_there_and_back(visit, space, publish):
     assert "SECRET" not in str(space.provider.asked) + space.log.read_text()
     press(page, "bob")
     expect(page.locator("#account-status")).to_contain_text("Signed in as bob")
+    other_tab = window(page).context.new_page()
+    other_tab.goto(space.site.framing(page.url))
+    expect(figure(other := other_tab.frame("app"), "NaN")).to_have_text("0")
+    link = download(other, "Download .pt").url
     with window(page).expect_response(re.compile("/logout")):
         press(page, "Sign out")
+    assert other_tab.request.get(link).status == 404
+    go_to(other, "Overview")
+    expect(other.locator("#account-status")).to_contain_text("Not signed in")
     page.goto(f"{space.url}?source={repo}")
     expect(page.get_by_role("alert")).to_contain_text("is gated")
     assert "hf_bob" not in space.log.read_text()
@@ -228,6 +235,13 @@ def test_a_visit_that_has_ended_says_so_and_reopens_its_model(visit, publish, hu
             pick(page, "second")
             expect(page.locator("#news")).to_contain_text("This visit had ended")
             expect(page.locator("#account-status")).to_contain_text("Not signed in")
+
+
+def test_an_upload_that_is_cut_says_what_to_do(visit, space, tmp_path):
+    page = visit(space)
+    window(page).route("**/gradio_api/upload", lambda route: route.abort("connectionreset"))
+    upload(page, write(tmp_path / "m.safetensors", TENSORS))
+    expect(page.get_by_text("The upload was lost")).to_be_visible()
 
 
 def test_past_the_upload_limit_one_sentence_gives_the_whole_command(visit, space, tmp_path):
