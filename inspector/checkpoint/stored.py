@@ -1,6 +1,6 @@
 """Windows of a stored tensor, from as few and as short byte ranges as its strides allow."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,10 +16,19 @@ MERGED_GAP_BYTES = 64 << 10
 """Reading through a gap this small costs less than another request."""
 
 
-@dataclass(frozen=True)
+def nameless(entry: Entry) -> tuple[object, ...]:
+    """Where its bytes lie in a file and how they are read. Values inside a header have only their name for a place."""
+    _, dtype, shape, _, *rest = entry
+    return entry.name if entry.container and not entry.container.span() else None, dtype, shape, *rest
+
+
+@dataclass(frozen=True, repr=False)
 class StoredValues:
     entry: Entry
-    file: ByteFile = field(repr=False)
+    file: ByteFile
+
+    def __repr__(self) -> str:
+        return f"StoredValues{nameless(self.entry)}"
 
     @property
     def shape(self) -> Shape:

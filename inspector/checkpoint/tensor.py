@@ -1,13 +1,15 @@
 """A lazy tensor: nothing is read until values are asked for, and then only their bytes."""
 
-import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from inspector.checkpoint import survey
+from inspector.checkpoint.stored import nameless
+from inspector.checkpoint.survey import Survey
 from inspector.core import dtypes, windows, words
 from inspector.core.bytefile import ByteFile
 from inspector.core.dtypes import Array
@@ -18,11 +20,8 @@ from inspector.core.slicing import Selection, SlicedValues
 from inspector.core.windows import Values
 from inspector.errors import LimitError
 from inspector.quant.scheme import Scheme
-from inspector.quant.usage import CodeUsage, UsageCounter
-from inspector.quant.weight import Observer, Weight
-from inspector.sources.cache import Cache, Slot
-from inspector.stats import survey
-from inspector.stats.heatmap import Grid, Heatmap
+from inspector.quant.weight import Observer, Weight, observed
+from inspector.sources.cache import Cache
 from inspector.stats.result import Stats
 
 if TYPE_CHECKING:
@@ -52,13 +51,6 @@ class TensorInfo(NamedTuple):
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
-
-
-@dataclass(frozen=True)
-class Survey:
-    stats: Stats
-    heatmap: Heatmap | None
-    usage: CodeUsage | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -119,6 +111,15 @@ class Tensor:
     def indices(self) -> Selection:
         return self.selection or Selection.everything(self.info.shape)
 
+    @property
+    def recipe(self) -> tuple[object, ...]:
+        """Equal recipes over equal bytes in `files` give the same values, under any names. Its repr is a cache key."""
+        if not self.weight:
+            return RESULTS_VERSION, *map(nameless, self.entries), str(self.selection)
+        files = [file.name for file in self.files]
+        parts = [(files.index(entry.file), nameless(entry)) for entry in self.entries]
+        return RESULTS_VERSION, parts, str(self.selection), repr((self.weight.encoding, self.full))
+
     def __getitem__(self, key: Any) -> "Tensor":
         selection = self.indices.select(key)
         return replace(self, selection=None if selection == Selection.everything(self.info.shape) else selection)
@@ -136,7 +137,7 @@ class Tensor:
 
     def observed(self, observer: Observer | None) -> Values:
         """Its values. If it is quantised, `observer` is shown the codes and scales of whatever is read."""
-        return replace(self, full=self.weight.values(observer)).values if self.weight and observer else self.values
+        return observed(self.values, observer) if self.weight and observer else self.values
 
     def forget(self) -> None:
         """Free the scales that were kept from one window to the next. Over a whole model they come to gigabytes."""
@@ -147,43 +148,10 @@ class Tensor:
         return self.survey(picture=False, usage=False).stats
 
     def survey(self, *, picture: bool = True, usage: bool = True) -> Survey:
-        """The statistics, the heatmap and the use of codes, from one pass or from the cache."""
-        if cached := self.cached_survey(picture=picture, usage=usage):
-            return cached
-        counter = UsageCounter(self.weight) if usage and self.weight else None
-        with self.job.phase(f"Reading {words.size(self.nbytes)} of {self.name}", self.nbytes):
-            stats, heatmap = survey(self.observed(counter), self.job, picture=picture)
-        self.forget()
-        nan_at, inf_at = (tuple(map(self.indices.full_index, found)) for found in (stats.nan_at, stats.inf_at))
-        stats = replace(stats, nan_at=nan_at, inf_at=inf_at)
-        used = counter.usage(stats.sparsity, self.job) if counter else None
-        if (slot := self._cache_slot()).key:
-            cells = heatmap.cells.tolist() if heatmap else None
-            slot.put(
-                json.dumps(
-                    {"stats": asdict(stats), "cells": cells, "usage": used and asdict(used)}, default=list
-                ).encode()
-            )
-        return Survey(stats, heatmap, used)
-
-    @property
-    def recipe(self) -> tuple[object, ...]:
-        """Its repr says everything that these values depend on, but for the bytes of the files."""
-        return self.info, self.full, str(self.selection)
-
-    def _cache_slot(self) -> Slot:
-        return self.cache.slot(repr(("survey", RESULTS_VERSION, self.recipe)), self.files, self.job)
+        return survey.cached(self, picture, usage) or survey.measured(self, picture, usage)
 
     def cached_survey(self, *, picture: bool = True, usage: bool = True) -> Survey | None:
-        data = self._cache_slot().get()
-        stored = json.loads(data) if data else None
-        if not stored or (picture and not stored["cells"]) or (usage and self.weight and not stored["usage"]):
-            return None
-        self.job.log(f"Took the statistics of {self.name} from the cache")
-        heatmap = stored["cells"] and Heatmap(Grid(self.shape), np.array(stored["cells"]))
-        return Survey(
-            Stats.from_dict(stored["stats"]), heatmap, stored["usage"] and CodeUsage.from_dict(stored["usage"])
-        )
+        return survey.cached(self, picture, usage)
 
     def first(self, count: int = 100) -> Array:
         """The first values in row-major order."""

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Self
 
-from inspector.checkpoint.tensor import RESULTS_VERSION, Tensor
+from inspector.checkpoint.tensor import Tensor
 from inspector.core.bytefile import ByteFile
 from inspector.core.job import Job
 from inspector.engine import prefetch
@@ -57,7 +57,7 @@ class ResumeLog:
         self._saved_at = time.monotonic()
 
     def _slot(self, page: _Page) -> Slot:
-        return self._cache.slot(repr((self._topic, RESULTS_VERSION, page[1])), page[0], self._job)
+        return self._cache.slot(repr((self._topic, page[1])), page[0], self._job)
 
     def _read(self, page: _Page) -> dict[bytes, bytes]:
         lines = (self._slot(page).get() or b"").splitlines()

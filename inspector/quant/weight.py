@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -106,6 +107,14 @@ class Dequantised:
         return values.reshape(shape)
 
 
+def observed(values: Any, observer: Observer) -> Values:
+    """The same views of a quantised weight, with `observer` on the weight beneath them."""
+    if isinstance(values, Dequantised):
+        return replace(values, observer=observer)
+    rebuilt: Values = replace(values, base=observed(values.base, observer))
+    return rebuilt
+
+
 def _decode_in_runs(
     codes: Array, levels: Array, scales: Array, columns: Array, zeros: Array, zero_columns: Array
 ) -> Array:
@@ -133,9 +142,8 @@ class Weight:
     def scheme(self) -> str:
         return self.encoding.label
 
-    def values(self, observer: Observer | None = None) -> Values:
-        core = replace(self.core, observer=observer) if observer else self.core
-        return Transposed(core) if self.transposed else core
+    def values(self) -> Values:
+        return Transposed(self.core) if self.transposed else self.core
 
     def forget(self) -> None:
         for grid in filter(None, (self.core.scale, self.core.zero, self.core.offset)):

@@ -1,11 +1,13 @@
 """Verdicts follow a scheme's fields and a tensor's values, whatever the label says and wherever the files lie."""
 
+import json
+
 import numpy as np
 import pytest
 
 import inspector
 from inspector.quant.scheme import Scheme
-from tests.helpers import DATA, model_files, randn, write, write_all
+from tests.helpers import DATA, as_json, model_files, randn, write, write_all
 from tests.operations.test_diff import awq
 
 CASES = sorted(DATA.glob("*/*.expected.npz"))
@@ -54,3 +56,23 @@ def test_awq_is_recognised_under_another_label(tmp_path, monkeypatch):
 )
 def test_labels(case, label):
     assert [info.scheme for info in inspector.open(DATA / case).listing().tensors] == [label]
+
+
+def test_one_gptq_file_under_two_versions_differs_on_disk_and_on_the_hub(tmp_path, publish):
+    folder = DATA / "makers/gptq-4"
+    config = json.loads((folder / "config.json").read_text())
+    sides = []
+    for form in ("gptq", "gptq_v2"):
+        config["quantization_config"] |= {"checkpoint_format": form, "sym": False}
+        sides.append({"model.safetensors": (folder / "model.safetensors").read_bytes(), "config.json": as_json(config)})
+    on_disk = inspector.diff(*(write_all(tmp_path / str(number), side) for number, side in enumerate(sides)))
+    repos = [publish(side) for side in sides]
+    assert on_disk.differs
+    assert inspector.diff(*repos).pairs == on_disk.pairs
+    assert [finding.check for finding in inspector.diff(repos[0], publish(sides[0])).findings] == ["equal-hashes"]
+
+
+def test_a_renamed_file_with_an_equal_hash_is_not_read(publish):
+    data = model_files({"w": randn(9, 9), "v": randn(9)})["model.safetensors"]
+    result = inspector.diff(publish({"a.safetensors": data}), publish({"b.safetensors": data}))
+    assert [finding.check for finding in result.findings] == ["equal-hashes"]

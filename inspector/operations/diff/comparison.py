@@ -89,17 +89,12 @@ class Comparison:
         )
 
     def _has_equal_hashes(self, match: Match) -> bool:
-        def identity(checkpoint: Checkpoint, operand: Operand) -> object:
-            source, tensor = checkpoint.files.source, operand.tensor
-            entries = [entry._replace(name="", file=source.digest(entry.file) or "") for entry in tensor.entries]
-            return all(entry.file and not entry.problem for entry in entries) and (
-                entries,
-                tensor.info.kind,
-                tensor.shape,
-            )
+        def digests(checkpoint: Checkpoint, operand: Operand) -> list[str | None]:
+            return [checkpoint.files.source.digest(file.name) for file in operand.tensor.files]
 
-        first = not match.transform and identity(self._a, match.a)
-        return bool(first) and first == identity(self._b, match.b)
+        if match.transform or match.a.tensor.info.problem or not all(in_a := digests(self._a, match.a)):
+            return False
+        return in_a == digests(self._b, match.b) and match.a.recipe == match.b.recipe
 
     def _pairs(self, unread: set[int], announce: Callable[[str], None] | None, scheduler: Any) -> list[Pair]:
         job, matches = self._job, self.matches

@@ -10,6 +10,7 @@ from inspector.core import words
 from inspector.core.dtypes import Array
 from inspector.core.findings import Rule
 from inspector.core.job import Job
+from inspector.core.windows import Window
 from inspector.errors import BudgetError
 from inspector.models.architectures import PERMUTATION
 from inspector.operations.diff import rounding
@@ -65,9 +66,13 @@ def _apart(a: Array, b: Array) -> float:
         return ratio(float(((a - b) ** 2).sum()), float((a**2).sum()))
 
 
-def _close(match: Match, a: Array, b: Array) -> bool:
-    """`a` and `b` are what was last read from the match."""
-    allowed = rounding.tolerance(match, float((a**2).sum()), a.size, match.squared_scales)
+def _read(match: Match, in_a: Window, in_b: Window, job: Job) -> tuple[Array, Array, tuple[float, float]]:
+    (a, a_scale), (b, b_scale) = match.a.read(in_a, job), match.b.read(in_b, job)
+    return as_float64(a), as_float64(b), (a_scale, b_scale)
+
+
+def _close(match: Match, a: Array, b: Array, squared_scales: tuple[float, float]) -> bool:
+    allowed = rounding.tolerance(match, float((a**2).sum()), a.size, squared_scales)
     return bool(a.any()) and _apart(a, b) <= min(2 * allowed, 0.7)
 
 
@@ -75,17 +80,14 @@ def of_shapes(match: Match, job: Job) -> Cause:
     a, b = match.a.shape, match.b.shape
     with suppress(BudgetError):
         if len(a) >= 2 and match.a.count and a == (*b[:-2], *b[:-3:-1]) and _is_transposed(match, job):
-            return Cause(
-                TRANSPOSED,
-                f"is transposed in B: {words.shape(b)} for {words.shape(a)}.",
-            )
+            return Cause(TRANSPOSED, f"is transposed in B: {words.shape(b)} for {words.shape(a)}.")
     return Cause(SHAPE, f"has shape {words.shape(a)} in A, but {words.shape(b)} in B.")
 
 
 def _is_transposed(match: Match, job: Job) -> bool:
-    lengths = (*[1] * (len(match.a.shape) - 2), _CORNER)
-    a, b = match.a.corner(job, *lengths), match.b.transposed(None).corner(job, *lengths)
-    return _close(match, a, b) or _apart(a, b) < 0.5
+    corner = match.a.corner_window(*[1] * (len(match.a.shape) - 2), _CORNER)
+    a, b, scales = _read(Match(match.a, match.b.transposed(None)), corner, corner, job)
+    return _close(match, a, b, scales) or _apart(a, b) < 0.5
 
 
 def of_values(match: Match, sums: Sums, job: Job) -> Cause | None:
@@ -169,13 +171,14 @@ def _rearranged(match: Match, sums: Sums, job: Job) -> Cause | None:
 
 def _rope_fault(match: Match, width: int, job: Job) -> Cause | None:
     """Tried on the first head: would one more permutation, or one fewer, make the sides agree?"""
-    a, b = match.a.corner(job, width, 256), match.b.corner(job, width, 256)
+    corner = match.a.corner_window(width, 256)
+    a, b, scales = _read(match, corner, corner, job)
     order = rope_order(width, 1)
-    if _close(match, a, b):
+    if _close(match, a, b, scales):
         return None
     undone_in_a, undone_in_b = (PERMUTATION in operand.transforms for operand in (match.a, match.b))
     for b_is_ahead, (first, second) in ((True, (a, b[order])), (False, (a[order], b))):
-        if _close(match, first, second):
+        if _close(match, first, second, scales):
             if undone_in_a or undone_in_b:
                 fault = (
                     "applied the Q/K permutation twice" if b_is_ahead == undone_in_b else "skipped the Q/K permutation"
@@ -192,11 +195,8 @@ def _moved_row(match: Match, row: int, job: Job) -> int | None:
     if rows > _MOST_ROWS or columns < 8:
         return None
     start = range(min(columns, _CORNER))
-    wanted = as_float64(match.a.values.read((range(row, row + 1), start), job))
-    candidates = as_float64(match.b.values.read((range(rows), start), job))
+    (wanted,), candidates, scales = _read(match, (range(row, row + 1), start), (range(rows), start), job)
     with np.errstate(all="ignore"):
         nearest = int(np.nan_to_num(((candidates - wanted) ** 2).sum(axis=1), nan=np.inf).argmin())
-    found = _close(match, wanted[0], candidates[nearest]) and _apart(wanted[0], candidates[row]) > 2 * _apart(
-        wanted[0], candidates[nearest]
-    )
-    return nearest if found and nearest != row else None
+    clearly = _apart(wanted, candidates[row]) > 2 * _apart(wanted, candidates[nearest])
+    return nearest if clearly and nearest != row and _close(match, wanted, candidates[nearest], scales) else None

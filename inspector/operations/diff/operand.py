@@ -1,6 +1,5 @@
 """One side of a pair: a stored tensor, or a part of it, seen through the transforms that bring it into line."""
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -14,6 +13,7 @@ from inspector.core.manifest import Shape
 from inspector.core.slicing import Selection, SlicedValues
 from inspector.core.views import Mapped, View, as_float32
 from inspector.core.windows import Transposed, Values, Window
+from inspector.quant.weight import observed
 
 
 def rope_order(rows: int, heads: int) -> Array:
@@ -49,24 +49,10 @@ class Computed(Mapped):
         return self.yields
 
 
-class ScaleWatch(threading.local):
-    """The mean square of the scales in the window that this thread read last. It says what rounding should cost."""
-
-    squared = 0.0
-
-    def __call__(self, codes: Array | None, scales: Array) -> None:
-        finite = scales[np.isfinite(scales)]
-        self.squared = float(np.square(finite, dtype=float).sum()) / max(finite.size, 1)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return ScaleWatch, ()
-
-
 @dataclass(frozen=True)
 class Operand:
     tensor: Tensor
     values: Values
-    scales: ScaleWatch | None = None
     transforms: tuple[str, ...] = ()
     part: str = ""
     """Which part of the tensor this is, if not all of it."""
@@ -75,8 +61,7 @@ class Operand:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Operand":
-        scales = ScaleWatch() if tensor.weight else None
-        return cls(tensor, tensor.observed(scales), scales)
+        return cls(tensor, tensor.values)
 
     @property
     def name(self) -> str:
@@ -95,6 +80,22 @@ class Operand:
         stored = self.source or self.tensor
         return stored.nbytes * self.count // max(stored.count, 1)
 
+    @property
+    def recipe(self) -> tuple[object, ...]:
+        """As `Tensor.recipe`."""
+        if self.values is self.tensor.full:
+            return self.tensor.recipe
+        return self.tensor.recipe, self.source and self.source.recipe, self.transforms, repr(self.values)
+
+    def read(self, window: Window, job: Job) -> tuple[Array, float]:
+        """The values, and the mean square of their scales, which says what rounding should cost."""
+        if not self.tensor.weight or self.source:
+            return self.values.read(window, job), 0.0
+        seen = [np.empty(0)]
+        values = observed(self.values, lambda codes, scales: seen.append(scales)).read(window, job)
+        finite = seen[-1][np.isfinite(seen[-1])]
+        return values, float(np.square(finite, dtype=float).sum()) / max(finite.size, 1)
+
     def through(self, values: Values, transform: str | None = None) -> "Operand":
         return replace(self, values=values, transforms=(*self.transforms, transform) if transform else self.transforms)
 
@@ -108,11 +109,13 @@ class Operand:
     def changed(self, change: Callable[[Array, Window, Job], Array], transform: str) -> "Operand":
         return self.through(Computed(self.values, lambda values, *rest: change(as_float32(values), *rest)), transform)
 
-    def corner(self, job: Job, *lengths: int) -> Array:
-        """The first values along each axis, in float64. The last length stands for all further axes."""
+    def corner_window(self, *lengths: int) -> Window:
+        """The first values along each axis. The last length stands for all further axes."""
         limits = [*lengths, *lengths[-1:] * len(self.shape)]
-        window = tuple(range(min(length, limit)) for length, limit in zip(self.shape, limits, strict=False))
-        return as_float64(self.values.read(window, job))
+        return tuple(range(min(length, limit)) for length, limit in zip(self.shape, limits, strict=False))
+
+    def corner(self, job: Job, *lengths: int) -> Array:
+        return as_float64(self.values.read(self.corner_window(*lengths), job))
 
 
 def as_float64(values: Array) -> Array:
@@ -138,10 +141,8 @@ class Match:
         return self.a.nbytes + (0 if self.b.values is self.a.values else self.b.nbytes)
 
     @property
-    def squared_scales(self) -> tuple[float, float]:
-        """Of what this thread has just read from each side."""
-        a, b = (each.scales.squared if each.scales else 0.0 for each in (self.a, self.b))
-        return a, b
+    def recipe(self) -> tuple[object, ...]:
+        return self.a.recipe, self.b.recipe
 
     def forget(self) -> None:
         for tensor in self.tensors:

@@ -72,7 +72,7 @@ def tolerance(match: Match, squares: float, count: int, squared_scales: tuple[fl
         weight = operand.tensor.weight
         if known := _GAUSSIAN_ERROR.get(weight.encoding.kind if weight else operand.tensor.dtype):
             errors.append(_MARGIN * known)
-        elif weight and operand.scales:
+        elif weight:
             margin = _MARGIN_WHEN_CALIBRATED if weight.encoding.calibrated else _MARGIN
             # Rounding to steps of s leaves an error of s / √12. Past 0.7 nothing of the weight is left to call rounded.
             errors.append(min(margin * ratio(squared_scale * count / 12, squares), 0.7))

@@ -41,12 +41,12 @@ class _Summing(Reading[Sums, Sums]):
     def examine(self, window: Window) -> Sums:
         match = self._match
         try:
-            a = match.a.values.read(window, self._job)
-            b = a if match.b.values is match.a.values else match.b.values.read(window, self._job)
+            a = match.a.read(window, self._job)
+            b = a if match.b.values is match.a.values else match.b.read(window, self._job)
         except BudgetError:
             return Sums()
-        sums = measure(a, b, window, rounding.float_slack(match), self._compiled)
-        sums.a_scales, sums.b_scales = (square * sums.count for square in match.squared_scales)
+        sums = measure(a[0], b[0], window, rounding.float_slack(match), self._compiled)
+        sums.a_scales, sums.b_scales = a[1] * sums.count, b[1] * sums.count
         return sums
 
     def finish(self, piece: Sums) -> Sums:

@@ -82,4 +82,4 @@ def _topic(sides: tuple[Checkpoint, Checkpoint]) -> str | None:
 
 def _entry(match: Match) -> tuple[list[Tensor], object]:
     tensors = [match.a.tensor, match.b.tensor]
-    return tensors, (match.a.values, match.b.values, match.transform, [tensor.info for tensor in tensors])
+    return tensors, (match.a.name, match.recipe)
