@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.checkpoint.tensor import Tensor
+from inspector.core import optional as _optional
 from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.engine import budget as _budget
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from inspector.operations.info.overview import Overview
     from inspector.operations.scan.result import Scan
     from inspector.operations.trace.comparison import TraceDiff
-    from inspector.operations.trace.recorder import Recorder as record
+    from inspector.operations.trace.recorder import Recorder
 
 # Each operation is imported when it is first used, which takes a tenth off a short command.
 _LATE = MappingProxyType(
@@ -32,7 +33,6 @@ _LATE = MappingProxyType(
         "Overview": ("operations.info.overview", "Overview"),
         "Scan": ("operations.scan.result", "Scan"),
         "TraceDiff": ("operations.trace.comparison", "TraceDiff"),
-        "record": ("operations.trace.recorder", "Recorder"),
     }
 )
 
@@ -137,6 +137,14 @@ def rules(code: str | None = None) -> tuple[Rule, ...]:
     from inspector.operations import rules as registry
 
     return (registry.find(code),) if code else registry.all_rules()
+
+
+def record(module: Any, pattern: str | None = None, on_tensor: Callable[[str, Any], None] | None = None) -> Recorder:
+    """A context manager that records what goes into and comes out of every part of a torch `module`."""
+    from inspector.operations.trace.recorder import Recorder
+
+    _optional.require("torch", None, "Recording a trace")
+    return Recorder(module, pattern, on_tensor)
 
 
 def compare_traces(a: SourceLike, b: SourceLike, *, tolerance: float | None = None) -> TraceDiff:

@@ -13,6 +13,7 @@ import typer
 from inspector import __version__
 from inspector.cli import process
 from inspector.cli.console import FAILED, warn
+from inspector.core import optional
 from inspector.errors import InspectorError
 
 INTERRUPTED = 130
@@ -39,6 +40,7 @@ def serve(
     port: Annotated[int | None, typer.Option(help="By default 7860, or the next free one.")] = None,
 ) -> None:
     """Run the web app."""
+    optional.require("gradio", None, "The web app")
     from inspector.web import launch
 
     launch(host, port)

@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from inspector.core import dtypes
+from inspector.core import dtypes, optional
 from inspector.core.dtypes import Array, DType
 from inspector.core.manifest import Shape
-from inspector.errors import UsageError
 
 if TYPE_CHECKING:
     import torch
@@ -39,10 +38,9 @@ def stored_bytes(values: Array, stored: DType) -> Array:
 
 
 def to_torch(values: Array) -> "torch.Tensor":
-    try:
-        import torch
-    except ImportError:
-        raise UsageError("torch is not installed. Run `pip install torch`, or use .numpy().") from None
+    optional.require("torch", None, "Unlike .numpy(), .torch()")
+    import torch
+
     dtype = dtypes.from_numpy(values.dtype)
     assert dtype
     form = torch_form(dtype, values.shape)
