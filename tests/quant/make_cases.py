@@ -1,7 +1,7 @@
-"""Writes tests/data/makers: random weights, packed and decoded by the makers' own libraries.
+"""Writes tests/data/makers and quantised: random weights, packed and decoded by the makers' own libraries.
 
 Run it in a separate environment with compressed-tensors, bitsandbytes, auto-round, mlx, nvidia-modelopt,
-comfy-kitchen and onnxruntime. Arguments name the functions to run; by default all.
+comfy-kitchen, onnxruntime and transformers. Arguments name the functions to run; by default all.
 """
 
 import json
@@ -13,13 +13,36 @@ import torch
 from safetensors.torch import save_file
 
 FOLDER = Path(__file__).parent.parent / "data/makers"
+PROJECTION = "model.layers.0.self_attn.o_proj"
+
+
+def write(folder, tensors, config, expected):
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    np.savez_compressed(f"{folder}.expected.npz", **{name: each.float().numpy() for name, each in expected.items()})
 
 
 def keep(case, parts, config, expected):
-    (FOLDER / case).mkdir(parents=True, exist_ok=True)
-    save_file({f"layer.{name}": part.contiguous() for name, part in parts.items()}, FOLDER / case / "model.safetensors")
-    (FOLDER / case / "config.json").write_text(json.dumps({"quantization_config": config}))
-    np.savez_compressed(FOLDER / f"{case}.expected.npz", **{"layer.weight": expected.float().numpy()})
+    tensors = {f"layer.{name}": part for name, part in parts.items()}
+    write(FOLDER / case, tensors, {"quantization_config": config}, {"layer.weight": expected})
+
+
+def keep_usual(case, parts, config, expected, section="quantization_config"):
+    """`quantised` holds each scheme at its usual settings, under a real model's names."""
+    tensors = {f"{PROJECTION}.{name}": part for name, part in parts.items()}
+    write(FOLDER.with_name("quantised") / case, tensors, {section: config}, {f"{PROJECTION}.weight": expected})
+
+
+def usual_weight(rows=64, columns=256):
+    return torch.randn(rows, columns) * 0.02
+
+
+def integer_grid(weight, bits, group):
+    """The scale and zero point that span each group of columns."""
+    low, high = weight.unflatten(1, (-1, group)).aminmax(dim=2)
+    scale = ((high - low) / (2**bits - 1)).half().float()
+    return scale, (-low / scale).round()
 
 
 def compressed_tensors():
@@ -148,17 +171,134 @@ def mlx():
         keep(f"mlx-{mode}-{bits}", parts, {"group_size": 64, "bits": 4, "layer": settings}, expected)
 
 
-def modelopt():
+def modelopt_nvfp4(weight):
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
-    packed, scale, overall = NVFP4QTensor.quantize(torch.randn(13, 80), 16)
+    packed, scale, overall = NVFP4QTensor.quantize(weight, 16)
     parts = {"weight": packed._quantized_data, "weight_scale": scale, "weight_scale_2": overall}
-    expected = packed.dequantize(dtype=torch.float32, scale=scale, double_scale=overall, block_sizes={-1: 16})
+    return parts, packed.dequantize(dtype=torch.float32, scale=scale, double_scale=overall, block_sizes={-1: 16})
+
+
+def modelopt():
+    parts, expected = modelopt_nvfp4(torch.randn(13, 80))
     keep("modelopt", parts, {"quant_algo": "NVFP4"}, expected)
 
 
+def usual_compressed_tensors():
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    for case, form, kind, bits, strategy, group, symmetric in [
+        ("fp8-channel", "float-quantized", "float", 8, "channel", None, True),
+        ("int8-channel", "int-quantized", "int", 8, "channel", None, True),
+        ("int4-packed", "pack-quantized", "int", 4, "group", 64, False),
+        ("nvfp4-compressed-tensors", "nvfp4-pack-quantized", "float", 4, "tensor_group", 16, True),
+    ]:
+        settings = {"num_bits": bits, "type": kind, "symmetric": symmetric, "group_size": group, "strategy": strategy}
+        described = {"targets": ["Linear"], "weights": settings | {"dynamic": False}}
+        scheme, state = QuantizationScheme(**described), {"weight": usual_weight()}
+        if strategy == "tensor_group":
+            scheme.weights.scale_dtype = torch.float8_e4m3fn
+            state["weight_global_scale"] = generate_gparam(*state["weight"].aminmax())
+        low, high = state["weight"].unflatten(1, (-1, group or 256)).aminmax(dim=2)
+        state["weight_scale"], zero = calculate_qparams(low, high, scheme.weights, state.get("weight_global_scale"))
+        if not symmetric:
+            state["weight_zero_point"] = zero
+        compressor = BaseCompressor.get_value_from_registry(form)
+        parts = compressor.compress(state, scheme)
+        config = {"quant_method": "compressed-tensors", "format": form, "config_groups": {"group_0": described}}
+        keep_usual(case, parts, config, compressor.decompress(parts, scheme)["weight"])
+
+
+def usual_fp8_blocks():
+    """DeepSeek's names, with blocks that the weight does not fill. compressed-tensors does the arithmetic."""
+    from compressed_tensors.compressors.naive_quantized.base import FloatQuantizationCompressor
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    weight, scheme = usual_weight(200, 160), preset_name_to_scheme("FP8_BLOCK", ["Linear"])
+    scale = torch.nn.functional.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0] / 448
+    state = FloatQuantizationCompressor.compress({"weight": weight, "weight_scale": scale}, scheme)
+    config = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    expected = FloatQuantizationCompressor.decompress(state, scheme)["weight"]
+    keep_usual("fp8-block", {"weight": state["weight"], "weight_scale_inv": scale}, config, expected)
+
+
+def usual_bitsandbytes():
+    from bitsandbytes import functional
+
+    codes, scale, _ = functional.int8_vectorwise_quant(usual_weight().half())
+    config = {"quant_method": "bitsandbytes", "load_in_8bit": True}
+    keep_usual("bnb-int8", {"weight": codes, "SCB": scale}, config, functional.int8_vectorwise_dequant(codes, scale))
+    packed, state = functional.quantize_4bit(usual_weight(130, 200), compress_statistics=True, quant_type="nf4")
+    parts = {"weight": packed, **{f"weight.{name}": part for name, part in state.as_dict(packed=True).items()}}
+    config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    config |= {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+    keep_usual("bnb-nf4", parts, config, functional.dequantize_4bit(packed, state))
+
+
+def usual_auto_round():
+    from auto_round.export.export_to_awq.utils import WQLinear_GEMM, dequantize_gemm
+    from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
+
+    linear = torch.nn.Linear(256, 64, False).requires_grad_(False)
+    for case, form, module, bits, shuffled in [
+        ("gptq-act-order", "gptq", qlinear_torch_zp, 4, True),
+        ("gptq-v2", "gptq_v2", qlinear_torch, 3, False),
+    ]:
+        layer = module.QuantLinear(bits, 64, 256, 64, False)
+        layer.device = "cpu"
+        layer.pack(linear, *integer_grid(linear.weight.copy_(usual_weight()), bits, 64), device="cpu")
+        # The packer knows no activation order, but the decoder takes any assignment of columns to groups.
+        layer.g_idx = ((torch.randperm(256) if shuffled else torch.arange(256)) // 64).int()
+        parts = {name: getattr(layer, name).clone() for name in ("qweight", "qzeros", "scales", "g_idx")}
+        layer.scales = layer.scales.float()
+        config = {"quant_method": "gptq", "bits": bits, "group_size": 64, "desc_act": shuffled, "sym": False}
+        keep_usual(case, parts, config | {"checkpoint_format": form}, layer(torch.eye(256)).T)
+    scale, zero = (each.T.contiguous() for each in integer_grid(linear.weight.copy_(usual_weight()), 4, 64))
+    layer = WQLinear_GEMM.from_linear(linear, 4, 64, scales=scale, zeros=zero, device="cpu")
+    parts = {name: getattr(layer, name) for name in ("qweight", "qzeros", "scales")}
+    config = {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "gemm", "zero_point": True}
+    keep_usual("awq", parts, config, dequantize_gemm(layer.qweight, layer.qzeros, layer.scales.float(), 4, 64).T)
+
+
+def usual_mlx():
+    import mlx.core as mx
+
+    settings = {"group_size": 64, "bits": 4}
+    packed = mx.quantize(mx.array(usual_weight().numpy()), **settings)
+    *stored, expected = (torch.from_numpy(np.array(each)) for each in (*packed, mx.dequantize(*packed, **settings)))
+    parts = dict(zip(("weight", "scales", "biases"), stored, strict=True))
+    keep_usual("mlx-affine", parts, settings, expected, section="quantization")
+
+
+def usual_modelopt():
+    config = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+    parts, expected = modelopt_nvfp4(usual_weight())
+    keep_usual("nvfp4-modelopt", parts, config, expected)
+
+
+def usual_gpt_oss():
+    """transformers packs only on a GPU. Any bytes are valid codes, so these are drawn, and it decodes them."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    name = "model.layers.0.mlp.experts.down_proj"
+    blocks = torch.randint(256, (2, 32, 8, 16), dtype=torch.uint8)
+    scales = torch.randint(118, 124, blocks.shape[:-1], dtype=torch.uint8)
+    write(
+        FOLDER.with_name("quantised") / "mxfp4-gpt-oss",
+        {f"{name}_blocks": blocks, f"{name}_scales": scales},
+        {"quantization_config": {"quant_method": "mxfp4"}},
+        {name: convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)},
+    )
+
+
+MAKERS = (compressed_tensors, microscaling, comfy, onnxruntime, bitsandbytes, auto_round, mlx, modelopt)
+MAKERS += (usual_compressed_tensors, usual_fp8_blocks, usual_bitsandbytes, usual_auto_round)
+MAKERS += (usual_mlx, usual_modelopt, usual_gpt_oss)
+
 if __name__ == "__main__":
-    for make in (compressed_tensors, microscaling, comfy, onnxruntime, bitsandbytes, auto_round, mlx, modelopt):
+    for make in MAKERS:
         if make.__name__ in (sys.argv[1:] or [make.__name__]):
             torch.manual_seed(0)
             make()
