@@ -66,11 +66,14 @@ def test_a_header_that_ends_at_the_first_reads_boundary(publish, extra):
     assert inspector.open(publish({"model.safetensors": content}))["w"].numpy().tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("dtype", ["", "F7", None, 3, ["F32"]])
-def test_one_bad_dtype_spares_the_others(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "code"), [("F7", "unknown-dtype"), *((odd, "bad-entry") for odd in ("", None, 3, ["F32"]))]
+)
+def test_one_bad_dtype_spares_the_others(dtype, code):
     header = {"w": ENTRY, "odd": {"dtype": dtype, "shape": [1], "data_offsets": [2, 3]}}
     model = inspector.open(io.BytesIO(raw_safetensors(header, b"\1\2\3")))
-    assert ([finding.tensor for finding in model.findings], model["w"].stats().max) == (["odd"], 2)
+    assert [(finding.check, finding.tensor) for finding in model.findings] == [(code, "odd")]
+    assert model["w"].stats().max == 2
 
 
 def test_a_repeated_metadata_key():

@@ -33,7 +33,7 @@ def test_objects_are_flagged_and_never_unpickled():
     buffer = io.BytesIO()
     np.savez(buffer, objects=np.array([{}]), w=VALUES)
     model = inspector.open(buffer)
-    assert [finding.tensor for finding in model.findings] == ["objects"]
+    assert [(finding.check, finding.tensor) for finding in model.findings] == [("unknown-dtype", "objects")]
     assert_windows(model["w"], VALUES)
 
 

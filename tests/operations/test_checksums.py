@@ -73,14 +73,16 @@ def test_each_spoiled_member_is_named(monkeypatch, kind):
         place = zipfile.ZipFile(io.BytesIO(archive)).read(member).index(b"plain") if "pkl" in member else -1
         result = inspector.scan(io.BytesIO(spoiled(archive, member, place)))
         (finding,) = failures(result)
-        assert (finding.severity, finding.message.split()[0]) == ("error", member)
+        assert (finding.severity, member in finding.message.split()) == ("error", True)
         assert result.verdict.startswith("Damaged")
 
 
 def test_the_finding_names_the_tensors_and_a_pattern_checks_only_its_own(tmp_path, run):
     source = write(tmp_path / "m.pt", spoiled(ARCHIVES["pt"], "archive/data/2"))
-    outcome = run("scan", source)
-    assert (outcome.status, "It holds rows.0, rows.1." in outcome.out) == (1, True)
+    outcome = run("scan", source, "--json")
+    (finding,) = outcome.json["findings"]
+    assert (outcome.status, finding["check"]) == (1, "checksum")
+    assert [name for name in TENSORS if name in finding["message"]] == ["rows.0", "rows.1"]
     assert (run("scan", source, "rows").status, run("scan", source, "plain").status) == (1, 0)
 
 

@@ -29,31 +29,43 @@ def dropping(prefix):
     return lambda tensors, config: [tensors.pop(name) for name in list(tensors) if name.startswith(prefix)]
 
 
+def one_more_layer(tensors, config):
+    config["num_hidden_layers"] += 1
+
+
+# What is planted; then the finding's code, severity and tensor, and the numbers and names in its message.
 DEFECTS = {
-    "NaN": (setting(UP, (100, 7), torch.nan), "error", UP, r"1 NaN, first at \[100, 7\]"),
-    "Inf": (setting(NORM, 5, -torch.inf), "error", NORM, r"1 Inf, first at \[5\]"),
-    "zeroed": (setting(UP, ..., 0), "error", UP, "all zeros"),
-    "zeroed norm": (setting(NORM, ..., 0), "error", NORM, "all zeros"),
-    "constant": (setting(UP, ..., 0.25), "warning", UP, "every value is 0.25"),
-    "zero rows": (setting(UP, slice(64, 128), 0), "warning", UP, "Rows 64 to 127"),
-    "absurd": (setting(UP, (9, 33), -2048), "warning", UP, r"-2048 at \[9, 33\]"),
-    "overflow": (setting(UP, (9, 33), 1e30), "warning", UP, "overflow float16"),
-    "dropped scale": (replacing(UP, lambda t: t[UP] * 200), "warning", UP, r"about \d{3} × larger"),
-    "untrained": (setting(EMBEDDING, slice(200, 203), 1e-20), "warning", EMBEDDING, "3 untrained rows.*token 200"),
-    "identical": (replacing(UP, lambda t: t[UP.replace("3", "1")]), "warning", UP, r"identical to model\.layers\.1"),
-    "ZeRO-3": (replacing(UP, lambda t: torch.empty(0)), "error", UP, "ZeRO-3"),
-    "missing": (dropping(UP), "error", UP, "is missing"),
-    "missing norm": (dropping("model.norm"), "error", "model.norm.weight", "is missing"),
-    "missing layer": (dropping("model.layers.2."), "error", None, "Layer 2 is missing"),
-    "missing last layer": (
-        lambda t, c: c.update(num_hidden_layers=c["num_hidden_layers"] + 1),
-        "error",
-        None,
-        "config says",
+    "NaN": (setting(UP, (100, 7), torch.nan), "non-finite", "error", UP, r"\b1 NaN.*\[100, 7\]"),
+    "Inf": (setting(NORM, 5, -torch.inf), "non-finite", "error", NORM, r"\b1 Inf.*\[5\]"),
+    "zeroed": (setting(UP, ..., 0), "zero-weight", "error", UP, UP),
+    "zeroed norm": (setting(NORM, ..., 0), "zero-weight", "error", NORM, NORM),
+    "constant": (setting(UP, ..., 0.25), "constant-weight", "warning", UP, r"0\.25"),
+    "zero rows": (setting(UP, slice(64, 128), 0), "zero-rows", "warning", UP, r"\b64\D+127\b"),
+    "absurd": (setting(UP, (9, 33), -2048), "absurd-values", "warning", UP, r"-2048\D+\[9, 33\]"),
+    "overflow": (setting(UP, (9, 33), 1e30), "absurd-values", "warning", UP, r"\[9, 33\].*float16"),
+    "dropped scale": (replacing(UP, lambda t: t[UP] * 200), "out-of-scale", "warning", UP, r"\b\d{3} × larger"),
+    "untrained": (
+        setting(EMBEDDING, slice(200, 203), 1e-20),
+        "untrained-rows",
+        "warning",
+        EMBEDDING,
+        r"\b3 \D+200\b",
     ),
-    "shape": (replacing(UP, lambda t: t[UP].T), "warning", UP, "config implies"),
-    "vocabulary": (lambda t, c: c.update(vocab_size=99_999), "warning", EMBEDDING, "config implies"),
-    "no head": (lambda t, c: c.update(tie_word_embeddings=False), "error", "lm_head.weight", "not tied"),
+    "identical": (
+        replacing(UP, lambda t: t[UP.replace("3", "1")]),
+        "identical-weights",
+        "warning",
+        UP,
+        r"model\.layers\.1\.",
+    ),
+    "ZeRO-3": (replacing(UP, lambda t: torch.empty(0)), "empty-tensor", "error", UP, "ZeRO-3"),
+    "missing": (dropping(UP), "missing-tensor", "error", UP, UP),
+    "missing norm": (dropping("model.norm"), "missing-tensor", "error", "model.norm.weight", "model.norm.weight"),
+    "missing layer": (dropping("model.layers.2."), "missing-layer", "error", None, r"[Ll]ayer 2\b"),
+    "missing last layer": (one_more_layer, "missing-layer", "error", None, r"config\D+(7|31)\b"),
+    "shape": (replacing(UP, lambda t: t[UP].T), "config-mismatch", "warning", UP, UP),
+    "vocabulary": (lambda t, c: c.update(vocab_size=99_999), "config-mismatch", "warning", EMBEDDING, "99,?999"),
+    "no head": (lambda t, c: c.update(tie_word_embeddings=False), "missing-head", "error", "lm_head.weight", "head"),
 }
 
 
@@ -66,11 +78,11 @@ def alarms(result):
 
 
 def assert_found_alone(folder, tensors, config, case):
-    plant, severity, name, message = DEFECTS[case]
+    plant, code, severity, name, facts = DEFECTS[case]
     plant(tensors, config)
     (finding,) = scanned(folder, tensors, config).findings
-    assert (finding.severity, finding.tensor) == (severity, name)
-    assert re.search(message, finding.message)
+    assert (finding.check, finding.severity, finding.tensor) == (code, severity, name)
+    assert re.search(facts, finding.message)
 
 
 @pytest.mark.parametrize("case", DEFECTS)
@@ -132,8 +144,9 @@ def test_tokens_are_named_and_spare_ones_are_notes(tmp_path, publish, hub):
     assert not hub.seen("resolve", "tokenizer")
     tensors[EMBEDDING][280:] = 0
     warning, note = scanned(tmp_path, tensors, config, **tokenizer).findings
-    assert "1 untrained row, zero or nearly so: token 280 '<|eot_id|>'" in warning.message
-    assert (note.severity, "281..299" in note.message) == ("note", True)
+    assert (warning.check, note.check, note.severity) == ("untrained-rows", "padding-rows", "note")
+    assert re.search(r"\b1 \D+280 '<\|eot_id\|>'", warning.message)
+    assert "281..299" in note.message
 
 
 def test_token_texts_come_from_a_sentencepiece_model_too(tmp_path):
@@ -141,7 +154,7 @@ def test_token_texts_come_from_a_sentencepiece_model_too(tmp_path):
     tensors[EMBEDDING][[4, 30]] = 0
     files = {"tokenizer.model": (DATA / "tokenizer.model").read_bytes(), "added_tokens.json": as_json({"<|end|>": 30})}
     (warning,) = scanned(tmp_path, tensors, config, **files).findings
-    assert "token 4 '▁s', 30 '<|end|>'" in warning.message
+    assert (warning.check, "4 '▁s', 30 '<|end|>'" in warning.message) == ("untrained-rows", True)
 
 
 def test_a_stray_file_is_not_held_to_the_config_beside_it(tmp_path):
@@ -154,7 +167,8 @@ def test_stacked_experts_are_named(tmp_path):
     tensors = {f"mlp.experts.{role}_proj": randn(8, 32, 16) for role in ("up", "down")}
     tensors["mlp.experts.up_proj"][5, 1, 2], tensors["mlp.experts.down_proj"][6] = torch.nan, 0
     first, second = scanned(tmp_path, tensors).findings
-    assert ("(expert 5)" in first.message, "Expert 6 of" in second.message) == (True, True)
+    assert (first.check, second.check) == ("non-finite", "zero-weight")
+    assert ("expert 5" in first.message.lower(), "expert 6" in second.message.lower()) == (True, True)
 
 
 def test_an_idle_lora_is_one_warning(tmp_path):

@@ -98,18 +98,18 @@ def test_a_spoilt_matrix_is_named(tmp_path, recorded, role, layer):
 
 def test_a_cut_log_never_reads_as_clean(recorded, tmp_path):
     text = LOG.read_text()
-    assert (
-        "the rest is unchecked"
-        in inspector.compare_traces(recorded, write(tmp_path / "l", text[: text.index("norm-1")].encode())).verdict
-    )
+    result = inspector.compare_traces(recorded, write(tmp_path / "l", text[: text.index("norm-1")].encode()))
+    assert {finding.check for finding in result.findings} == {"partial-trace"}
+    assert "the rest is unchecked" in result.verdict
 
 
 def test_a_missing_bos_gets_its_hint_and_an_old_transformers_its_warning(tmp_path, run):
     model = variant(tmp_path / "m", lambda tensors: None, transformers_version="99.0.0")
-    outcome = run("trace", "compare", record(model, tmp_path / "t", tokens="261,318,259"), LOG)
+    outcome = run("trace", "compare", record(model, tmp_path / "t", tokens="261,318,259"), LOG, "--json")
+    messages = {finding["check"]: finding["message"] for finding in outcome.json["findings"]}
     assert outcome.status == 1
-    assert "Only B starts with token 1, probably BOS" in outcome.out
-    assert "transformers 99.0.0" in outcome.out
+    assert re.search(r"\bB\b.*token 1\b.*BOS", messages["tokens"])
+    assert "99.0.0" in messages["old-transformers"]
 
 
 def test_embeddings_compare_after_pooling(tmp_path, monkeypatch, run):

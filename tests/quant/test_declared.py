@@ -62,7 +62,7 @@ def test_behind_a_gather_and_in_matmul_integer():
     )
     assert_windows(model["e"], (codes.astype(np.float32) - 9) * scale[0])
     assert_windows(model["w"], (codes.astype(np.float32) - 9) * scale)
-    assert [finding.tensor for finding in model.findings] == ["lost"]
+    assert [(finding.check, finding.tensor) for finding in model.findings] == [("quantisation", "lost")]
 
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("makers/nbits-*.onnx")), ids=lambda path: path.stem)
