@@ -97,8 +97,7 @@ class Checkpoint(Mapping[str, Tensor]):
         if len({weights.folder for weights in sets}) > 1:
             return self.catalog.document(posixpath.join(self.catalog.source.target, "model_index.json"), self.job)
         weights = sets.pop()
-        adapter = weights.plain_name.startswith("adapter_")
-        for name in _CONFIGS[adapter:]:
+        for name in _CONFIGS[1:] if weights.plain_name.startswith("adapter_") else _CONFIGS:
             if config := self.catalog.document(posixpath.join(weights.folder, name), self.job):
                 return config
         return {}
@@ -131,12 +130,11 @@ class Checkpoint(Mapping[str, Tensor]):
 
     @property
     def is_whole_model(self) -> bool:
-        """False for one shard of many, for an adapter, and where a file could not be read."""
+        """False for one shard of many, and where a file could not be read."""
         catalog = self.catalog
         lone_shard = any(len(all_shards(file)) > len(catalog.sets) for file in catalog.sets)
         lost = any(finding.check in (TRUNCATED.code, MISSING_TENSOR.code) for finding in catalog.findings)
-        adapter = any("lora" in name.lower() for name in self.names)
-        return not (catalog.failures or lone_shard or lost or adapter)
+        return not (catalog.failures or lone_shard or lost)
 
     def known_info(self, name: str) -> TensorInfo | None:
         """What the headers read so far say about a tensor."""
@@ -168,11 +166,6 @@ class Checkpoint(Mapping[str, Tensor]):
         if not (chosen := names.natural_sorted(names.matching(self.names, pattern))):
             raise TensorNotFoundError(f"No tensor of {self.title} matches `{pattern}`. List the names with `ls`.")
         return [self[name] for name in chosen]
-
-    def embedding_and_head(self) -> tuple[str | None, str | None]:
-        """The names of the token embedding and of the output head, where they are stored."""
-        embedding, head = (next(filter(kind.search, self.names), None) for kind in (names.EMBEDDING, names.HEAD))
-        return embedding, head
 
     def keep_offline(self, tensor: Tensor) -> None:
         """Download the tensor's shards into the Hub's cache, with the index and config that lead to them."""
@@ -215,10 +208,9 @@ class Checkpoint(Mapping[str, Tensor]):
         """The stored tensor that transformers would load under `name`: a tied head, another prefix, an old spelling."""
         if name in self.names:
             return None
-        if names.HEAD.search(name) and name != "output.weight":
-            embedding, head = self.embedding_and_head()
-            if not head and self.config.get("tie_word_embeddings", bool(self.config)):
-                return embedding
+        no_head = names.HEAD.search(name) and name != "output.weight" and not any(map(names.HEAD.search, self.names))
+        if no_head and self.config.get("tie_word_embeddings", bool(self.config)):
+            return next(filter(names.EMBEDDING.search, self.names), None)
         prefixes = ("model.", "transformer.", f"{self.config.get('model_type')}.")
         spellings = [name, name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")]
         spellings += [

@@ -12,6 +12,7 @@ _DIGITS = re.compile(r"[0-9]+")
 _COUNTER = re.compile(r"(?<![^./])[0-9]{1,9}(?![^./])")
 _MOST_COMPARED = 300
 
+# Usual in any architecture, with a family's record or without.
 EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|tok_embeddings|token_embd|embed_in|shared)\.weight$")
 HEAD = re.compile(r"((^|\.)(lm_head|embed_out|proj_out|output_layer)|^output)\.weight$")
 _AUXILIARY = re.compile(

@@ -1,12 +1,15 @@
 """What a tensor is for, as far as its name and shape tell, and what the config says the model looks like."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import cache
 from typing import Any
 
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.checkpoint.tensor import TensorInfo
 from inspector.core import names
+from inspector.models import families
+from inspector.models.family import Family
 
 _BUFFER = re.compile(
     r"mask|causal|(attn|attention)\.bias$|inv_freq|rope_f|freqs|_cached?$|(^|[._])(cos|sin)($|[._])|position_ids|_index$"
@@ -15,13 +18,8 @@ _BUFFER = re.compile(
 _WEIGHT = re.compile(
     r"weight(_[a-z0-9_]+|\.\d)?(_quantized)?$|kernel$|_proj$|::(MatMul|Conv|LSTM|GRU)_\d+$|lora_[AB]$|^tensor$"
 )
-_ALIASES = {
-    "n_layer": "num_hidden_layers",
-    "n_layers": "num_hidden_layers",
-    "n_embd": "hidden_size",
-    "dim": "hidden_size",
-}
-_ALIASES |= {"n_head": "num_attention_heads", "n_heads": "num_attention_heads", "n_kv_heads": "num_key_value_heads"}
+_META_SETTINGS = {"n_layers": "num_hidden_layers", "dim": "hidden_size"}
+_META_SETTINGS |= {"n_heads": "num_attention_heads", "n_kv_heads": "num_key_value_heads"}
 
 
 def is_buffer(name: str) -> bool:
@@ -43,8 +41,25 @@ def is_matrix(info: TensorInfo) -> bool:
     )
 
 
+@cache
+def _weights(known: tuple[Family, ...], gguf_name: str) -> frozenset[str]:
+    return frozenset(f"{role.name}.weight" for family in known for role in family.roles if role.gguf == gguf_name)
+
+
+def is_embedding(name: str) -> bool:
+    return bool(names.EMBEDDING.search(name)) or name in _weights(families.FAMILIES, "token_embd")
+
+
+def is_head(name: str) -> bool:
+    return bool(names.HEAD.search(name)) or name in _weights(families.FAMILIES, "output")
+
+
+def embedding_and_head(stored: Collection[str]) -> tuple[str | None, str | None]:
+    return next(filter(is_embedding, stored), None), next(filter(is_head, stored), None)
+
+
 def is_token_table(info: TensorInfo) -> bool:
-    return len(info.shape) == 2 and bool(names.EMBEDDING.search(info.name) or names.HEAD.search(info.name))
+    return len(info.shape) == 2 and (is_embedding(info.name) or is_head(info.name))
 
 
 def has_stacked_experts(info: TensorInfo) -> bool:
@@ -56,7 +71,8 @@ def settings(checkpoint: Checkpoint) -> Mapping[str, Any]:
     if (own := checkpoint.files.settings) is not None:
         return own
     config = checkpoint.config
-    return {**{new: config[old] for old, new in _ALIASES.items() if old in config}, **config}
+    spellings = [pair for family in families.FAMILIES for pair in family.settings.items()] + [*_META_SETTINGS.items()]
+    return {**{usual: config[key] for key, usual in spellings if key in config}, **config}
 
 
 def number(config: Mapping[str, Any], key: str) -> int | None:

@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from inspector.core.names import counters
 from inspector.errors import UsageError
+from inspector.models import families
 
 _ANYWHERE = re.compile(r"(^|(?<=\.))(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.")
 _WRAPPERS = re.compile(r"^((module|state_dict|model_state_dict|model|base_model)\.)+")
@@ -66,20 +68,21 @@ def is_native(names: Iterable[str]) -> bool:
     return any(map(_NATIVE.search, names))
 
 
-def gguf_namer(architecture: str, layers: int) -> Callable[[str], str | None]:
+def gguf_namer(architecture: str, names: Iterable[str]) -> Callable[[str], str | None]:
+    """By the family's roles, and otherwise by the `gguf` package's table, made for as many layers as `names` have."""
     import gguf
 
+    family = families.of(architecture)
+    layers = 1 + max((layer for name in names for layer in counters(name)[:1]), default=0)
     known: dict[str, Any] = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
     table = gguf.get_tensor_name_map(known.get(architecture, gguf.MODEL_ARCH.LLAMA), min(layers, 1024))
 
     def translate(name: str) -> str | None:
+        if role := family.role_of(name):
+            return role.gguf.replace("*", "{}").format(*counters(name)) + name[name.rindex(".") :]
         bare = plain(name.replace("language_model.", ""))
-        for candidate in (
-            f"model.{bare}",
-            bare,
-            f"model.{bare}".replace(".mlp.", ".block_sparse_moe."),
-            bare.partition(".")[2],
-        ):
+        mixtral = f"model.{bare}".replace(".mlp.", ".block_sparse_moe.")
+        for candidate in (f"model.{bare}", bare, mixtral, bare.partition(".")[2]):
             if found := table.get_name(candidate, try_suffixes=(".weight", ".bias")):
                 return str(found)
         return None

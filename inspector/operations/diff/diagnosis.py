@@ -12,7 +12,7 @@ from inspector.core.findings import Rule
 from inspector.core.job import Job
 from inspector.core.windows import Window
 from inspector.errors import BudgetError
-from inspector.models.architectures import PERMUTATION
+from inspector.models.family import PERMUTATION
 from inspector.operations.diff import rounding
 from inspector.operations.diff.measure import Sums, ratio
 from inspector.operations.diff.operand import Match, as_float64, rope_order

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from inspector.core import names
 from inspector.core.findings import Finding, Rule
-from inspector.models import anatomy, naming
-from inspector.models.architectures import CONVERSIONS, PERMUTATION, Conversion
+from inspector.models import anatomy, families, naming
+from inspector.models.family import PERMUTATION, Family
 from inspector.operations.diff import fused
 from inspector.operations.diff.operand import Operand, Unpermuted
 from inspector.operations.diff.side import Side
@@ -49,36 +48,35 @@ def heads_of(key: str, sides: Sequence[Side]) -> int | None:
 
 def translate(sides: Sequence[Side]) -> list[Finding]:
     """Bring both sides to GGUF's names, and to transformers' values."""
-    converted = next((side for side in sides if side.dialect == "gguf"), None)
-    architecture, findings = str(converted.config.get("model_type")) if converted else "llama", []
-    if architecture not in CONVERSIONS:
+    architecture = next((str(side.config.get("model_type")) for side in sides if side.dialect == "gguf"), "llama")
+    family, findings = families.of(architecture), []
+    if family.gguf != architecture:
         message = (
             f"The architecture {architecture} is not in the table of known transforms. Its tensors are paired by "
             "name, but whatever the converter does to their values is not undone, and will show as a difference."
         )
-        findings.append(UNKNOWN_ARCHITECTURE.found(message))
-    layers = 1 + max((layer for side in sides for key in side.left for layer in names.counters(key)[:1]), default=0)
-    namer, conversion = naming.gguf_namer(architecture, layers), CONVERSIONS.get(architecture, Conversion())
+        family, findings = Family(), [UNKNOWN_ARCHITECTURE.found(message)]
+    namer = naming.gguf_namer(architecture, (key for side in sides for key in side.left))
     for side in sides:
         if side.dialect != "gguf":
             side.rekey(lambda key: None if fused.is_expert(key) else namer(key))
         for key, operand in side.left.items() if any(each.dialect == "transformers" for each in sides) else ():
-            if in_line := _in_line(side.dialect, key, operand, conversion, sides):
+            if in_line := _in_line(side.dialect, key, operand, family, sides):
                 side.left[key] = in_line
             else:
                 findings.append(_UNKNOWN_HEADS)
     return findings
 
 
-def _in_line(dialect: str, key: str, operand: Operand, conversion: Conversion, sides: Sequence[Side]) -> Operand | None:
+def _in_line(dialect: str, key: str, operand: Operand, family: Family, sides: Sequence[Side]) -> Operand | None:
     """None if it needs a number of heads, and none fits."""
     if dialect == "transformers":
         # Adding repeats the converter's rounding exactly; subtracting could not undo it.
-        adds_one = conversion.plus_one and conversion.plus_one.search(key)
+        adds_one = family.norms_less_one and key.endswith("norm.weight")
         return operand.changed(lambda values, *_: values + np.float32(1), "norm + 1") if adds_one else operand
-    if conversion.transposed and conversion.transposed.search(key) and len(operand.shape) == 2:
+    if (role := family.role_of(key)) and role.transposed and len(operand.shape) == 2:
         return operand.transposed("Conv1D transpose")
-    if not conversion.permutes_qk or not (_QUERY.search(key) or _KEY.search(key)) or not operand.count:
+    if not family.permutes_qk or not (_QUERY.search(key) or _KEY.search(key)) or not operand.count:
         return operand
     if (heads := heads_of(key, sides)) and operand.shape and operand.shape[0] % (2 * heads) == 0:
         return operand.through(Unpermuted(operand.values, heads), PERMUTATION)

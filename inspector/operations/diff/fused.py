@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from inspector.models.family import Family
 from inspector.operations.diff.operand import Operand
 
 _ROLES = {"w1": "gate", "w2": "down", "w3": "up"}
@@ -37,26 +38,23 @@ def _usual(name: str) -> str:
     return f"{name[: match.start()]}.experts.{'gate_up' if match[1] == 'input' else 'down'}_proj"
 
 
-def experts(name: str, operand: Operand, model_type: object) -> Iterator[tuple[str, Operand]]:
+def experts(name: str, operand: Operand, family: Family) -> Iterator[tuple[str, Operand]]:
     """Each matrix of each expert under one key, however it is stored. Nothing for other tensors."""
     if one := _ONE_EXPERT.search(name):
         yield f"{one[1]}.{one[2]}.{_ROLES.get(one[3], one[3])}.{one[4]}", operand
     elif (stack := _ALL_EXPERTS.search(_usual(name))) and operand.shape[1:] and operand.shape[0] <= _MOST_EXPERTS:
         layer, role, kind, ending = stack.groups()
-        if kind == "proj" and len(operand.shape) == 3 and str(model_type).startswith(("gpt_oss", "llama4")):
+        if kind == "proj" and len(operand.shape) == 3 and family.experts_transposed:
             operand = operand.transposed("experts stored [in, out]")
         half = operand.shape[1] // 2
-        gate, up = (
-            (slice(0, None, 2), slice(1, None, 2)) if model_type == "gpt_oss" else (slice(half), slice(half, None))
-        )
+        halves = {"gate": slice(half), "up": slice(half, None)}
+        if family.gate_up_interleaved:
+            halves = {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
         for expert in range(operand.shape[0]):
             matrix = operand.sliced(expert, "stacked experts", f"expert {expert}")
             parts = {role: matrix}
             if role == "gate_up":
-                parts = {
-                    label: matrix.sliced(rows, "fused gate and up", label)
-                    for label, rows in (("gate", gate), ("up", up))
-                }
+                parts = {label: matrix.sliced(rows, "fused gate and up", label) for label, rows in halves.items()}
             yield from ((f"{layer}.{expert}.{label}.{ending or 'weight'}", part) for label, part in parts.items())
 
 
@@ -70,9 +68,8 @@ def split(key: str, operand: Operand, others: Mapping[str, Operand]) -> dict[str
             parts, start = {}, 0
             for each in keys:
                 stop = start + others[each].shape[0]
-                parts[each] = replace(
-                    operand.sliced(slice(start, stop), "fused tensor split"), part=f"rows {start}:{stop}"
-                )
+                piece = operand.sliced(slice(start, stop), "fused tensor split")
+                parts[each] = replace(piece, part=f"rows {start}:{stop}")
                 start = stop
             return parts
     return {}

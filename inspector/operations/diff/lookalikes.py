@@ -10,6 +10,7 @@ from inspector.core.job import Job
 from inspector.errors import BudgetError, FormatError
 from inspector.operations.diff.operand import Match, Operand
 
+HOW = "paired by size and values"
 _MOST_CANDIDATES = 1500
 _CLOSE, _CLEARLY_CLOSER = 0.35, 2.5
 
@@ -36,23 +37,21 @@ def _pair_alike(
 
     def probe(operand: Operand) -> Array:
         try:
-            corner = np.nan_to_num(operand.corner(job, side), posinf=0, neginf=0)
+            return np.nan_to_num(operand.corner(job, side), posinf=0, neginf=0)
         except (BudgetError, FormatError):
             return np.zeros([min(side, length) for length in operand.shape])
-        return corner
 
     left, right = (np.array(list(job.map(probe, operands.values(), workers))) for operands in (a, b))
-    forms = [(right, lambda x, y: x == y)] + [(right.swapaxes(-1, -2), lambda x, y: x == y[::-1])] * (len(shape) == 2)
+    forms = [right, right.swapaxes(-1, -2)] if len(shape) == 2 else [right]
     distances = np.full((len(a), len(b), len(forms)), np.inf)
-    for number, (corners, fits) in enumerate(forms):
+    for transposed, corners in enumerate(forms):
         for row, (corner, operand) in enumerate(zip(left, a.values(), strict=True)):
             # Measured against the spread, since every norm's gains are close to every other's.
             with np.errstate(all="ignore"):
-                apart = np.linalg.norm((corners - corner).reshape(len(b), -1), axis=1) / np.linalg.norm(
-                    corner - corner.mean()
-                )
-            fitting = [fits(operand.shape, other.shape) for other in b.values()]  # type: ignore[no-untyped-call]
-            distances[row, :, number] = np.where(fitting & np.isfinite(apart), apart, np.inf)
+                spread = np.linalg.norm(corner - corner.mean())
+                apart = np.linalg.norm((corners - corner).reshape(len(b), -1), axis=1) / spread
+            fitting = [operand.shape == (other.shape[::-1] if transposed else other.shape) for other in b.values()]
+            distances[row, :, transposed] = np.where(fitting & np.isfinite(apart), apart, np.inf)
     best, b_keys = distances.min(axis=2), list(b)
     for row, key in enumerate(a):
         column = int(best[row].argmin())
@@ -60,4 +59,4 @@ def _pair_alike(
         if best[row, column] < _CLOSE and rivals.min(initial=np.inf) > _CLEARLY_CLOSER * best[row, column]:
             other = b[b_keys[column]]
             other = other.transposed("transposed") if distances[row, column].argmin() else other
-            yield key, b_keys[column], Match(a[key], other, "paired by size and values")
+            yield key, b_keys[column], Match(a[key], other, HOW)

@@ -10,7 +10,7 @@ from inspector.checkpoint.checkpoint import Checkpoint, link_for
 from inspector.core import names, words
 from inspector.core.findings import Finding, Rule
 from inspector.errors import FormatError, MissingFileError, TensorNotFoundError
-from inspector.models import anatomy, naming
+from inspector.models import adapters, anatomy, naming
 from inspector.operations.diff import dialects, fused, lookalikes, lora
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.side import Side
@@ -73,9 +73,9 @@ class _Pairer:
 
     def run(self) -> Pairing:
         a, b = self._sides
-        adapters = [lora.is_adapter(side.left) for side in self._sides]
-        if adapters[0] != adapters[1]:
-            self._apply_adapter(adapters.index(True))
+        is_adapter = [adapters.is_adapter(side.left) for side in self._sides]
+        if is_adapter[0] != is_adapter[1]:
+            self._apply_adapter(is_adapter.index(True))
         if a.dialect != b.dialect:
             self._result.findings += dialects.translate(self._sides)
         self._by_name()
@@ -89,13 +89,10 @@ class _Pairer:
     def _take_equal_keys(self) -> None:
         a, b = self._sides
         for key in [key for key in a.left if key in b.left]:
-            if not (
-                key.endswith("ffn_up.weight")
-                and {key.replace("up", "gate") in side.left for side in (a, b)} == {True, False}
-            ):
-                self._result.matches.append(
-                    Match(a.left.pop(key), b.left.pop(key), heads=dialects.heads_of(key, self._sides))
-                )
+            gate = key.replace("up", "gate")
+            if not key.endswith("ffn_up.weight") or (gate in a.left) == (gate in b.left):
+                heads = dialects.heads_of(key, self._sides)
+                self._result.matches.append(Match(a.left.pop(key), b.left.pop(key), heads=heads))
 
     def _by_name(self) -> None:
         self._take_equal_keys()
@@ -113,14 +110,15 @@ class _Pairer:
     def _apply_adapter(self, which: int) -> None:
         adapter, base = self._sides[which], self._sides[1 - which]
         self._result.matches += [Match(*(pair if which else pair[::-1])) for pair in lora.take_pairs(base, adapter)]
-        self._result.findings += lora.caveats(adapter)
+        if self._result.matches:
+            self._result.findings += lora.caveats(adapter)
 
     def _experts(self) -> None:
         apart = [
             {
                 key: parts
                 for key, operand in side.left.items()
-                if (parts := dict(fused.experts(key, operand, side.config.get("model_type"))))
+                if (parts := dict(fused.experts(key, operand, side.family)))
             }
             for side in self._sides
         ]
@@ -145,35 +143,27 @@ class _Pairer:
         for number, (side, other) in enumerate((self._sides, self._sides[::-1])):
             partners = {(match.a, match.b)[number].name: (match.b, match.a)[number] for match in self._result.matches}
             twins = {name: group for group in side.checkpoint.files.shared_storage() for name in group}
-            embedding, head = other.checkpoint.embedding_and_head()
+            embedding, head = anatomy.embedding_and_head(other.checkpoint.names)
             may_tie = embedding in other.all and not head and other.config.get("tie_word_embeddings") is not False
             for key, operand in list(side.left.items()):
                 partner = next((partners[name] for name in twins.get(operand.name, ()) if name in partners), None)
-                is_head = names.HEAD.search(operand.name) or _TIED.search(operand.name)
-                if (
-                    not partner
-                    and embedding in other.all
-                    and ((is_head and may_tie) or names.EMBEDDING.search(operand.name))
-                ):
+                is_head = anatomy.is_head(operand.name) or _TIED.search(operand.name)
+                is_copy = (is_head and may_tie) or anatomy.is_embedding(operand.name)
+                if not partner and embedding in other.all and is_copy:
                     partner = other.all[str(embedding)]
                     partner = partner if partner.shape[1:] == operand.shape[1:] else None
                 if partner:
                     del side.left[key]
                     other.left = {key: each for key, each in other.left.items() if each.name != partner.name}
-                    self._result.matches.append(
-                        Match(*((operand, partner) if number == 0 else (partner, operand)), how="tied weights")
-                    )
+                    both = (partner, operand) if number else (operand, partner)
+                    self._result.matches.append(Match(*both, how="tied weights"))
 
     def _set_aside_expected(self) -> None:
         for side, other in (self._sides, self._sides[::-1]):
             for key, operand in list(side.left.items()):
                 info, name = operand.tensor.info, operand.name
-                plumbing = (
-                    side.format.holds_graph
-                    and not other.format.holds_graph
-                    and (not anatomy.is_float(info) or info.numel <= 1)
-                    and len(info.shape) < 3
-                )
+                is_constant = len(info.shape) < 3 and (not anatomy.is_float(info) or info.numel <= 1)
+                plumbing = is_constant and side.format.holds_graph and not other.format.holds_graph
                 is_mask = not name.endswith(".bias") or len(info.shape) != 1
                 unused_scale = names.is_auxiliary(name) and "weight_scale" not in name
                 if (_BY_DESIGN.search(name) and is_mask) or unused_scale or (plumbing and info.numel <= 1 << 14):
@@ -202,7 +192,7 @@ class _Pairer:
             )
             for side in self._sides
         )
-        if guessed := sum(match.how == "paired by size and values" for match in matches):
+        if guessed := sum(match.how == lookalikes.HOW for match in matches):
             message = f"{words.plural(guessed, 'tensor')} had no counterpart by name, and paired by size and values."
             result.findings.append(PAIRED_BY_VALUES.found(message))
         return Pairing(matches, only_a, only_b, names.natural_sorted(set(result.expected) & chosen), result.findings)

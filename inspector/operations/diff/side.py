@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from inspector.checkpoint.checkpoint import Checkpoint
-from inspector.models import anatomy, naming
+from inspector.models import anatomy, families, naming
 from inspector.operations.diff.operand import Operand
 
 
@@ -18,6 +18,7 @@ class Side:
     def __post_init__(self) -> None:
         self.all = {operand.name: operand for operand in self.left.values()}
         self.config = anatomy.settings(self.checkpoint)
+        self.family = families.of(self.config.get("model_type"))
         self.format = self.checkpoint.files.format
         self.dialect = self.format.dialect
         if self.dialect == "transformers" and naming.is_native(self.left):

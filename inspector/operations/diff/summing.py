@@ -13,7 +13,7 @@ from inspector.engine.resume import ResumeLog
 from inspector.engine.sweep import Planned
 from inspector.errors import FormatError
 from inspector.models import anatomy
-from inspector.models.architectures import PERMUTATION
+from inspector.models.family import PERMUTATION
 from inspector.operations.diff.measure import Sums
 from inspector.operations.diff.operand import Match
 from inspector.operations.diff.streaming import stream, worth_compiling

@@ -13,6 +13,7 @@ from inspector.core import names
 from inspector.core.findings import Finding
 from inspector.core.manifest import Section, Table, Text
 from inspector.errors import FormatError
+from inspector.models import anatomy
 from inspector.operations import show
 from inspector.operations.info.headline import Headline, headline
 
@@ -158,7 +159,7 @@ def _branch(leaves: list[tuple[list[str], Share]], prefix: str) -> tuple[Module,
 
 
 def _tied_by_config(checkpoint: Checkpoint) -> list[Tie]:
-    embedding, head = checkpoint.embedding_and_head()
+    embedding, head = anatomy.embedding_and_head(checkpoint.names)
     implied = checkpoint.files.format.implied_head
     if not embedding or head or not (implied or checkpoint.config.get("tie_word_embeddings")):
         return []

@@ -7,7 +7,7 @@ from typing import Any
 
 from inspector.checkpoint.tensor import TensorInfo
 from inspector.core.findings import Finding
-from inspector.models import anatomy
+from inspector.models import adapters, anatomy
 from inspector.models.vocabulary import Vocabulary
 from inspector.operations.scan.profile import Profile
 
@@ -18,7 +18,7 @@ _SIZES_OF_A_TOWER = {"model_type", "hidden_size", "num_hidden_layers"}
 class Evidence:
     """`tensors` has every readable header, `profiles` only what was scanned.
 
-    `whole` is false where tensors may be absent by no fault of the model: one shard of many, an adapter, a lost file.
+    `whole` is false where tensors may be absent by no fault of the model: one shard of many, a lost file.
     `as_stored` names quantised weights whose real values are unknown; `aliases`, further names of the same bytes.
     """
 
@@ -36,6 +36,10 @@ class Evidence:
         towers = (value for value in self.config.values() if isinstance(value, dict))
         several = self.config.get("is_encoder_decoder") or any(tower.keys() & _SIZES_OF_A_TOWER for tower in towers)
         return {} if several else self.config
+
+    @cached_property
+    def is_whole_model(self) -> bool:
+        return self.whole and not adapters.is_adapter(self.tensors)
 
     def scanned(self) -> Iterator[tuple[TensorInfo, Profile]]:
         return ((self.tensors[name], profile) for name, profile in self.profiles.items())

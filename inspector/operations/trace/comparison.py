@@ -8,7 +8,7 @@ from inspector.core import names, words
 from inspector.core.findings import Finding, Rule, worst_first
 from inspector.core.job import Job
 from inspector.errors import UsageError
-from inspector.models.architectures import CONVERSIONS
+from inspector.models import families
 from inspector.models.transformers_version import outdated
 from inspector.operations.diff.dialects import UNKNOWN_ARCHITECTURE
 from inspector.operations.trace import outputs, runs, steps
@@ -161,20 +161,14 @@ def _first_departure(measured: Sequence[Step], allowed: float) -> Step | None:
 def _gaps(a: Run, b: Run, measured: Sequence[Step]) -> list[Finding]:
     findings, seen = [], {step.layer for step in measured}
     for side, other in ((a, b), (b, a)) if measured else ():
-        listed = (
-            list(side.activations)
-            if side.activations
-            else [node.weight or "" for node in side.log.nodes]
-            if side.log
-            else []
-        )
+        listed = side.activations or [node.weight or "" for node in (side.log.nodes if side.log else ())]
         if unseen := {layer for name in listed for layer in names.counters(name)[:1]} - seen:
             message = f"Layer {names.spans(unseen)} is in one trace only, and was not compared. Is the other cut short?"
             findings.append(PARTIAL_TRACE.found(message))
         if side.log and side.log.damaged:
             message = f"{words.plural(side.log.damaged, 'node')} of the log are cut or garbled, and were skipped."
             findings.append(PARTIAL_TRACE.found(message))
-        if side.activations and other.log and (architecture := steps.architecture_of(side.about)) not in CONVERSIONS:
+        if side.activations and other.log and not families.of(architecture := steps.architecture_of(side.about)).gguf:
             message = (
                 f"The architecture {architecture} is not in the table of known transforms, so Q and K may differ by "
                 "design."
@@ -186,7 +180,9 @@ def _gaps(a: Run, b: Run, measured: Sequence[Step]) -> list[Finding]:
 
 
 def _basis(a: Run, b: Run, ends: Outputs | None, measured: Sequence[Step]) -> str:
-    parts = ["the tokens"] * bool(a.tokens and b.tokens) + ([f"the {ends.kind}"] if ends else [])
+    parts = ["the tokens"] if a.tokens and b.tokens else []
+    if ends:
+        parts.append(f"the {ends.kind}")
     if measured and (a.log or b.log):
         values = sum(step.values for step in measured)
         parts.append(f"{len(measured):,} steps on what a log holds: {values:,} corner values, and each step's sum")

@@ -92,7 +92,8 @@ def compare(a: Array, b: Array, embeddings: bool, tokens: int, limit: float) -> 
     with np.errstate(all="ignore"):
         if embeddings:
             a, b, how = _aligned_embeddings(a, b, tokens)
-            findings += [POOLING.found(f"The embeddings are compared after {how}.")] * bool(how)
+            if how:
+                findings.append(POOLING.found(f"The embeddings are compared after {how}."))
         if len(a) != len(b):
             message = (
                 f"A has {len(a):,} {kind}, B has {len(b):,}. Check the vocabulary size, the pooling and the tokens."

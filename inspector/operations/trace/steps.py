@@ -12,7 +12,7 @@ import numpy as np
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core import names
 from inspector.core.dtypes import Array
-from inspector.models.architectures import CONVERSIONS, Conversion
+from inspector.models import families
 from inspector.models.naming import gguf_namer
 from inspector.operations.diff.measure import ratio
 from inspector.operations.diff.operand import as_float64, rope_order
@@ -65,13 +65,8 @@ def between_recordings(a: Checkpoint, b: Checkpoint) -> Iterator[Step]:
     for name in recorded_order(a):
         if name in b and a[name].count:
             first, second = as_float64(a[name].numpy()), as_float64(b[name].numpy())
-            yield Step(
-                _layer(name),
-                name,
-                None,
-                _relative(first, second) if first.shape == second.shape else math.inf,
-                first.size,
-            )
+            error = _relative(first, second) if first.shape == second.shape else math.inf
+            yield Step(_layer(name), name, None, error, first.size)
 
 
 def _node_keys(log: Log) -> dict[str, Node]:
@@ -99,13 +94,14 @@ def between_logs(a: Log, b: Log) -> Iterator[Step]:
 
 
 def architecture_of(about: Mapping[str, Any]) -> str:
-    name = str(about.get("model_type", "llama")).removesuffix("_text").replace("_", "")
-    return "llama" if name in ("mistral", "mixtral") else name
+    """GGUF's name for it. Without a record, the usual spelling may still find a table of tensor names."""
+    model_type = str(about.get("model_type", "llama"))
+    return families.of(model_type).gguf or model_type.removesuffix("_text").replace("_", "")
 
 
 def _module_keys(activations: Checkpoint, architecture: str) -> dict[str, str]:
     order = recorded_order(activations)
-    namer, keyed = gguf_namer(architecture, 1 + max((_layer(name) or 0 for name in order), default=0)), {}
+    namer, keyed = gguf_namer(architecture, order), {}
     for name in order:
         module, _, what = name.rpartition(".")
         if layer := _LAYER_OUTPUT.search(name):
@@ -113,36 +109,25 @@ def _module_keys(activations: Checkpoint, architecture: str) -> dict[str, str]:
         elif rotated := _ROTATED.search(name):
             keyed[f"blk.{rotated[1]}.rope_{rotated[2]}"] = name
         elif what in ("input", "output") and (weight := namer(f"{module}.weight")):
-            keyed.setdefault(weight.removesuffix(".weight") + ".input" * (what == "input"), name)
+            keyed.setdefault(weight.removesuffix(".weight") + (".input" if what == "input" else ""), name)
     return keyed
 
 
 def against_log(activations: Checkpoint, log: Log) -> Iterator[Step]:
     about = activations.files.manifests[0].metadata
     architecture = architecture_of(about)
-    modules, permutes = _module_keys(activations, architecture), CONVERSIONS.get(architecture, Conversion()).permutes_qk
+    modules, family = _module_keys(activations, architecture), families.of(architecture)
     for key, node in _node_keys(log).items():
-        if (
-            not (name := modules.get(key))
-            or not (values := as_float64(activations[name].numpy())).size
-            or values.ndim < 2
-        ):
+        name = modules.get(key)
+        if not name or not activations[name].count or (values := as_float64(activations[name].numpy())).ndim < 2:
             continue
         if "rope_" in key and values.ndim == 4:
             values = values.swapaxes(1, 2)
         rows = values.reshape(values.shape[1] if values.ndim > 2 else len(values), -1)
-        heads = str(
-            about.get("num_key_value_heads" if key.endswith("_k") else "num_attention_heads")
-            or about.get("num_attention_heads")
-        )
-        if (
-            permutes
-            and key.endswith(("attn_q", "attn_k", "rope_q", "rope_k"))
-            and heads.isdecimal()
-            and int(heads)
-            and rows.shape[1] % (2 * int(heads)) == 0
-        ):
-            rows = rows[:, np.argsort(rope_order(rows.shape[1], int(heads)))]
+        if family.permutes_qk and key.endswith(("attn_q", "attn_k", "rope_q", "rope_k")):
+            heads = str((key.endswith("_k") and about.get("num_key_value_heads")) or about.get("num_attention_heads"))
+            if heads.isdecimal() and int(heads) and rows.shape[1] % (2 * int(heads)) == 0:
+                rows = rows[:, np.argsort(rope_order(rows.shape[1], int(heads)))]
         # In the last layer llama.cpp drops every token but the last.
         rows = rows[-1:] if rows.shape[1] == math.prod(node.shape) else rows
         if rows.size == math.prod(node.shape):

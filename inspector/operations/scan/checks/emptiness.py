@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from inspector.checkpoint.tensor import TensorInfo
 from inspector.core import names, words
 from inspector.core.findings import Finding, Rule
-from inspector.models import anatomy
+from inspector.models import adapters, anatomy, families
 from inspector.operations.scan.evidence import Evidence
 from inspector.operations.scan.profile import Profile
 
@@ -53,7 +53,6 @@ IDLE_LORA = Rule(
     "It was saved before training, or no gradient reached it. Check what was trained and saved.",
 )
 
-_LORA_B = re.compile(r"lora[._](B|up|embedding_A)\b|\.lora_b$")
 _NORM = re.compile(r"(norm\d?|ln_\w+|ln\d?|LayerNorm)\.weight$")
 _LONG_RUN, _LEAST_ROW, _LEAST_AXIS = 8, 16, 3
 
@@ -65,31 +64,26 @@ def is_zero(profile: Profile) -> bool:
 def emptied(evidence: Evidence) -> Iterator[Finding]:
     for name, info in evidence.tensors.items():
         if not info.numel and not info.problem and re.search(r"(weight|bias|_proj)$", name):
-            message = f"{name} is empty, of shape {words.shape(info.shape)}."
-            yield EMPTY_TENSOR.found(message, name)
+            yield EMPTY_TENSOR.found(f"{name} is empty, of shape {words.shape(info.shape)}.", name)
 
 
 def constant(evidence: Evidence) -> Iterator[Finding]:
     for info, profile in evidence.matrices:
         stats, name = profile.stats, info.name
-        if stats.min != stats.max or stats.finite < max(stats.count, 4) or _LORA_B.search(name):
+        if stats.min != stats.max or stats.finite < max(stats.count, 4) or adapters.starts_at_zero(name):
             continue
-        found = f"{name} is " + (
-            "all zeros" if is_zero(profile) else f"constant: every value is {words.number(stats.min)}"
-        )
+        state = "all zeros" if is_zero(profile) else f"constant: every value is {words.number(stats.min)}"
         if sorted(info.shape)[-2] < _LEAST_AXIS or "token_type" in name:
-            yield CONSTANT_WEIGHT.found(
-                f"{found}. A table this small may simply be unused.", name, severity="note", remedy=""
-            )
+            message = f"{name} is {state}. A table this small may simply be unused."
+            yield CONSTANT_WEIGHT.found(message, name, severity="note", remedy="")
         elif profile.coverage < 1:
             if not anatomy.is_token_table(info):
-                yield CONSTANT_WEIGHT.found(
-                    f"{found}, in all that was sampled.", name, remedy="Scan it without a budget."
-                )
+                message = f"{name} is {state}, in all that was sampled."
+                yield CONSTANT_WEIGHT.found(message, name, remedy="Scan it without a budget.")
         elif is_zero(profile):
-            yield ZERO_WEIGHT.found(f"{found}.", name)
+            yield ZERO_WEIGHT.found(f"{name} is {state}.", name)
         else:
-            yield CONSTANT_WEIGHT.found(f"{found}.", name)
+            yield CONSTANT_WEIGHT.found(f"{name} is {state}.", name)
 
 
 def zeroed_norms(evidence: Evidence) -> Iterator[Finding]:
@@ -98,7 +92,7 @@ def zeroed_norms(evidence: Evidence) -> Iterator[Finding]:
         (info.name, profile) for info, profile in evidence.scanned() if len(info.shape) == 1 and _NORM.search(info.name)
     ]
     alive = [profile.stats for _, profile in norms if not is_zero(profile)]
-    less_one = re.search("gemma|qwen3_next|qwen3_5|nemotron", str(evidence.config.get("model_type")))
+    less_one = families.of(evidence.config.get("model_type")).norms_less_one
     if not less_one and 2 * sum((stats.percentiles["25"] or 0) > 0 for stats in alive) > len(norms):
         for name in (name for name, profile in norms if is_zero(profile) and profile.coverage == 1):
             yield ZERO_WEIGHT.found(f"{name} is all zeros, so nothing gets through that norm.", name)
@@ -108,14 +102,14 @@ def zero_rows(evidence: Evidence) -> Iterator[Finding]:
     for info, profile in evidence.matrices:
         explained = profile.usage and profile.usage.zero_scales
         if profile.zero_rows and not (
-            is_zero(profile) or explained or anatomy.is_token_table(info) or _LORA_B.search(info.name)
+            is_zero(profile) or explained or anatomy.is_token_table(info) or adapters.starts_at_zero(info.name)
         ):
             yield from _zero_rows(info, profile)
 
 
 def _zero_rows(info: TensorInfo, profile: Profile) -> Iterator[Finding]:
     stacked, name = anatomy.has_stacked_experts(info), info.name
-    rows = math.prod(info.shape[: 1 + stacked])
+    rows = math.prod(info.shape[: 2 if stacked else 1])
     if stacked:
         each = info.shape[1]
         if dead := [expert for start, stop in profile.zero_rows for expert in range(-(-start // each), stop // each)]:
@@ -128,18 +122,16 @@ def _zero_rows(info: TensorInfo, profile: Profile) -> Iterator[Finding]:
         return
     expert, first = divmod(start, info.shape[1]) if stacked else (0, start)
     last = first + stop - start
-    message = (
-        f"Rows {first} to {last - 1} of {f'expert {expert} of ' * stacked}{name} are all zero ({stop - start:,} of "
-        f"{rows:,} rows)."
-    )
-    yield ZERO_ROWS.found(message, name, f"{expert}, " * stacked + f"{max(first - 2, 0)}:{last + 2}")
+    where, index = (f"expert {expert} of {name}", f"{expert}, ") if stacked else (name, "")
+    message = f"Rows {first} to {last - 1} of {where} are all zero ({stop - start:,} of {rows:,} rows)."
+    yield ZERO_ROWS.found(message, name, f"{index}{max(first - 2, 0)}:{last + 2}")
 
 
 def idle_lora(evidence: Evidence) -> Iterator[Finding]:
     updates = {
         info.name: is_zero(profile)
         for info, profile in evidence.scanned()
-        if _LORA_B.search(info.name) and len(info.shape) > 1
+        if adapters.starts_at_zero(info.name) and len(info.shape) > 1
     }
     if zero := [name for name, idle in updates.items() if idle]:
         if len(zero) == len(updates):

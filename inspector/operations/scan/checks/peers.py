@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from inspector.core import names, words
 from inspector.core.findings import Finding, Rule
-from inspector.models import anatomy
+from inspector.models import adapters, anatomy
 from inspector.operations.scan.checks.values import bulk
 from inspector.operations.scan.evidence import Evidence
 
@@ -35,11 +35,10 @@ def out_of_scale(evidence: Evidence) -> Iterator[Finding]:
     all_series: dict[tuple[str, tuple[int, ...]], dict[str, float]] = defaultdict(dict)
     matrices = {info.name: size for info, profile in evidence.matrices if (size := bulk(profile.stats))}
     for info, profile in evidence.scanned():
-        is_gain = (
-            len(info.shape) == 1 and info.name.endswith(".weight") and anatomy.is_float(info) and bulk(profile.stats)
-        )
-        if (info.name in matrices or is_gain) and profile.stats.min != profile.stats.max and "lora" not in info.name:
-            all_series[names.series_of(info.name), info.shape][info.name] = bulk(profile.stats)
+        name, stats = info.name, profile.stats
+        is_gain = len(info.shape) == 1 and name.endswith(".weight") and anatomy.is_float(info) and bulk(stats)
+        if (name in matrices or is_gain) and stats.min != stats.max and not adapters.is_part(name):
+            all_series[names.series_of(name), info.shape][name] = bulk(stats)
     overall = statistics.median(matrices.values()) if matrices else 1
     for (_, shape), sizes in all_series.items():
         if len(sizes) < 2 or (len(shape) == 1 and len(sizes) < 4):
@@ -79,14 +78,9 @@ def identical(evidence: Evidence) -> Iterator[Finding]:
     for group in (names.natural_sorted(group) for group in groups.values() if len(group) > 1):
         first, *copies = group
         if len(group) > 2 and len(group) == sizes[names.series_of(first)]:
-            yield IDENTICAL_WEIGHTS.found(
-                f"{first} is the same in all {len(group)} layers, as when they share it.",
-                first,
-                severity="note",
-                remedy="",
-            )
+            message = f"{first} is the same in all {len(group)} layers, as when they share it."
+            yield IDENTICAL_WEIGHTS.found(message, first, severity="note", remedy="")
             continue
         # An averaged or teacher copy of the whole model repeats each layer under its own number.
         for name in (name for name in copies if names.counters(name) != names.counters(first)):
-            message = f"{name} is identical to {first}."
-            yield IDENTICAL_WEIGHTS.found(message, name)
+            yield IDENTICAL_WEIGHTS.found(f"{name} is identical to {first}.", name)

@@ -8,7 +8,7 @@ from inspector.checkpoint.shard_index import MISSING_TENSOR
 from inspector.core import names, words
 from inspector.core.findings import Finding, Rule
 from inspector.core.manifest import Shape
-from inspector.models import anatomy
+from inspector.models import anatomy, families
 from inspector.operations.scan.checks.shapes import CONFIG_MISMATCH
 from inspector.operations.scan.evidence import Evidence
 
@@ -30,13 +30,16 @@ MISSING_HEAD = Rule(
 )
 
 _LAYER = re.compile(r"(.*?(?:^|\.))(\d{1,6})\.(.+)")
-_ESSENTIAL = re.compile(
-    r"(^|\.)([qkvo]_proj|(gate|up|down)_proj|(input|post_attention)_layernorm|c_(attn|proj|fc)|ln_[12]"
-    r"|attn_(q|k|v|output)|ffn_(gate|up|down|norm))\.weight$"
-)
 
 Stack = dict[int, dict[str, Shape]]
 """For each layer number, the shape of each role."""
+
+
+def _essential() -> re.Pattern[str]:
+    """Matches what any family calls a weight of a layer."""
+    known = (name for family in families.FAMILIES for role in family.roles for name in (role.name, role.gguf))
+    modules = sorted({re.escape(name.rpartition(".")[2]) for name in known if "*" in name})
+    return re.compile(rf"(^|\.)({'|'.join(modules)})\.weight$")
 
 
 def _stacks(evidence: Evidence) -> dict[str, Stack]:
@@ -48,19 +51,18 @@ def _stacks(evidence: Evidence) -> dict[str, Stack]:
 
 
 def missing(evidence: Evidence) -> Iterator[Finding]:
-    if not evidence.whole:
+    if not evidence.is_whole_model:
         return
-    stacks = _stacks(evidence)
+    stacks, essential = _stacks(evidence), _essential()
     for prefix, stack in stacks.items():
         if not evidence.as_stored:
-            yield from _missing_roles(prefix, stack)
-        is_only_stack = len(stacks) == 1 or prefix in ("model.layers.", "blk.")
-        yield from _missing_layers(
-            prefix, stack, anatomy.number(evidence.text_config, "num_hidden_layers") if is_only_stack else None
-        )
+            yield from _missing_roles(prefix, stack, essential)
+        is_main_stack = len(stacks) == 1 or prefix in ("model.layers.", "blk.")
+        expected = anatomy.number(evidence.text_config, "num_hidden_layers") if is_main_stack else None
+        yield from _missing_layers(prefix, stack, expected)
 
 
-def _missing_roles(prefix: str, stack: Stack) -> Iterator[Finding]:
+def _missing_roles(prefix: str, stack: Stack, essential: re.Pattern[str]) -> Iterator[Finding]:
     """A layer lacks a tensor if it is a rare, cut-down copy of a kind of layer that is common."""
     layers_by_roles = defaultdict(list)
     for layer, shapes in stack.items():
@@ -91,15 +93,10 @@ def _missing_roles(prefix: str, stack: Stack) -> Iterator[Finding]:
                     and len(roles) >= 2
                     and (not at_an_end or (len(model[role]) == 2 and alike >= 3) or role.endswith(".bias"))
                 )
-                if usual or _ESSENTIAL.search(role):
-                    name = f"{prefix}{layer}.{role}"
-                    yield MISSING_TENSOR.found(
-                        (
-                            f"{name} is missing, though {words.plural(common, 'other layer')} with the same parts "
-                            f"{'has' if common == 1 else 'have'} it."
-                        ),
-                        name,
-                    )
+                if usual or essential.search(role):
+                    name, verb = f"{prefix}{layer}.{role}", "has" if common == 1 else "have"
+                    others = f"{words.plural(common, 'other layer')} with the same parts {verb} it"
+                    yield MISSING_TENSOR.found(f"{name} is missing, though {others}.", name)
 
 
 def _missing_layers(prefix: str, stack: Stack, expected: int | None) -> Iterator[Finding]:
@@ -111,13 +108,10 @@ def _missing_layers(prefix: str, stack: Stack, expected: int | None) -> Iterator
     gaps, kinds = len(numbers) - len(stack), len({frozenset(roles) for roles in stack.values()})
     if gaps and (expected or (gaps * 3 <= len(stack) and kinds <= 2)):
         absent = [layer for layer in numbers if layer not in stack]
-        said = (
-            f"the config says {expected} layers, and there are {len(stack)}"
-            if expected
-            else "the layers around it are there"
-        )
-        message = f"Layer {names.spans(absent)} is missing ({prefix}{absent[0]}.*): {said}."
-        yield MISSING_LAYER.found(message)
+        said = "the layers around it are there"
+        if expected:
+            said = f"the config says {expected} layers, and there are {len(stack)}"
+        yield MISSING_LAYER.found(f"Layer {names.spans(absent)} is missing ({prefix}{absent[0]}.*): {said}.")
     elif expected and len(stack) > expected + (1 if kinds > 1 else 0):
         message = f"The config says {expected} layers, but {prefix}* has {len(stack)}."
         yield CONFIG_MISMATCH.found(message, remedy="A loader ignores the rest; check that the config is this model's.")
@@ -126,29 +120,21 @@ def _missing_layers(prefix: str, stack: Stack, expected: int | None) -> Iterator
 def missing_ends(evidence: Evidence) -> Iterator[Finding]:
     config, tensors = evidence.config, evidence.tensors
     # A file with no layers, such as an optimiser's state, may merely lie beside a model's config.
-    if (
-        not evidence.whole
-        or evidence.as_stored
-        or (not any(map(_ESSENTIAL.search, tensors)) and not any(map(names.EMBEDDING.search, tensors)))
-    ):
+    is_model = any(map(_essential().search, tensors)) or any(map(anatomy.is_embedding, tensors))
+    if not evidence.is_whole_model or evidence.as_stored or not is_model:
         return
     speaks = re.search("CausalLM|LMHead|ConditionalGeneration", str(config.get("architectures")))
-    if (
-        speaks
-        and config.get("tie_word_embeddings") is False
-        and not any(names.HEAD.search(name) or re.search(r"head|cls\.", name) for name in tensors)
-    ):
+    heads = (name for name in tensors if anatomy.is_head(name) or re.search(r"head|cls\.", name))
+    if speaks and config.get("tie_word_embeddings") is False and not any(heads):
         message = (
             "lm_head.weight is missing, although the config says that the output head is not tied to the embedding."
         )
         yield MISSING_HEAD.found(message, "lm_head.weight")
     if config and "model.layers.0.input_layernorm.weight" in tensors:
-        has_embedding = any(names.EMBEDDING.search(name) or "embed" in name for name in tensors)
+        has_embedding = any(anatomy.is_embedding(name) or "embed" in name for name in tensors)
         has_norm = any("norm" in name and not names.counters(name) for name in tensors)
         tied_head = "lm_head.weight" in tensors and config.get("tie_word_embeddings")
-        for name, present in (
-            ("model.embed_tokens.weight", has_embedding or tied_head),
-            ("model.norm.weight", has_norm),
-        ):
-            if not present:
-                yield MISSING_TENSOR.found(f"{name} is missing.", name)
+        if not has_embedding and not tied_head:
+            yield MISSING_TENSOR.found("model.embed_tokens.weight is missing.", "model.embed_tokens.weight")
+        if not has_norm:
+            yield MISSING_TENSOR.found("model.norm.weight is missing.", "model.norm.weight")

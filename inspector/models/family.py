@@ -1,0 +1,42 @@
+"""All that is particular to one architecture."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from inspector.core import names
+
+PERMUTATION = "Q/K permutation"
+
+
+@dataclass(frozen=True)
+class Role:
+    """A module with a weight, by its names in transformers and in GGUF. `*` stands for the layer."""
+
+    name: str
+    gguf: str
+    axes: tuple[str, ...] = ()  # Keys of the config, or `queries` and `keys` for all heads together.
+    transposed: bool = False  # By llama.cpp's converter.
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """`gguf` is None where it is not known what llama.cpp's converter does. `model_types` may be globs."""
+
+    gguf: str | None = None
+    model_types: tuple[str, ...] = ()
+    roles: tuple[Role, ...] = ()
+    settings: Mapping[str, str] = field(default_factory=dict)  # Its own keys in a config, and the usual ones.
+    permutes_qk: bool = False  # The converter interleaves the halves of each head.
+    norms_less_one: bool = False  # A norm holds its gain less one, and the converter adds that back.
+    experts_transposed: bool = False  # Stacked experts are [in, out].
+    gate_up_interleaved: bool = False
+
+    def role_of(self, tensor: str) -> Role | None:
+        if not self.roles or not tensor.endswith((".weight", ".bias")) or "*" in tensor:
+            return None
+        return self._by_name.get(names.series_of(tensor).removeprefix("model.").rpartition(".")[0])
+
+    @cached_property
+    def _by_name(self) -> dict[str, Role]:
+        return {name.removeprefix("model."): role for role in self.roles for name in (role.name, role.gguf)}
