@@ -200,7 +200,7 @@ class Archive:
 
     def findings(self, lost: int | None) -> list[Finding]:
         count = "Some tensors may be lost." if lost is None else f"{words.plural(lost, 'tensor')} cannot be read."
-        return [TRUNCATED.found(f"{self.cut_short()} {count}")] * self.truncated
+        return [TRUNCATED.found(f"{self.cut_short()} {count}")] if self.truncated else []
 
     def table(self) -> Table:
         rows: list[tuple[Any, ...]] = [

@@ -40,7 +40,7 @@ def _read_header(name: str, file: str, head: bytes) -> tuple[Entry, list[Finding
         raise FormatError(f"{file} has a damaged, truncated or oversized array header. Save it again.") from None
     entry = array_entry(name, file, numpy, shape, fortran)._replace(offset=stream.tell())
     message = f"{name} is stored as two anonymous bytes a value. It is read as BF16, which NumPy saves that way."
-    return entry, [ASSUMED_DTYPE.found(message, name)] * (numpy == np.dtype("V2"))
+    return entry, [ASSUMED_DTYPE.found(message, name)] if numpy == np.dtype("V2") else []
 
 
 def _pickled_arrays(entry: Entry, prefix: str, stream: Cursor | io.BytesIO, job: Job) -> list[Entry]:
@@ -58,9 +58,8 @@ def parse_npy(reader: HeaderReader) -> Manifest:
         cursor = Cursor(reader, entry.offset, limits.PICKLE_BYTES)
         found = checks.uniquely_named(_pickled_arrays(entry, "", cursor, reader.job))
     entries, truncation = checks.mark_truncated(found, reader.name, reader.size)
-    return Manifest(
-        "npy", reader.name, reader.size, tuple(entries), {}, (*truncation, *checks.unreadable(found), *notes)
-    )
+    findings = (*truncation, *checks.unreadable(found), *notes)
+    return Manifest("npy", reader.name, reader.size, tuple(entries), {}, findings)
 
 
 def parse_npz(archive: Archive) -> Manifest:
@@ -75,9 +74,8 @@ def parse_npz(archive: Archive) -> Manifest:
                 head = archive.read(path, _HEADER_BYTES + 16)
             entry, notes = _read_header(name, file, head)
             if entry.dtype.name == "object":
-                entries += _pickled_arrays(
-                    entry, name, io.BytesIO(archive.read(path)[entry.offset :]), archive.reader.job
-                )
+                pickled = io.BytesIO(archive.read(path)[entry.offset :])
+                entries += _pickled_arrays(entry, name, pickled, archive.reader.job)
                 continue
         except (FormatError, LimitError) as error:
             entry, notes = Entry(name, dtypes.unknown("?"), (), file, 0, 0, problem=str(error)), []

@@ -58,9 +58,8 @@ def extra_prefix(longer: Collection[str], shorter: Collection[str]) -> tuple[int
                 break
             if plain(".".join(parts[length:])) in shorter:
                 votes[".".join(parts[:length]) + "."] += 1
-    return max(
-        ((count, prefix) for prefix, count in votes.items()), key=lambda vote: (vote[0], -len(vote[1])), default=(0, "")
-    )
+    best = max(votes, key=lambda prefix: (votes[prefix], -len(prefix)), default="")
+    return votes[best], best
 
 
 def is_native(names: Iterable[str]) -> bool:

@@ -57,15 +57,13 @@ def _arrange(
         return None
     columns, labels = sorted({column for row in slots.values() for column in row}), names.natural_sorted(slots)
     shared = _shared_length(labels)
+    shown = columns[:_MOST_COLUMNS]
     rows = [
-        (
-            label[shared:],
-            [cell(slots[label][at]) if at in slots[label] else None for at in columns[:_MOST_COLUMNS]],
-        )
+        (label[shared:], [cell(slots[label][at]) if at in slots[label] else None for at in shown])
         for label in labels[:_MOST_ROWS]
     ]
     cut = len(labels) > _MOST_ROWS or len(columns) > _MOST_COLUMNS
-    return LayerMap("expert" if by_expert else "layer", columns[:_MOST_COLUMNS], rows, legend, cut)
+    return LayerMap("expert" if by_expert else "layer", shown, rows, legend, cut)
 
 
 def of_kinds(

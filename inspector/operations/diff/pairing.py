@@ -115,17 +115,13 @@ class _Pairer:
 
     def _experts(self) -> None:
         apart = [
-            {
-                key: parts
-                for key, operand in side.left.items()
-                if (parts := dict(fused.experts(key, operand, side.family)))
-            }
+            {key: dict(fused.experts(key, operand, side.family)) for key, operand in side.left.items()}
             for side in self._sides
         ]
         offered = [{key for parts in each.values() for key in parts} for each in apart]
         for side, each, theirs in zip(self._sides, apart, offered[::-1], strict=True):
             for key, parts in each.items():
-                if parts.keys() & theirs:
+                if not theirs.isdisjoint(parts):
                     del side.left[key]
                     side.left.update(parts)
         self._take_equal_keys()
@@ -184,18 +180,16 @@ class _Pairer:
     def _finish(self) -> Pairing:
         result, chosen = self._result, self._chosen
         matches = [_aligned(match) for match in result.matches if match.a.name in chosen or match.b.name in chosen]
-        only_a, only_b = (
-            names.natural_sorted(
-                each.name + (f" ({each.part})" if each.part else "")
-                for each in side.left.values()
-                if each.name in chosen
-            )
-            for side in self._sides
-        )
+        only_a, only_b = (_unpaired(side, chosen) for side in self._sides)
         if guessed := sum(match.how == lookalikes.HOW for match in matches):
             message = f"{words.plural(guessed, 'tensor')} had no counterpart by name, and paired by size and values."
             result.findings.append(PAIRED_BY_VALUES.found(message))
         return Pairing(matches, only_a, only_b, names.natural_sorted(set(result.expected) & chosen), result.findings)
+
+
+def _unpaired(side: Side, chosen: set[str]) -> list[str]:
+    left = (each for each in side.left.values() if each.name in chosen)
+    return names.natural_sorted(f"{each.name} ({each.part})" if each.part else each.name for each in left)
 
 
 def _aligned(match: Match) -> Match:

@@ -45,18 +45,12 @@ def _build(checkpoint: Checkpoint) -> Any:
         config = transformers.AutoConfig.for_model(**settings)
         kind = getattr(transformers, str((settings.get("architectures") or [""])[0]), None)
         with torch.device("meta"):
-            is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
-            return (
-                kind(config)
-                if kind and is_model
-                else transformers.AutoModel.from_config(config, trust_remote_code=False)
-            )
+            if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+                return kind(config)
+            return transformers.AutoModel.from_config(config, trust_remote_code=False)
     except Exception as error:  # A config can be wrong in any way at all.
-        cause = (
-            " ".join(str(error).split())[:200]
-            if "model_type" in settings
-            else "it has no config.json with a model_type"
-        )
+        said = " ".join(str(error).split())[:200]
+        cause = said if "model_type" in settings else "it has no config.json with a model_type"
         hint = outdated(settings.get("transformers_version"), transformers.__version__)
         raise SourceError(f"transformers cannot build {checkpoint.title}: {cause}. {hint}".strip()) from error
 
@@ -87,20 +81,13 @@ def check(checkpoint: Checkpoint) -> Expectation:
     def counts(name: str) -> bool:
         return not (fused.is_expert(name) and names.counters(name)[:1] in restacked)
 
+    def is_harmless(name: str) -> bool:
+        return anatomy.is_buffer(name) or names.is_auxiliary(name) or any(re.search(each, name) for each in ignored)
+
     return Expectation(
         model=type(model).__name__,
         missing=tuple(filter(counts, missing)),
-        unexpected=tuple(
-            names.natural_sorted(
-                name
-                for name in filter(counts, unexpected)
-                if not (
-                    anatomy.is_buffer(name)
-                    or names.is_auxiliary(name)
-                    or any(re.search(each, name) for each in ignored)
-                )
-            )
-        ),
+        unexpected=tuple(names.natural_sorted(name for name in unexpected if counts(name) and not is_harmless(name))),
         mismatched=tuple(
             Mismatch(name, stored[source], tuple(wanted[name].shape))
             for name, source in found.items()

@@ -113,12 +113,8 @@ def details(checkpoint: Checkpoint, infos: Sequence[TensorInfo]) -> dict[str, sh
 
 
 def _share(name: str, infos: Sequence[TensorInfo]) -> Share:
-    return Share(
-        name,
-        len(infos),
-        sum(info.numel for info in infos if not names.is_auxiliary(info.name)),
-        sum(info.nbytes for info in infos),
-    )
+    parameters = sum(info.numel for info in infos if not names.is_auxiliary(info.name))
+    return Share(name, len(infos), parameters, sum(info.nbytes for info in infos))
 
 
 def _files(checkpoint: Checkpoint) -> Iterable[FileInfo]:

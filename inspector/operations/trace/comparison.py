@@ -69,20 +69,15 @@ class TraceDiff:
         if self.tokens_match is False:
             return "The runs differ from the start: they were given different tokens."
         if step := self.first_divergence:
-            return (
-                f"The runs diverge {'outside the layers' if step.layer is None else f'in layer {step.layer}'}, at "
-                f"{step.name}."
-            )
+            where = "outside the layers" if step.layer is None else f"in layer {step.layer}"
+            return f"The runs diverge {where}, at {step.name}."
+        if self.differs and self.steps:
+            return "The runs end differently, though no compared step shows where."
         if self.differs:
-            return "The runs end differently" + (
-                ", though no compared step shows where." if self.steps else "; compare a log to see where."
-            )
-        partly = any(finding.check == PARTIAL_TRACE.code for finding in self.findings)
-        return (
-            "The runs agree as far as they could be compared; the rest is unchecked."
-            if partly
-            else "The runs agree, to within precision."
-        )
+            return "The runs end differently; compare a log to see where."
+        if any(finding.check == PARTIAL_TRACE.code for finding in self.findings):
+            return "The runs agree as far as they could be compared; the rest is unchecked."
+        return "The runs agree, to within precision."
 
     def __repr__(self) -> str:
         lines = [self.verdict, self.compared, *(f"{finding.severity}: {finding.message}" for finding in self.findings)]
@@ -134,10 +129,8 @@ def compare(
 
 
 def _is_float32(side: Run) -> bool:
-    return side.activations is not None and not {info.dtype for info in side.activations.listing().tensors} & {
-        "F16",
-        "BF16",
-    }
+    dtypes = {info.dtype for info in side.activations.listing().tensors} if side.activations else set()
+    return side.activations is not None and not dtypes & {"F16", "BF16"}
 
 
 def _steps(a: Run, b: Run) -> list[Step]:

@@ -1,5 +1,6 @@
 """The output of llama.cpp's debug callback, however it was captured."""
 
+import math
 import re
 from dataclasses import dataclass, field
 
@@ -35,9 +36,7 @@ class Node:
 
     @property
     def is_whole(self) -> bool:
-        return self.total is not None and len(self.printed) == int(
-            np.prod([len(axis) for axis in shown_indices(self.shape)], dtype=float)
-        )
+        return self.total is not None and len(self.printed) == math.prod(map(len, shown_indices(self.shape)))
 
 
 @dataclass(frozen=True)
@@ -62,9 +61,8 @@ def decode(data: bytes) -> str:
     if data.startswith((b"\xff\xfe", b"\xfe\xff")):
         return data.decode("utf-16", errors="replace")
     if data[:400].count(0) > 50:
-        return data.decode(
-            "utf-16-le" if data[1:400:2].count(0) > data[:400:2].count(0) else "utf-16-be", errors="replace"
-        )
+        little_endian = data[1:400:2].count(0) > data[:400:2].count(0)
+        return data.decode("utf-16-le" if little_endian else "utf-16-be", errors="replace")
     return data.decode("utf-8-sig", errors="replace")
 
 
@@ -73,30 +71,22 @@ def _number(text: str) -> float:
 
 
 def parse(data: bytes) -> Log:
-    text = (
-        _COLOUR.sub("", decode(data))
-        .replace("\r\r\n", "\n")
-        .replace("\r\n", "\n")
-        .replace("\r", "\n")
-        .replace("\xa0", " ")
-    )
+    text = _COLOUR.sub("", decode(data)).replace("\xa0", " ")
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     nodes = []
     for block in _PREFIX.split(text)[1:]:
         # stderr's lines land in the middle of stdout's when both go to one file.
         block = _LOG_LINE.sub("", block)
         if header := _NODE.match(block[:1000].replace("\n", "")):
             body, source = block[block.find("[") :], _SOURCE.search(header[4])
-            node = Node(
-                header[1].strip(), header[3], source[1] if source else None, tuple(map(int, header.groups()[:3:-1]))
-            )
+            shape = tuple(map(int, reversed(header.groups()[4:])))
+            node = Node(header[1].strip(), header[3], source[1] if source else None, shape)
             node.printed = [_number(number) for row in _ROW.findall(body) for number in re.findall(_NUMBER, row)]
             node.total = _number(total[1]) if (total := _SUM.search(body)) else None
             nodes.append(node)
     # A warm-up run comes first, so only the last pass through the model counts.
-    start = max(
-        (place for place, node in enumerate(nodes) if node.weight == "token_embd" and node.operation == "GET_ROWS"),
-        default=0,
-    )
+    starts = [place for place, node in enumerate(nodes) if (node.weight, node.operation) == ("token_embd", "GET_ROWS")]
+    start = max(starts, default=0)
     whole = [node for node in nodes[start:] if node.is_whole]
     return Log(whole, _tokens(text), sum(bool(node.weight) and not node.is_whole for node in nodes[start:]))
 
@@ -105,9 +95,6 @@ def _tokens(text: str) -> tuple[int, ...] | None:
     if not (stated := _TOKEN_COUNT.search(text)):
         return None
     count = int(stated[1])
-    tokens = [
-        int(token[1])
-        for line in text[stated.end() :].split("\n")[1:]
-        if len(line) < 40 and (token := _TOKEN.fullmatch(line))
-    ]
+    lines = text[stated.end() :].split("\n")[1:]
+    tokens = [int(token[1]) for line in lines if len(line) < 40 and (token := _TOKEN.fullmatch(line))]
     return tuple(tokens[:count]) if len(tokens) >= count else None

@@ -100,9 +100,8 @@ def compare(a: Array, b: Array, embeddings: bool, tokens: int, limit: float) -> 
             )
             return None, [OUTPUTS.found(message)]
         nmse = ratio(float(((a - b) ** 2).mean()), float(a.var())) ** 2 if np.isfinite(a - b).all() else np.nan
-        result = Outputs(
-            kind, nmse, float(np.abs(a - b).max()), float(_unit(a) @ _unit(b)), *(() if embeddings else _ranking(a, b))
-        )
+        ranking = () if embeddings else _ranking(a, b)
+        result = Outputs(kind, nmse, float(np.abs(a - b).max()), float(_unit(a) @ _unit(b)), *ranking)
     if not nmse <= limit:
         message = (
             f"The {kind} differ: their NMSE is {words.number(nmse, 3)}, and precision explains up to "
@@ -115,8 +114,5 @@ def compare(a: Array, b: Array, embeddings: bool, tokens: int, limit: float) -> 
 def _ranking(a: Array, b: Array) -> tuple[float, bool, float]:
     log_a, log_b = (each - np.logaddexp.reduce(each) for each in (a, b))
     best_a, best_b = (np.argsort(-each, kind="stable")[:TOP] for each in (a, b))
-    return (
-        float((np.exp(log_a) * (log_a - log_b)).sum()),
-        bool(best_a[0] == best_b[0]),
-        len({*best_a} & {*best_b}) / len(best_a),
-    )
+    divergence = float((np.exp(log_a) * (log_a - log_b)).sum())
+    return divergence, bool(best_a[0] == best_b[0]), len({*best_a} & {*best_b}) / len(best_a)

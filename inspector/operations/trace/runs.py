@@ -62,32 +62,24 @@ def load(given: SourceLike, prefer: str, access: Access, job: Job) -> Run:
     if len(outputs) > 1:
         raise UsageError(f"{address} holds several traces ({words.some(outputs)}). Name the .bin file of one.")
     output = outputs[0] if outputs else ""
-    tokens_path, recorded = (
-        output.removesuffix(".bin") + "-tokens.bin",
-        posixpath.join(posixpath.dirname(files[0]) if files else "", FILE),
-    )
+    tokens_path = output.removesuffix(".bin") + "-tokens.bin"
+    recorded = posixpath.join(posixpath.dirname(files[0]) if files else "", FILE)
     from_llama = posixpath.basename(output).startswith("llamacpp")
     recorded = target if is_file and target.endswith(".safetensors") else recorded
     activations = parsed = None
     if not from_llama and (output or not is_file or recorded == target) and source.has(recorded, job):
         activations = Checkpoint.open(source.address(recorded), access, job, raw=True)
     else:
-        texts = [
-            path
-            for path in files
-            if (is_file and not output)
-            or (path.endswith((".log", ".txt")) and not path.startswith(output[:-4] or "\0"))
-        ]
+        texts = [path for path in files if path.endswith((".log", ".txt")) and not path.startswith(output[:-4] or "\0")]
+        texts = files if is_file and not output else texts
         parsed = next((found for path in texts[:8] if (found := parse(_read(source, path, job))).nodes), None)
     if not (output or activations or parsed):
         raise FormatError(
             f"{address} is not a trace. Give a folder from `trace record` or `llama-debug --save-logits`, "
             "or the saved output of `llama-eval-callback`."
         )
-    tokens = (
-        tuple(_numbers(source, tokens_path, "<i4", job).tolist())
-        if output and source.has(tokens_path, job)
-        else parsed and parsed.tokens
-    )
+    tokens = parsed.tokens if parsed else None
+    if output and source.has(tokens_path, job):
+        tokens = tuple(_numbers(source, tokens_path, "<i4", job).tolist())
     values = _numbers(source, output, "<f4", job).astype(float) if output else None
     return Run(address, tokens or None, values, "-embeddings" in output, activations, parsed)

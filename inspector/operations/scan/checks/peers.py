@@ -50,15 +50,11 @@ def out_of_scale(evidence: Evidence) -> Iterator[Finding]:
         for name, size in sizes.items():
             if size > slack * _TOO_LARGE * usual or size * slack * _TOO_SMALL < usual:
                 factor, how = (size / usual, "larger") if size > usual else (usual / size, "smaller")
-                cause = (
-                    "A quantisation scale was probably dropped"
-                    if size > usual
-                    else "A scale may have been applied twice"
-                )
-                message = (
-                    f"{name} is about {words.number(float(f'{factor:.2g}'))} × {how} than the same tensor in the "
-                    f"other layers. {cause}."
-                )
+                cause = "A quantisation scale was probably dropped"
+                if size < usual:
+                    cause = "A scale may have been applied twice"
+                times = words.number(float(f"{factor:.2g}"))
+                message = f"{name} is about {times} × {how} than the same tensor in the other layers. {cause}."
                 yield OUT_OF_SCALE.found(message, name)
 
 
@@ -67,12 +63,8 @@ def identical(evidence: Evidence) -> Iterator[Finding]:
     sizes: dict[str, int] = defaultdict(int)
     for info, profile in evidence.matrices:
         stats = profile.stats
-        if (
-            profile.coverage == 1
-            and stats.unique not in (1, 2)
-            and names.counters(info.name)
-            and info.name not in evidence.aliases
-        ):
+        is_own_layer = names.counters(info.name) and info.name not in evidence.aliases
+        if is_own_layer and profile.coverage == 1 and stats.unique not in (1, 2):
             groups[info.shape, stats.mean, stats.std, stats.min, stats.max, profile.fingerprint].append(info.name)
             sizes[names.series_of(info.name)] += 1
     for group in (names.natural_sorted(group) for group in groups.values() if len(group) > 1):

@@ -28,24 +28,11 @@ SATURATION = Rule(
 def bad_scales(evidence: Evidence) -> Iterator[Finding]:
     for info, profile in evidence.scanned():
         usage, name = profile.usage, info.name
-        if not usage:
+        if not usage or is_zero(profile):
             continue
-        if usage.zero_scales and not is_zero(profile) and not profile.faint_rows:
-            message = f"{name} has scales of zero, which erase the values they cover."
-            link = (
-                f"{profile.zero_rows[0][0]}:{profile.zero_rows[0][1]}"
-                if profile.zero_rows and len(info.shape) == 2
-                else None
-            )
-            yield ZERO_SCALE.found(message, name, link)
-        if (
-            usage.saturated
-            and usage.saturated > profile.saturation_limit
-            and len(info.shape) > 1
-            and not is_zero(profile)
-        ):
-            message = (
-                f"{words.percent(usage.saturated)} of {name} sits at the ends of its range, so large values were "
-                "clipped."
-            )
-            yield SATURATION.found(message, name)
+        if usage.zero_scales and not profile.faint_rows:
+            link = "{}:{}".format(*profile.zero_rows[0]) if profile.zero_rows and len(info.shape) == 2 else None
+            yield ZERO_SCALE.found(f"{name} has scales of zero, which erase the values they cover.", name, link)
+        if usage.saturated and usage.saturated > profile.saturation_limit and len(info.shape) > 1:
+            share = f"{words.percent(usage.saturated)} of {name}"
+            yield SATURATION.found(f"{share} sits at the ends of its range, so large values were clipped.", name)

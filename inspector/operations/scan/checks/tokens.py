@@ -43,18 +43,12 @@ def untrained_rows(evidence: Evidence) -> Iterator[Finding]:
             spare |= {first for first, last in profile.faint_rows if first < 2 and last - first == 1}
         spare |= {token for token in faint if token == evidence.config.get("pad_token_id")}
         if used := [token for token in faint if token not in spare]:
-            listed = [
-                f"{token} {vocabulary.texts[token][:40]!r}" if vocabulary else str(token) for token in used[:_NAMED]
-            ]
+            named = (f"{each} {vocabulary.texts[each][:40]!r}" if vocabulary else str(each) for each in used[:_NAMED])
             more = f", … (ids {names.spans(used)})" if len(used) > _NAMED else ""
-            message = (
-                f"{info.name} has {words.plural(len(used), 'untrained row')}, zero or nearly so: "
-                f"token {', '.join(listed)}{more}."
-            )
+            count = words.plural(len(used), "untrained row")
+            message = f"{info.name} has {count}, zero or nearly so: token {', '.join(named)}{more}."
             yield UNTRAINED_ROWS.found(message, info.name, f"{max(used[0] - 2, 0)}:{used[0] + 10}")
         if spare:
-            message = (
-                f"{info.name} has {words.plural(len(spare), 'untrained row')} for padding or unused tokens (ids "
-                f"{names.spans(spare)})."
-            )
+            count = words.plural(len(spare), "untrained row")
+            message = f"{info.name} has {count} for padding or unused tokens (ids {names.spans(spare)})."
             yield PADDING_ROWS.found(message, info.name, f"{max(min(spare) - 2, 0)}:{min(spare) + 10}")

@@ -56,7 +56,7 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
         where = f", first at {', '.join(map(words.shape, indices[:3]))}" if info.shape else ""
         if anatomy.has_stacked_experts(info):
             where += f" (expert {names.spans(index[0] for index in indices)})"
-        found = f"{info.name} has {'at least ' * (profile.coverage < 1)}{counts}{where}."
+        found = f"{info.name} has {'at least ' if profile.coverage < 1 else ''}{counts}{where}."
         masks = anatomy.is_buffer(info.name) and not re.search("running_|exp_avg", info.name)
         if not stats.nan and (masks or (info.numel <= 4 and (_SENTINEL.search(info.name) or "." not in info.name))):
             yield NON_FINITE.found(f"{found} That is usual for a mask or a bound.", info.name, severity="note")
@@ -77,22 +77,16 @@ def _is_absurd(info: TensorInfo, profile: Profile) -> bool:
 def too_large(evidence: Evidence) -> Iterator[Finding]:
     for info, profile in evidence.scanned():
         stats, name = profile.stats, info.name
-        if (
-            not anatomy.is_float(info)
-            or not stats.largest
-            or stats.largest <= _NEVER_ABSURD
-            or names.is_auxiliary(name)
-        ):
+        largest = stats.largest or 0
+        if largest <= _NEVER_ABSURD or not anatomy.is_float(info) or names.is_auxiliary(name):
             continue
-        value = words.number(stats.max if stats.max == stats.largest else stats.min, 4)
+        value = words.number(stats.max if stats.max == largest else stats.min, 4)
         found = f"{name} holds {value}" + (f" at {words.shape(profile.peak_at)}" if profile.peak_at else "")
-        link, overflows = around(profile.peak_at or ()), stats.largest > FLOAT16_MAX
+        link, overflows = around(profile.peak_at or ()), largest > FLOAT16_MAX
         learned = not anatomy.is_buffer(name) and (info.numel > 4 or name.endswith(("weight", "bias")))
         if learned and _is_absurd(info, profile):
-            message = (
-                f"{found}, while 98% of its values lie within ±{words.number(bulk(stats), 2)}"
-                f"{'; it would overflow float16' * overflows}."
-            )
+            more = "; it would overflow float16" if overflows else ""
+            message = f"{found}, while 98% of its values lie within ±{words.number(bulk(stats), 2)}{more}."
             yield ABSURD_VALUES.found(message, name, link)
         elif overflows and (learned or "running_" in name):
             message = f"{found}, which would overflow float16 (largest {FLOAT16_MAX})."
