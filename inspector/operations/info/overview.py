@@ -13,7 +13,6 @@ from inspector.core import names
 from inspector.core.findings import Finding
 from inspector.core.manifest import Section, Table, Text
 from inspector.errors import FormatError
-from inspector.models import anatomy
 from inspector.operations import show
 from inspector.operations.info.headline import Headline, headline
 
@@ -155,6 +154,8 @@ def _branch(leaves: list[tuple[list[str], Share]], prefix: str) -> tuple[Module,
 
 
 def _tied_by_config(checkpoint: Checkpoint) -> list[Tie]:
+    from inspector.models import anatomy  # Late, because `ls` imports this module for its types.
+
     embedding, head = anatomy.embedding_and_head(checkpoint.names)
     implied = checkpoint.files.format.implied_head
     if not embedding or head or not (implied or checkpoint.config.get("tie_word_embeddings")):
