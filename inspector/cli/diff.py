@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from inspector.cli.console import (
+    FAILED,
     Budget,
     Force,
     Json,
@@ -43,7 +44,7 @@ def diff(
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Compare two checkpoints on their real values. Exits with 1 if they differ by more than rounding."""
+    """Compare two checkpoints on their real values. Exits with 1 if they differ beyond rounding, 2 if none was read."""
     limit, renames = budgets.parse(budget), parse_renames(rename or ())
     if output:
         from inspector.render import reports
@@ -70,4 +71,4 @@ def diff(
             say_json({"a": result.a, "b": result.b}, job, rendering.document(result))
         else:
             say(rendering.lines(result))
-    raise typer.Exit(1 if result.differs else 0)
+    raise typer.Exit(1 if result.differs else FAILED if result.unchecked else 0)

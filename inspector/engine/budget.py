@@ -12,6 +12,7 @@ from inspector.errors import UsageError
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _SLACK = 0.97
+LEAST_OVERHEAD = 64
 _MOST_WINDOWS = 8
 _LEAST_LOCAL, _LEAST_REMOTE, _MOST_REMOTE_TENSORS = 1 << 10, 4 << 10, 4000
 
@@ -38,7 +39,7 @@ def left_after_headers(budget: int, spent: int) -> int:
 
 def overhead(tensor: Tensor) -> int:
     """What any window of it costs besides its share: small scales are read whole, and archives have headers."""
-    return 64 + sum(part.nbytes for part in tensor.parts[1:] if part.numel <= 16 << 10)
+    return LEAST_OVERHEAD + sum(part.nbytes for part in tensor.parts[1:] if part.numel <= 16 << 10)
 
 
 def shares(costs: Sequence[int], overheads: Sequence[int], available: int, remote: bool) -> list[float]:
@@ -46,7 +47,7 @@ def shares(costs: Sequence[int], overheads: Sequence[int], available: int, remot
 
     Where that would leave each too little to be worth a request, an evenly spread subset is taken.
     """
-    if sum(costs) + 64 * len(costs) <= available:
+    if sum(costs) + LEAST_OVERHEAD * len(costs) <= available:
         return [1.0] * len(costs)
     room, least = available * _SLACK, _LEAST_REMOTE if remote else _LEAST_LOCAL
     # Multiples of the golden ratio spread evenly, and never fall in step with the roles of a layer.

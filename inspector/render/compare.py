@@ -17,7 +17,7 @@ _MOST_CHANGED = 10
 def tone(result: Diff) -> str:
     if any(finding.severity == "error" for finding in result.findings):
         return "error"
-    return "warning" if result.differs else "good" if result.coverage == 1 else "note"
+    return "warning" if result.differs or result.unchecked else "good" if result.coverage == 1 else "note"
 
 
 def _error(pair: Pair) -> float:
@@ -57,7 +57,7 @@ def extras(result: Diff) -> list[Table]:
             "frozen",
             "Frozen tensors",
             ("name", "count"),
-            [(each.label, len(each.members)) for each in frozen] * is_tuned,
+            [(each.label, len(each.members)) for each in frozen if is_tuned],
         ),
         Table(
             "singular",
@@ -82,7 +82,7 @@ def lines(result: Diff) -> Iterator[str]:
     ranked = Table(
         "worst", "Largest differences", ("name", "verdict", "rel_error", "cosine", "max_abs", "B's type"), rows
     )
-    for each in [ranked] * bool(rows) + extras(result):
+    for each in [ranked, *extras(result)] if rows else extras(result):
         yield ""
         yield from text.section(each, 40, "--json")
     yield ""

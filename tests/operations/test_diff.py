@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save
 
 import inspector
+from inspector.render.compare import tone
 from tests.helpers import DATA, as_json, model_files, randn, tiny_llama, torch_bytes, write, write_all, write_gguf
 
 LLAMA, FAMILIES = DATA / "conversion/llama", DATA / "families"
@@ -106,15 +107,16 @@ def with_cell(weight, key, value):
     return weight
 
 
+# The code of each finding, and what its message must tell beyond that code.
 FAULTS = {
-    "transposed": (UP, lambda w: w.T, "transposed", "transposed"),
-    "square transposed": (Q, lambda w: w.T, "transposed", "transposed"),
-    "rows": (UP, lambda w: w.roll(5, 0), "permuted", "rows permuted"),
-    "columns": (UP, lambda w: w.flip(1), "permuted", "columns permuted"),
-    "scaled": (UP, lambda w: w * 3, "scaled", r"scaled by (3|2\.9)"),
-    "offset": (UP, lambda w: w + 0.25, "offset", r"offset by 0\.2[45]"),
+    "transposed": (UP, lambda w: w.T, "transposed", r"\[64, 160\]"),
+    "square transposed": (Q, lambda w: w.T, "transposed", ""),
+    "rows": (UP, lambda w: w.roll(5, 0), "permuted", r"row \d+ "),
+    "columns": (UP, lambda w: w.flip(1), "permuted", r"column \d+ "),
+    "scaled": (UP, lambda w: w * 3, "scaled", r" (3|2\.9)"),
+    "offset": (UP, lambda w: w + 0.25, "offset", r" 0\.2[45]"),
     "NaN": (UP, lambda w: with_cell(w, (5, 6), torch.nan), "non-finite", r"first \[5, "),
-    "shape": (UP, lambda w: w[:-32], "shape", "has shape"),
+    "shape": (UP, lambda w: w[:-32], "shape", r"\[128, 64\]"),
     "zeroed": (UP, lambda w: w * 0, "scaled", "all zeros"),
 }
 
@@ -123,7 +125,7 @@ FAULTS = {
 @pytest.mark.parametrize("kind", ["BF16", "Q8_0", "Q4_0"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_fault_is_named_also_under_quantisation(tmp_path, fault, kind):
-    name, spoil, cause, message = FAULTS[fault]
+    name, spoil, cause, detail = FAULTS[fault]
     tensors, _ = tiny_llama(layers=2)
     spoilt = {**tensors, name: spoil(tensors[name]).contiguous()}
     kind = gguf.GGMLQuantizationType[kind]
@@ -131,7 +133,8 @@ def test_each_fault_is_named_also_under_quantisation(tmp_path, fault, kind):
     original = write_gguf(tmp_path / "a.gguf", {key: tensors[key].float().numpy() for key in arrays})
     result = inspector.diff(original, write_gguf(tmp_path / "b.gguf", arrays))
     assert unequal(result) == {name: ("broken", cause)}
-    assert re.search(message, result.findings[0].message)
+    assert [(finding.check, finding.tensor) for finding in result.findings] == [(cause, name)]
+    assert re.search(detail, result.findings[0].message)
 
 
 def test_one_lost_row_is_not_lost_in_the_rounding(tmp_path):
@@ -153,7 +156,7 @@ def test_a_converter_that_skips_or_doubles_the_permutation(tmp_path, times, mess
     sides = [LLAMA, write_gguf(tmp_path / "m", {"blk.1.attn_q.weight": weight.numpy(), "x": np.ones(3, np.float32)})]
     result = inspector.diff(*(sides[::-1] if swapped else sides), Q)
     assert [pair.cause for pair in result.pairs] == ["permuted"]
-    assert message in result.findings[0].message
+    assert (result.findings[0].check, message in result.findings[0].message) == ("permuted", True)
 
 
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "state_dict.module.", "bert."])
@@ -283,6 +286,7 @@ def test_equal_hashes_are_not_read_and_configs_are_compared(publish, run):
     a, b = publish(model_files(tensors, config)), publish(model_files(tensors, config | {"rope_theta": 5}))
     result = run("diff", a, b, "--json").json
     assert (result["differs"], result["rel_error"], result["coverage"]) == (False, 0, 1)
+    assert [finding["check"] for finding in result["findings"]] == ["equal-hashes"]
     assert result["bytes_read"] < 100_000
     assert result["config"] == [{"key": "rope_theta", "a": None, "b": 5}]
 
@@ -294,6 +298,14 @@ def test_a_budget_samples_both_sides_alike_and_says_so(publish, hub, run, tmp_pa
     assert outcome.json["bytes_read"] == hub.sent <= 500_000
     assert "the rest is unchecked" in outcome.json["verdict"]
     assert outcome.json["rel_error"] == pytest.approx(inspector.diff(a, b).rel_error, rel=0.1)
+
+
+def test_a_diff_that_compared_no_value_is_unchecked(tmp_path, run):
+    a, b = (write(tmp_path / str(seed), {"w": randn(99, 99, seed=seed), "empty": randn(0)}) for seed in (0, 1))
+    budget = run("diff", a, b, "--json").json["bytes_read"] - 2 * 4 * 99 * 99 + 300
+    outcome = run("diff", a, b, "--budget", budget, "--json")
+    assert (outcome.status, outcome.json["differs"], outcome.json["verdict"].split(":")[0]) == (2, False, "Unchecked")
+    assert tone(inspector.diff(a, b, budget=budget)) == "warning"
 
 
 @pytest.mark.parametrize("case", sorted((DATA / "quantised").glob("*.npz")), ids=lambda path: path.name)

@@ -17,10 +17,9 @@ from inspector.core import optional
 from inspector.core.job import Job
 from inspector.engine.cluster.packing import pack
 from inspector.engine.cluster.worker import Parcel, run_task
-from inspector.engine.sweep import Planned
+from inspector.engine.reducer import Planned, Subject
 from inspector.errors import InspectorError, NetworkError
 
-Subject = TypeVar("Subject")
 Result = TypeVar("Result")
 Work = Callable[[Sequence[Planned[Subject]], Job], Iterable[tuple[int, Result]]]
 

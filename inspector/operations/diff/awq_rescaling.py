@@ -8,13 +8,14 @@ from dataclasses import replace
 from inspector.core import names
 from inspector.core.findings import Rule
 from inspector.core.job import Job
-from inspector.engine.sweep import Planned
+from inspector.engine.reducer import Planned
+from inspector.engine.sweep import sweep
 from inspector.errors import BudgetError, InspectorError
 from inspector.operations.diff import awq_factors, rounding
 from inspector.operations.diff.measure import Sums
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.result import Pair
-from inspector.operations.diff.streaming import stream, worth_compiling
+from inspector.operations.diff.streaming import Differencer
 from inspector.operations.diff.verdicts import pair_of
 
 FOLDED_SCALES = Rule(
@@ -60,8 +61,8 @@ def unfold(matches: list[Match], pairs: list[Pair], sums: dict[int, Sums], job: 
 
 
 def _measured(match: Match, share: float, job: Job, workers: int) -> Sums:
-    plan = [Planned(0, match, share, 0)]
-    outcome = dict(stream(plan, job, workers, compiled=worth_compiling(plan))).get(0, Sums())
+    compiled = Differencer.worth_compiling(match.count * share, 1)
+    outcome = dict(sweep(Differencer, [Planned(0, match, share, 0)], job, workers, compiled)).get(0, Sums())
     if isinstance(outcome, InspectorError):
         raise outcome
     return outcome

@@ -9,12 +9,14 @@ from inspector.checkpoint.checkpoint import Checkpoint, link_for
 from inspector.core import names, words
 from inspector.core.findings import Finding, Rule, worst_first
 from inspector.engine import budget
+from inspector.engine.driver import Driver
 from inspector.errors import BudgetError
+from inspector.models import anatomy
 from inspector.operations.diff import awq_rescaling, delta, lineage, pairing, verdicts
 from inspector.operations.diff.measure import Sums, ratio
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.result import Diff, Pair
-from inspector.operations.diff.summing import sums_of
+from inspector.operations.diff.streaming import Differencer
 
 UNPAIRED_A = Rule("unpaired-a", "error", "values", "A tensor is only in A.", "B lost it, or names it differently.")
 UNPAIRED_B = Rule("unpaired-b", "error", "values", "A tensor is only in B.", "A lacks it, or names it differently.")
@@ -34,6 +36,7 @@ EQUAL_HASHES = Rule(
 )
 
 _MOST_DECOMPOSED = 10
+_KEPT_FOR_DIAGNOSIS = 0.06
 
 
 class Comparison:
@@ -74,6 +77,8 @@ class Comparison:
         for side in sides:
             side.files.source.confirm_unchanged()
         findings = [*self._findings, *self._structural(len(unread)), *_unpaired(paired), *paired.findings]
+        coverage = self._coverage(pairs, paired)
+        saw_values = any(pair.coverage and match.count for pair, match in zip(pairs, self.matches, strict=True))
         return Diff(
             a=self._a.source,
             b=self._b.source,
@@ -82,10 +87,11 @@ class Comparison:
             only_b=tuple(paired.only_b),
             expected=tuple(paired.expected),
             rel_error=self._overall_error(pairs),
-            coverage=self._coverage(pairs, paired),
+            coverage=coverage,
             findings=worst_first(findings),
             config=changes,
             bytes_read=job.bytes_read,
+            unchecked=coverage < 1 and not saw_values,
         )
 
     def _has_equal_hashes(self, match: Match) -> bool:
@@ -100,7 +106,10 @@ class Comparison:
         job, matches = self._job, self.matches
         todo = {n: match for n, match in enumerate(matches) if match.a.shape == match.b.shape and n not in unread}
         left = None if self._limit is None else self._limit - job.bytes_read
-        outcomes = sums_of(todo, (self._a, self._b), left, announce, scheduler)
+        # A budget's estimate must not depend on what happens to be cached.
+        topic = self._cache_topic() if left is None else None
+        driver = Driver(Differencer, todo, (self._a, self._b), topic, left, _KEPT_FOR_DIAGNOSIS)
+        outcomes = driver.cached | dict(driver.run(announce, scheduler))
         self._sums = {number: sums for number in todo if isinstance(sums := outcomes.get(number), Sums)}
 
         def judge(number: int) -> tuple[Pair, Finding | None]:
@@ -116,6 +125,13 @@ class Comparison:
                 awq_rescaling.unfold(matches, pairs, self._sums, job, self._link.workers)
                 self._findings.append(awq_rescaling.NOTE)
         return pairs
+
+    def _cache_topic(self) -> str | None:
+        """What every result depends on, through the transforms. None unless all of it is pinned."""
+        sides = (self._a, self._b)
+        files = [side.files.source.file(manifest.file) for side in sides for manifest in side.files.manifests]
+        identities = [file.identity(self._job) for file in files]
+        return repr(("sums", identities, list(map(anatomy.settings, sides)))) if all(identities) else None
 
     def _decompose(self, pairs: list[Pair], count: int) -> None:
         matrices = [n for n, pair in enumerate(pairs) if pair.rel_error and len(self.matches[n].a.shape) >= 2]

@@ -1,12 +1,13 @@
 """One side of a pair: a stored tensor, or a part of it, seen through the transforms that bring it into line."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from inspector.checkpoint.tensor import Tensor
-from inspector.core import dtypes, windows
+from inspector.core import dtypes
 from inspector.core.dtypes import Array, DType
 from inspector.core.job import Job
 from inspector.core.manifest import Shape
@@ -73,7 +74,7 @@ class Operand:
 
     @property
     def count(self) -> int:
-        return windows.count_of(windows.whole(self.shape))
+        return math.prod(self.values.shape)
 
     @property
     def nbytes(self) -> int:
@@ -131,6 +132,14 @@ class Match:
     b: Operand
     how: str | None = None
     heads: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.a.name
+
+    @property
+    def count(self) -> int:
+        return self.a.count
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

@@ -53,7 +53,7 @@ class ConfigChange:
 class Diff:
     """`expected` lists the unpaired tensors that a format drops or adds by design; `only_a` and `only_b` do not.
 
-    `coverage` is the share of the bytes of all other tensors that was compared.
+    `coverage` is the share of the bytes of all other tensors that was compared. `unchecked` says that no value was.
     """
 
     a: str
@@ -67,6 +67,7 @@ class Diff:
     findings: tuple[Finding, ...]
     config: tuple[ConfigChange, ...]
     bytes_read: int
+    unchecked: bool = False
 
     @property
     def differs(self) -> bool:
@@ -77,12 +78,18 @@ class Diff:
     def verdict(self) -> str:
         counts = Counter(pair.verdict for pair in self.pairs)
         parts = [f"{counts[verdict]:,} {verdict}" for verdict in reversed(VERDICTS) if counts[verdict]]
-        parts += [f"{counts[None]:,} not read"] * bool(counts[None])
+        if counts[None]:
+            parts.append(f"{counts[None]:,} not read")
         unpaired = len(self.only_a) + len(self.only_b)
         tally = f"{words.plural(len(self.pairs), 'pair')}" + (f" ({', '.join(parts)})" if parts else "")
         tally += f", {unpaired:,} unpaired" if unpaired else ", every tensor accounted for"
         if self.differs:
             return f"{'Broken' if counts['broken'] else 'Different'}: {tally}."
+        if self.unchecked:
+            way_out = (
+                "The findings say why" if any(each.severity != "note" for each in self.findings) else "Raise the budget"
+            )
+            return f"Unchecked: no value was compared in {tally}. {way_out}."
         if self.coverage < 1:
             return (
                 f"No difference beyond rounding in the {words.percent(self.coverage)} that was compared; the rest is "
@@ -93,8 +100,9 @@ class Diff:
     @property
     def figures(self) -> str:
         sampled = any(pair.coverage < 1 and pair.cause not in ("shape", "transposed") for pair in self.pairs)
-        error = f"relative error {'about ' * sampled}{words.number(self.rel_error, 3)}"
-        return f"Compared {words.percent(self.coverage)} of the bytes{', sampled' * sampled} · {error} over all pairs"
+        about, how = ("about ", ", sampled") if sampled else ("", "")
+        error = f"relative error {about}{words.number(self.rel_error, 3)}"
+        return f"Compared {words.percent(self.coverage)} of the bytes{how} · {error} over all pairs"
 
     def __repr__(self) -> str:
         return "\n".join(map(words.printable, [self.verdict, self.figures, *lines_of(self.findings)]))

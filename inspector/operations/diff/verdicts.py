@@ -6,18 +6,18 @@ from dataclasses import replace
 from inspector.core.findings import Finding
 from inspector.core.job import Job
 from inspector.engine.sweep import UNREADABLE_TENSOR
-from inspector.errors import FormatError
+from inspector.errors import FormatError, InspectorError
 from inspector.operations.diff import diagnosis, rounding
 from inspector.operations.diff.measure import Sums
 from inspector.operations.diff.operand import Match
 from inspector.operations.diff.result import Pair, Verdict
 
 
-def judge(match: Match, sums: Sums | FormatError | None, job: Job) -> tuple[Pair, Finding | None]:
+def judge(match: Match, sums: Sums | InspectorError | None, job: Job) -> tuple[Pair, Finding | None]:
     """Finding a cause may read a little more."""
     try:
-        if isinstance(sums, FormatError):
-            raise sums
+        if isinstance(sums, InspectorError):
+            raise FormatError(str(sums))
         if match.a.shape != match.b.shape:
             return _broken(pair_of(match, "broken"), diagnosis.of_shapes(match, job))
         if sums is None or (match.a.count and not sums.count):

@@ -5,7 +5,6 @@ import math
 import operator
 import zlib
 from array import array
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,8 +18,7 @@ from inspector.core.job import Job
 from inspector.core.manifest import Shape
 from inspector.core.windows import Window
 from inspector.engine import budget
-from inspector.engine.sweep import Planned, Reading, sweep
-from inspector.errors import InspectorError
+from inspector.engine.reducer import Planned, Reducer
 from inspector.formats.archive import summed_member
 from inspector.models import anatomy
 from inspector.operations.scan import crc
@@ -33,6 +31,7 @@ _WORTH_COMPILING, _OVERHEAD_VALUES = 200_000_000, 60_000
 _FAINT = 0.01
 _MOST_ROWS, _MOST_RUNS = 1 << 22, 2000
 _ESTIMATED = ("count", "min", "max", "mean", "std", "nan", "inf", "zeros", "sparsity", "l2", "percentiles", "histogram")
+_NO_VALUES = Stats(0, l2=0.0)
 
 Runs = tuple[tuple[int, int], ...]
 """Stretches of rows, each from its first row to one past its last."""
@@ -46,7 +45,7 @@ class Profile:
     `stretches` are what was read of the tensor's member of an archive.
     """
 
-    stats: Stats
+    stats: Stats = _NO_VALUES
     coverage: float = 1.0
     peak_at: Shape | None = None
     zero_rows: Runs = ()
@@ -79,7 +78,7 @@ class Profile:
 
 
 @dataclass
-class Piece:
+class PartialProfile:
     """What some windows of a tensor showed."""
 
     summary: Summary
@@ -87,77 +86,79 @@ class Piece:
     peak: tuple[float, Shape] | None
     checksum: int
 
-    def merge(self, other: "Piece") -> None:
+    def merge(self, other: "PartialProfile") -> None:
         self.summary.merge(other.summary)
         self.rows += other.rows
         self.peak = max(filter(None, (self.peak, other.peak)), default=None)
         self.checksum ^= other.checksum
 
 
-def worth_compiling(values: float, tensors: int) -> bool:
-    """Loading the compiler takes half a second."""
-    return values + _OVERHEAD_VALUES * tensors > _WORTH_COMPILING
+class Profiler(Reducer[Tensor, PartialProfile, Profile]):
+    result, label, noun = Profile, "Scanning {size} of {subjects}", "tensor"
 
-
-def profiles(
-    plan: Sequence[Planned[Tensor]], job: Job, workers: int, among: int, compiled: bool
-) -> Iterator[tuple[int, Profile | InspectorError]]:
-    """`plan` may be a part of the whole scan, which has `among` tensors."""
-    yield from ((each.number, Profile(Stats(0, l2=0.0))) for each in plan if not each.subject.count)
-    yield from sweep((Profiler(each, among, compiled) for each in plan if each.subject.count), job, workers)
-
-
-class Profiler(Reading[Piece, Profile]):
-    def __init__(self, planned: Planned[Tensor], among: int, compiled: bool) -> None:
-        self.number, tensor, share, _ = planned
-        self._tensor, self.tensors, self.count, self.nbytes = tensor, (tensor,), tensor.count, tensor.nbytes
+    def __init__(self, planned: Planned[Tensor], job: Job, among: int, compiled: bool) -> None:
+        super().__init__(planned, job, among, compiled)
+        tensor, share = planned.subject, planned.share
+        self.nbytes = tensor.nbytes
         self._counter = UsageCounter(tensor.weight) if tensor.weight else None
-        self._values, self._compiled = tensor.observed(self._counter), compiled
+        self._values = tensor.observed(self._counter)
         self._stretches: list[crc.Stretch] = []
         if share >= 1 and isinstance(self._values, StoredValues) and summed_member(self._values.entry.container):
             summing = crc.Summing(self._values.file, self._values.entry.offset)
             self._values, self._stretches = replace(self._values, file=summing), summing.stretches
-        self.planned = budget.sample(tensor.name, tensor.shape, self._values.pace(), share, self.nbytes, among)
-        self._sampled = sum(map(windows.count_of, self.planned))
+        self.windows = budget.sample(tensor.name, tensor.shape, self._values.pace(), share, self.nbytes, among)
+        self._sampled = sum(map(windows.count_of, self.windows))
         self._row_axes = 2 if anatomy.has_stacked_experts(tensor.info) else min(1, max(tensor.ndim - 1, 0))
-        self._row_axes *= math.prod(tensor.shape[: self._row_axes]) <= _MOST_ROWS
+        if math.prod(tensor.shape[: self._row_axes]) > _MOST_ROWS:
+            self._row_axes = 0
 
-    def examine(self, window: Window) -> Piece:
-        chunk = self._values.read(window, self._tensor.job)
-        summary = Summary.of(chunk, window, self._sampled, self._compiled)
+    @staticmethod
+    def tensors_of(subject: Tensor) -> tuple[Tensor]:
+        return (subject,)
+
+    @staticmethod
+    def worth_compiling(values: float, subjects: int) -> bool:
+        """Loading the compiler takes half a second."""
+        return values + _OVERHEAD_VALUES * subjects > _WORTH_COMPILING
+
+    def examine(self, window: Window) -> PartialProfile:
+        chunk = self._values.read(window, self.job)
+        summary = Summary.of(chunk, window, self._sampled, self.compiled)
         if self._values.dtype.kind != "float":
-            return Piece(summary, [], None, 0)
-        largest, index = row_peaks(chunk, self._values.dtype, self._row_axes, self._compiled)
+            return PartialProfile(summary, [], None, 0)
+        largest, index = row_peaks(chunk, self._values.dtype, self._row_axes, self.compiled)
         peak = float(largest[index[: self._row_axes]]), tuple(map(operator.getitem, window, index))
         checksum = zlib.crc32(chunk.flat[:256].tobytes())
-        return Piece(summary, [(window[: self._row_axes], largest)], peak if math.isfinite(peak[0]) else None, checksum)
+        return PartialProfile(
+            summary, [(window[: self._row_axes], largest)], peak if math.isfinite(peak[0]) else None, checksum
+        )
 
-    def _rows(self, piece: Piece) -> Array:
+    def _rows(self, merged: PartialProfile) -> Array:
         """The largest magnitude in each row, or -1 where none of it was read."""
-        if len(piece.rows) == 1 and self._sampled == self.count:
-            return piece.rows[0][1].ravel()
-        rows = np.full(self._tensor.shape[: self._row_axes], -1.0)
-        for window, largest in piece.rows:
+        if len(merged.rows) == 1 and self._sampled == self.count:
+            return merged.rows[0][1].ravel()
+        rows = np.full(self.subject.shape[: self._row_axes], -1.0)
+        for window, largest in merged.rows:
             place: Any = (*windows.position(window, windows.whole(rows.shape)), ...)
             np.maximum(rows[place], largest, out=rows[place])
         return rows.ravel()
 
-    def finish(self, piece: Piece) -> Profile:
-        tensor, stats = self._tensor, piece.summary.stats(self._compiled)
+    def finish(self, merged: PartialProfile) -> Profile:
+        tensor, stats = self.subject, merged.summary.stats(self.compiled)
         coverage = self._sampled / self.count
         if coverage < 1:
             stats = replace(stats, unique=None, approximate=_ESTIMATED)
-        rows = self._rows(piece)
+        rows = self._rows(merged)
         faint: Runs = ()
         if anatomy.is_token_table(tensor.info) and len(alive := rows[rows > 0]):
             faint = _runs((rows >= 0) & (rows <= _FAINT * np.percentile(alive, 75)))
         profile = Profile(
             stats,
             coverage,
-            piece.peak and piece.peak[1],
+            merged.peak and merged.peak[1],
             _runs(rows == 0),
             faint,
-            zlib.crc32(rows.data, piece.checksum),
+            zlib.crc32(rows.data, merged.checksum),
             stretches=crc.joined(self._stretches),
         )
         if not self._counter or not tensor.weight:

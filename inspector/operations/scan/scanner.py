@@ -6,20 +6,18 @@ from functools import cache, partial
 from typing import Any
 
 from inspector.checkpoint.binding import MISSING_SCALE, QUANTISATION
-from inspector.checkpoint.checkpoint import Checkpoint, TensorList, link_for
-from inspector.checkpoint.tensor import Tensor
-from inspector.core import names, words
+from inspector.checkpoint.checkpoint import Checkpoint, TensorList
+from inspector.core import names
 from inspector.core.findings import Finding, worst_first
-from inspector.engine import budget, prefetch
-from inspector.engine.cluster import spreading
-from inspector.engine.resume import ResumeLog
-from inspector.engine.sweep import UNREADABLE_TENSOR, Planned
+from inspector.engine import budget
+from inspector.engine.driver import Driver
+from inspector.engine.sweep import UNREADABLE_TENSOR
 from inspector.errors import BudgetError, InspectorError, TensorNotFoundError
 from inspector.models import anatomy, vocabulary
 from inspector.operations.scan import archives
 from inspector.operations.scan.checks import CHECKS
 from inspector.operations.scan.evidence import Evidence
-from inspector.operations.scan.profile import Profile, profiles, worth_compiling
+from inspector.operations.scan.profile import Profile, Profiler
 from inspector.operations.scan.result import Scan, ScannedTensor
 
 
@@ -40,7 +38,6 @@ class Scanner:
 
     def __init__(self, checkpoint: Checkpoint, pattern: str | None = None, limit: int | None = None) -> None:
         self._checkpoint, self._pattern, self._job = checkpoint, pattern or None, checkpoint.job
-        self._remote = checkpoint.is_remote
         checkpoint.files.source.confirm_unchanged()
         self._listing: TensorList = checkpoint.listing()
         self._config = anatomy.settings(checkpoint)
@@ -57,56 +54,25 @@ class Scanner:
         self, live: bool = False, announce: Callable[[str], None] | None = None, scheduler: Any = None
     ) -> Iterator[Scan]:
         """Yields the result; with `live`, also partial results as they grow."""
-        job = self._job
-        with job.limited(self._available), ResumeLog("profiles", self._checkpoint.files.cache, job) as ledger:
-            plan = self._plan(ledger)
-            sampled = any(each.share < 1 for each in plan)
-            workers = link_for(self._checkpoint).workers_for(sampled)
-            # Cached tensors count too, so that a resumed scan comes to the very same numbers.
-            values = sum(each.subject.count * each.share for each in plan)
-            values += sum(each.stats.count for each in self._profiles.values())
-            compiled = worth_compiling(values, len(plan) + len(self._profiles))
-            work = partial(profiles, workers=workers, among=len(plan), compiled=compiled)
-            cost = round(sum(each.subject.nbytes * each.share for each in plan))
-            label = f"Scanning {words.size(cost)} of {words.plural(len(plan), 'tensor')}"
-            label += f"; {len(self._profiles):,} more are cached" if self._profiles else ""
-            if announce:
-                announce(label)
+        checkpoint = self._checkpoint
+        with self._job.limited(self._available):
+            tensors = dict(enumerate(checkpoint[name] for name in self._chosen if not self._infos[name].problem))
+            topic = "profiles" if checkpoint.is_remote else None
+            driver = Driver(Profiler, tensors, [checkpoint], topic, self._available)
+            self._profiles |= {tensors[number].name: profile for number, profile in driver.cached.items()}
             due = time.monotonic() + 0.5
-            with job.phase(label, cost):
-                for number, outcome in spreading.spread(work, plan, job, scheduler):
-                    self._record(plan[number].subject, outcome, ledger)
-                    if live and (started := time.monotonic()) > due:
-                        yield self.result(finished=False)
-                        due = time.monotonic() + max(1, 8 * (time.monotonic() - started))
+            for number, outcome in driver.run(announce, scheduler):
+                self._record(tensors[number].name, outcome)
+                if live and (started := time.monotonic()) > due:
+                    yield self.result(finished=False)
+                    due = time.monotonic() + max(1, 8 * (time.monotonic() - started))
             self._failures += self._failed_checksums()
             self._checkpoint.files.source.confirm_unchanged()
             yield self.result(finished=True)
 
-    def _plan(self, ledger: ResumeLog) -> list[Planned[Tensor]]:
-        """What is not cached, in the order of its bytes."""
-        todo = []
-        for name in self._chosen:
-            if not self._infos[name].problem:
-                tensor = self._checkpoint[name]
-                if self._remote and (cached := ledger.take([tensor], tensor.recipe)):
-                    self._profiles[name] = Profile.from_bytes(cached)
-                else:
-                    todo.append(tensor)
-        shares = [1.0] * len(todo)
-        if self._available is not None:
-            costs, overheads = [tensor.nbytes for tensor in todo], list(map(budget.overhead, todo))
-            shares = budget.shares(costs, overheads, self._available, self._remote)
-        reached = [(tensor, share) for tensor, share in zip(todo, shares, strict=True) if share]
-        reached.sort(key=lambda each: prefetch.place(each[0]))
-        return [Planned(number, tensor, share, _cost(tensor, share)) for number, (tensor, share) in enumerate(reached)]
-
-    def _record(self, tensor: Tensor, outcome: Profile | InspectorError, ledger: ResumeLog) -> None:
-        name = tensor.name
+    def _record(self, name: str, outcome: Profile | InspectorError) -> None:
         if isinstance(outcome, Profile):
             self._profiles[name] = outcome
-            if self._remote and outcome.coverage == 1:
-                ledger.put([tensor], tensor.recipe, outcome.to_bytes())
         elif not isinstance(outcome, BudgetError):
             self._failures.append(UNREADABLE_TENSOR.found(f"{name} could not be read: {outcome}", name))
 
@@ -164,10 +130,6 @@ class Scanner:
             self._job.bytes_read,
             finished,
         )
-
-
-def _cost(tensor: Tensor, share: float) -> int:
-    return round(tensor.nbytes * share) + (budget.overhead(tensor) if share < 1 else 0)
 
 
 def _unbound(findings: Sequence[Finding]) -> frozenset[str]:

@@ -1,0 +1,86 @@
+"""One pass of a reducer over many subjects: what is cached, what a budget reaches, and where the rest is read."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Generic
+
+from inspector.checkpoint.checkpoint import Checkpoint, link_for
+from inspector.core import words
+from inspector.engine import budget, prefetch
+from inspector.engine.cluster import spreading
+from inspector.engine.reducer import Planned, Reducer, Result, Subject
+from inspector.engine.resume import ResumeLog
+from inspector.engine.sweep import sweep
+from inspector.errors import InspectorError
+
+
+class Driver(Generic[Subject, Result]):
+    """Plans when made, and reads in `run`. Results come under their subjects' numbers.
+
+    With a `topic` they are cached, so it must name whatever they depend on besides a subject's name and recipe.
+    If the `available` bytes do not cover everything, samples leave the share `spare` of them unspent.
+    """
+
+    def __init__(
+        self,
+        reducer: type[Reducer[Subject, Any, Result]],
+        subjects: Mapping[int, Subject],
+        checkpoints: Sequence[Checkpoint],
+        topic: str | None,
+        available: int | None,
+        spare: float = 0.0,
+    ) -> None:
+        self._reducer, self._subjects = reducer, subjects
+        self._job, self._link = checkpoints[0].job, link_for(*checkpoints)
+        self._log = ResumeLog(topic, checkpoints[0].files.cache, self._job) if topic else None
+        self.cached: dict[int, Result] = {}
+        if self._log:
+            for number, subject in subjects.items():
+                if data := self._log.take(reducer.tensors_of(subject), (subject.name, subject.recipe)):
+                    self.cached[number] = reducer.result.from_bytes(data)
+        todo = [
+            Planned(number, each, 1.0, each.nbytes) for number, each in subjects.items() if number not in self.cached
+        ]
+        self._nbytes = sum(each.cost for each in todo)
+        if available is not None and self._nbytes + sum(map(self._least_overhead, todo)) > available:
+            todo = self._sampled(todo, int(available * (1 - spare)))
+        self._plan = sorted(todo, key=lambda each: prefetch.place(reducer.tensors_of(each.subject)[0]))
+
+    def _least_overhead(self, planned: Planned[Subject]) -> int:
+        return budget.LEAST_OVERHEAD * len(self._reducer.tensors_of(planned.subject))
+
+    def _sampled(self, todo: Sequence[Planned[Subject]], available: int) -> list[Planned[Subject]]:
+        costs = [self._reducer.sampling_cost(each.subject) for each in todo]
+        overheads = [sum(map(budget.overhead, self._reducer.tensors_of(each.subject))) for each in todo]
+        shares = budget.shares(costs, overheads, available, self._link.waits)
+        self._nbytes = round(sum(cost * share for cost, share in zip(costs, shares, strict=True)))
+        return [
+            Planned(each.number, each.subject, share, round(cost * share) + (overhead if share < 1 else 0))
+            for each, cost, overhead, share in zip(todo, costs, overheads, shares, strict=True)
+            if share
+        ]
+
+    def run(
+        self, announce: Callable[[str], None] | None = None, scheduler: Any = None
+    ) -> Iterator[tuple[int, Result | InspectorError]]:
+        """For each subject that is not cached and that the budget reaches, its result or why it cannot be read."""
+        reducer, plan = self._reducer, self._plan
+        sampled = {each.number for each in plan if each.share < 1}
+        # Cached subjects count too, so that a resumed job comes to the very same numbers.
+        values = sum(each.subject.count * each.share for each in plan)
+        values += sum(self._subjects[number].count for number in self.cached)
+        compiled = reducer.worth_compiling(values, len(plan) + len(self.cached))
+        work = partial(
+            sweep, reducer, workers=self._link.workers_for(bool(sampled)), compiled=compiled, among=len(plan)
+        )
+        label = reducer.label.format(size=words.size(self._nbytes), subjects=words.plural(len(plan), reducer.noun))
+        label += f"; {len(self.cached):,} more are cached" if self.cached else ""
+        if announce:
+            announce(label)
+        with self._log or nullcontext(), self._job.phase(label, self._nbytes):
+            for number, outcome in spreading.spread(work, plan, self._job, scheduler):
+                if self._log and number not in sampled and not isinstance(outcome, InspectorError):
+                    subject = self._subjects[number]
+                    self._log.put(reducer.tensors_of(subject), (subject.name, subject.recipe), outcome.to_bytes())
+                yield number, outcome
