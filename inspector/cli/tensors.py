@@ -51,9 +51,10 @@ def show(
         result = describe(chosen)
         printed = []
         if style == "ggml":
+            from inspector.operations import edges
             from inspector.render import ggml
 
-            printed = list(ggml.of_tensor(chosen, result.stats))
+            printed = list(ggml.lines(edges.of_tensor(chosen, result.stats)))
     if as_json:
         say_json(checkpoint.source, job, documents.detail(result))
     elif printed:

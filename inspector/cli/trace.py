@@ -9,6 +9,7 @@ import typer
 from inspector.cli.console import Force, Json, running, say, say_json, warn
 from inspector.core import words
 from inspector.errors import UsageError
+from inspector.operations import edges
 from inspector.operations.trace import comparison, forward
 from inspector.render import documents, ggml
 from inspector.render import trace as rendering
@@ -42,9 +43,9 @@ def record(
     """Run a model in float32, and save its activations, logits and tokens."""
 
     def print_tensor(name: str, tensor: Any) -> None:
-        (warn if as_json else say)(
-            ggml.of_array(name, (tensor.float() if tensor.is_floating_point() else tensor).numpy())
-        )
+        values = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+        write = warn if as_json else say
+        write(ggml.lines(edges.of_array(name, values)))
 
     request = forward.Request(
         model, output.expanduser(), prompt, _token_ids(tokens), embeddings, pattern, trust_remote_code, force
