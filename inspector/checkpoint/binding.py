@@ -2,13 +2,15 @@
 
 import posixpath
 import re
+import threading
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from inspector import formats
 from inspector.checkpoint.catalog import Catalog
 from inspector.core import names, windows
 from inspector.core.dtypes import Array
@@ -50,6 +52,8 @@ RESCALED_MODEL = Rule(
 _PACKED = re.compile(r"\.(qweight|weight_packed|W_q|trellis|q_weight|codes|_data)$|_blocks$")
 _PEEK_BYTES = 4096
 
+Value = TypeVar("Value")
+
 
 @dataclass(frozen=True)
 class Bound:
@@ -62,6 +66,8 @@ class Bound:
 
 
 class Binder:
+    """Threads may work out the same thing at once. They read without the lock, and keep the result under it."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._bound: dict[str, Bound] = {}
@@ -70,12 +76,16 @@ class Binder:
         self._declared: tuple[int, dict[str, PartGroup]] = (-1, {})
         self._grouping: Grouping | None = None
         self._names: tuple[int, Collection[str]] = (-1, ())
+        self._lock = threading.Lock()
 
     def names(self, job: Job) -> Collection[str]:
         """The checkpoint's names, with each quantised weight as one. Names alone decide until a header is read."""
         if self._names[0] != (read := self._catalog.headers_read):
             self.bind_loaded(job)
-            self._names = (read, self._groups().listed(partial(self._is_one_weight, job)))
+            listed = self._groups().listed(partial(self._is_one_weight, job))
+            with self._lock:
+                if read > self._names[0]:
+                    self._names = (read, listed)
         return self._names[1]
 
     @property
@@ -96,7 +106,7 @@ class Binder:
 
     def bind(self, group: PartGroup, job: Job) -> Bound:
         if group.name not in self._bound:
-            self._bound[group.name] = self._bind(group, job)
+            return self._keep(self._bound, group.name, self._bind(group, job))
         return self._bound[group.name]
 
     def bind_loaded(self, job: Job) -> None:
@@ -155,26 +165,32 @@ class Binder:
         folder = posixpath.dirname(file)
         if folder not in self._configs:
             catalog = self._catalog
-            speaks_for_itself = {manifest.format for manifest in catalog.manifests} & {"gguf", "onnx"}
-            self._configs[folder] = (
-                {}
-                if speaks_for_itself
-                else quantisation_config(lambda name: catalog.document(posixpath.join(folder, name), job))
-            )
+            config: Mapping[str, Any] = {}
+            if not any(formats.of(manifest).declares_quantisation for manifest in catalog.manifests):
+                config = quantisation_config(lambda name: catalog.document(posixpath.join(folder, name), job))
+            self._keep(self._configs, folder, config)
         return self._configs[folder]
+
+    def _keep(self, kept: dict[Any, Value], key: object, value: Value) -> Value:
+        with self._lock:
+            return kept.setdefault(key, value)
 
     def _declared_groups(self) -> dict[str, PartGroup]:
         catalog = self._catalog
         if self._declared[0] != (read := catalog.headers_read):
-            weights = (each for manifest in catalog.manifests for each in manifest.scaled)
-            self._declared = (read, grouping.declared(weights, catalog.names))
+            with self._lock:
+                weights = (each for manifest in catalog.manifests for each in manifest.scaled)
+                self._declared = (read, grouping.declared(weights, catalog.names))
+                if self._declared[1]:
+                    self._grouping = None
         return self._declared[1]
 
     def _groups(self) -> Grouping:
-        stored = self._catalog.names
-        if self._grouping is None or self._grouping.stored_count != len(stored):
-            self._grouping = Grouping(stored, self._declared_groups())
-        return self._grouping
+        if (groups := self._grouping) is None or groups.stored_count != len(self._catalog.names):
+            self._declared_groups()
+            with self._lock:
+                groups = self._grouping = Grouping(self._catalog.names, self._declared[1])
+        return groups
 
     def _is_one_weight(self, job: Job, name: str, codes: str, how: Layout | Scaled) -> bool:
         if bound := self._bound.get(name):
@@ -216,9 +232,8 @@ class Binder:
         page, inside = divmod(entry.offset, _PEEK_BYTES)
         if not entry.container and not entry.problem and entry.strides is None and inside + entry.nbytes <= _PEEK_BYTES:
             if (entry.file, page) not in self._peeked:
-                self._peeked[entry.file, page] = self._catalog.source.file(entry.file).peek(
-                    page * _PEEK_BYTES, _PEEK_BYTES, job
-                )
+                file = self._catalog.source.file(entry.file)
+                self._keep(self._peeked, (entry.file, page), file.peek(page * _PEEK_BYTES, _PEEK_BYTES, job))
             data = self._peeked[entry.file, page][inside : inside + entry.nbytes]
             if len(data) == entry.nbytes and not entry.dtype.unpack:
                 return np.frombuffer(data, entry.dtype.numpy).reshape(entry.shape)

@@ -48,7 +48,10 @@ class _Shard:
 
 
 class Catalog:
-    """Shared by every view of one checkpoint, and safe to use from several threads."""
+    """Shared by every view of one checkpoint, from any thread.
+
+    It changes only under its lock, which is never held during a read. What others go through is replaced, not changed.
+    """
 
     def __init__(self, source: Source, sets: Iterable[WeightSet], cache: Cache, job: Job) -> None:
         self.source = source
@@ -62,6 +65,8 @@ class Catalog:
         self._entries: dict[str, Entry] = {}
         self._failures: dict[str, InspectorError] = {}
         self._findings: list[Finding] = []
+        self.headers_read = 0
+        """Rises last, so that whatever is cached under it has seen those headers."""
         self._lock = threading.Lock()
         for weights in sets:
             self._add(weights, job)
@@ -75,10 +80,6 @@ class Catalog:
     @property
     def all_read(self) -> bool:
         return self.headers_read == len(self.sets)
-
-    @property
-    def headers_read(self) -> int:
-        return len(self._shards) + len(self._failures)
 
     @property
     def manifests(self) -> list[Manifest]:
@@ -109,6 +110,8 @@ class Catalog:
 
     def entry(self, name: str, job: Job) -> Entry | None:
         """None if no shard holds that name. Raises if the shard that should hold it cannot be read."""
+        if entry := self._entries.get(name):
+            return entry
         home = self._homes.get(name)
         if home is None:
             return None
@@ -127,7 +130,8 @@ class Catalog:
             self.load(self.sets, job)
 
     def load(self, files: Iterable[str], job: Job) -> None:
-        todo = [file for file in files if file not in self._shards and file not in self._failures]
+        with self._lock:
+            todo = [file for file in files if file not in self._shards and file not in self._failures]
         if not todo:
             return
 
@@ -149,13 +153,17 @@ class Catalog:
     def document(self, path: str, job: Job) -> Mapping[str, Any]:
         """A JSON file beside the weights. One that is absent is empty; one that is damaged is a finding too."""
         if path not in self.documents:
+            content, findings = {}, []
             try:
-                self.documents[path] = self._read_json(path, job) if self.source.has(path, job) else {}
+                content = self._read_json(path, job) if self.source.has(path, job) else {}
             except InspectorError as error:
                 if not is_damage(error):
                     raise
-                self.documents[path] = {}
-                self._findings.append(BAD_CONFIG.found(str(error)))
+                findings = [BAD_CONFIG.found(str(error))]
+            with self._lock:
+                if path not in self.documents:
+                    self._findings += findings
+                    self.documents = self.documents | {path: content}
         return self.documents[path]
 
     def _read_json(self, path: str, job: Job) -> dict[str, Any]:
@@ -173,27 +181,25 @@ class Catalog:
         return HeaderReader(self.source.file(file), self.cache, job, first_read)
 
     def _record(self, file: str, outcome: Manifest | InspectorError) -> None:
-        if isinstance(outcome, InspectorError):
-            self._failures[file] = outcome
-            if self.all_read:
-                self._rehome()
-            return
-        manifest = _prefixed(outcome, self.sets[file].prefix)
         with self._lock:
-            if file in self._shards:
+            if file in self._shards or file in self._failures:
                 return
-            entries = {entry.name: entry for entry in manifest.entries}
-            strays = entries.keys() - self._promised.get(file, ())
-            self._shards[file] = _Shard(manifest, entries)
-            if strays:
-                # Replaced, not changed: another thread may be going through the names.
-                self._homes = self._homes | {name: file for name in entries if name not in self._homes}
-            self._entries.update(
-                {name: entries[name] for name in entries if self._homes[name] == file} if strays else entries
-            )
-            limits.enforce(self.source.title, "tensors", len(self._homes), limits.TENSORS)
-            if self.all_read:
+            if isinstance(outcome, InspectorError):
+                self._failures[file] = outcome
+            else:
+                self._add_shard(file, _prefixed(outcome, self.sets[file].prefix))
+            if self.headers_read + 1 == len(self.sets):
                 self._rehome()
+            self.headers_read += 1
+        limits.enforce(self.source.title, "tensors", len(self._homes), limits.TENSORS)
+
+    def _add_shard(self, file: str, manifest: Manifest) -> None:
+        entries = {entry.name: entry for entry in manifest.entries}
+        self._shards[file] = _Shard(manifest, entries)
+        if entries.keys() - self._promised.get(file, ()):
+            self._homes = self._homes | {name: file for name in entries if name not in self._homes}
+            entries = {name: entry for name, entry in entries.items() if self._homes[name] == file}
+        self._entries.update(entries)
 
     def _rehome(self) -> None:
         """With every header read, point each name at a shard that really holds it."""
