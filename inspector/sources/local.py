@@ -199,5 +199,8 @@ class OpenedFile(ByteFile):
         job.count(filled)
         return filled
 
+    def status(self) -> os.stat_result:
+        return os.fstat(self._file.fileno())
+
     def _unreadable(self, error: Exception) -> SourceError:
         return SourceError(f"Cannot read {self.name}: {error}. It must be seekable, and stay open while in use.")

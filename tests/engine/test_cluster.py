@@ -2,6 +2,7 @@ import io
 import threading
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from safetensors.torch import save
 
@@ -9,6 +10,7 @@ import inspector
 from inspector import errors
 from inspector.engine.cluster import spreading
 from inspector.engine.cluster.worker import Parcel
+from inspector.engine.reducer import Planned
 from tests.appserver import free_port
 from tests.daskcluster import running_cluster
 from tests.helpers import DATA, model_files, randn, write
@@ -101,8 +103,36 @@ def test_all_tasks_of_a_diff_use_the_same_arithmetic(client, tmp_path, monkeypat
     assert same(inspector.diff(a, b, client=client), inspector.diff(a, b))
 
 
-def test_what_only_this_process_can_read_is_read_here(client):
-    assert inspector.scan(io.BufferedReader(io.BytesIO(save({"w": randn(9)}))), client=client).coverage == 1
+@pytest.mark.parametrize("what", ["an open file", "compressed data"])
+def test_what_only_this_process_can_read_is_read_here_with_a_warning(client, tmp_path, what):
+    np.savez_compressed(tmp_path / "m.npz", v=np.arange(9.0), w=np.arange(9.0))
+    source = tmp_path / "m.npz" if "data" in what else io.BufferedReader(io.BytesIO(save({"w": randn(9)})))
+    log = []
+    assert inspector.scan(source, client=client, job=inspector.Job(on_warning=log.append)).coverage == 1
+    assert [what in line for line in log] == [True]
+
+
+def test_a_shard_in_our_hub_cache_is_read_by_the_workers(client, publish, hub, monkeypatch):
+    model = inspector.open(publish(model_files({"w": randn(500, 600)})))
+    model.keep_offline(model["w"])
+    expected, before = inspector.scan(model), hub.sent
+    monkeypatch.setattr("inspector.operations.scan.profile.Profiler.examine", None)
+    assert inspector.scan(model, client=client).tensors == expected.tensors
+    assert hub.sent - before >= 4 * 500 * 600
+
+
+def test_what_cannot_be_pickled_for_another_reason_is_an_error(client, tmp_path):
+    model = inspector.open(write(tmp_path / "m", {"w": randn(9)}))
+    with pytest.raises(errors.UsageError, match="cannot be sent"):
+        list(spreading.spread(threading.local(), [Planned(0, model["w"], 1.0, 36)], inspector.Job(), client))
+
+
+@pytest.mark.parametrize("case", sorted(DATA.glob("*/*.expected.npz")), ids=lambda path: path.name.split(".")[0])
+def test_every_layout_goes_to_the_workers(client, case, monkeypatch):
+    folder = case.with_name(case.name.split(".")[0])
+    expected = inspector.diff(folder, folder)
+    monkeypatch.setattr("inspector.operations.diff.streaming.Differencer.examine", None)
+    assert same(inspector.diff(folder, folder, client=client), expected)
 
 
 def test_a_path_that_a_worker_lacks(client, tmp_path, monkeypatch):

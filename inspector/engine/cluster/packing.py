@@ -3,20 +3,25 @@
 import io
 import pickle
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from inspector.core.job import Job
-from inspector.errors import SourceError
+from inspector.errors import SourceError, UsageError
 from inspector.sources.cache import Cache
-from inspector.sources.local import LocalFile
+from inspector.sources.local import LocalFile, OpenedFile
+from inspector.sources.spool import SpooledFile, Spools
 
 _LOCK = type(threading.Lock())
+_ONLY_HERE = {OpenedFile: "an open file", Spools: "compressed data", SpooledFile: "a file whose server ignores Range"}
 
 
-def pack(content: Any) -> bytes | None:
-    """None for what only this process can read: an open file, a decompressed copy, our own Hub cache."""
+class OnlyHereError(Exception):
+    """Says what it is that no other process can read."""
+
+
+def pack(content: Any) -> bytes:
     from cloudpickle import Pickler
 
     from inspector.sources.http.client import Client
@@ -24,9 +29,9 @@ def pack(content: Any) -> bytes | None:
     class Packer(Pickler):  # type: ignore[misc]
         def persistent_id(self, value: Any) -> Any:
             if isinstance(value, LocalFile):
-                if type(value) is not LocalFile:
-                    raise TypeError
                 return ("file", value.name, str(value.path), value.size(Job()))
+            if type(value) in _ONLY_HERE:
+                raise OnlyHereError(_ONLY_HERE[type(value)])
             if isinstance(value, Client):
                 return ("client", *value.credentials)
             for name, kind in (("job", Job), ("cache", Cache), ("lock", _LOCK)):
@@ -35,10 +40,11 @@ def pack(content: Any) -> bytes | None:
             return None
 
     buffer = io.BytesIO()
-    with suppress(TypeError, pickle.PicklingError):
+    try:
         Packer(buffer).dump(content)
-        return buffer.getvalue()
-    return None
+    except (TypeError, pickle.PicklingError) as error:
+        raise UsageError(f"This job cannot be sent to Dask workers ({error}). Leave out --scheduler.") from error
+    return buffer.getvalue()
 
 
 def unpack(content: bytes, job: Job, stack: ExitStack) -> Any:

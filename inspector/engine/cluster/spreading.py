@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from inspector.core import optional
 from inspector.core.job import Job
-from inspector.engine.cluster.packing import pack
+from inspector.engine.cluster.packing import OnlyHereError, pack
 from inspector.engine.cluster.worker import Parcel, run_task
 from inspector.engine.reducer import Planned, Subject
 from inspector.errors import InspectorError, NetworkError
@@ -97,11 +97,17 @@ def _distribute(
     threads, total = sum(client.nthreads().values()), max(sum(each.cost for each in plan), 1)
     tasks, left, run = deque(_tasks(plan, threads)), job.allowance, f"inspector-{secrets.token_hex(6)}"
     pending: list[Any] = []
+    told: set[str] = set()
     queue, checked = Queue(run, client), time.monotonic()
     try:
         while tasks or pending:
             while tasks and len(pending) < 2 * threads + 2:
-                if (content := pack((work, task := tasks.popleft()))) is None:
+                try:
+                    content = pack((work, task := tasks.popleft()))
+                except OnlyHereError as what:
+                    if str(what) not in told:
+                        told.add(str(what))
+                        job.warn(f"Dask workers cannot read {what}, so this process reads those tensors itself")
                     yield from work(task, job)
                     continue
                 share = sum(each.cost for each in task) / total

@@ -75,5 +75,5 @@ def _is_at(path: Path, file: ByteFile) -> bool:
         if isinstance(file, LocalFile):
             return path.samefile(file.path)
         if isinstance(file, OpenedFile):
-            return os.path.samestat(path.stat(), os.fstat(file._file.fileno()))
+            return os.path.samestat(path.stat(), file.status())
     return False

@@ -110,8 +110,10 @@ def _bind(parts: Parts) -> Weight:
             fitting[weight.encoding] = weight
         except MismatchError as error:
             failure = error
-    if len(fitting) != 1:
-        raise MismatchError("several of the config's schemes fit it") if fitting else failure
+    if not fitting:
+        raise failure
+    if len(fitting) > 1:
+        raise MismatchError("several of the config's schemes fit it")
     return fitting.popitem()[1]
 
 

@@ -87,8 +87,10 @@ def _one_byte_codes(parts: Parts, kind: str) -> Weight:
             grids[grid.blocks] = (grid, block)
         except MismatchError as error:
             failure = failure or error
+    if failure and not grids:
+        raise failure
     if len(grids) != 1:
-        raise failure if failure and not grids else MismatchError("the config allows several block sizes that fit")
+        raise MismatchError("the config allows several block sizes that fit")
     ((grid, block),) = grids.values()
     zero = parts.grid(parts["zero"], codes.shape, block) if "zero" in parts else None
     if "groups" in parts:

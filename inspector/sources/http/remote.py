@@ -22,6 +22,9 @@ class RemoteFile(ByteFile):
         self._held: dict[object, tuple[int, memoryview]] = {}
         self._lock = threading.Lock()
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_held": {}}
+
     @property
     def link(self) -> Link:  # type: ignore[override]
         return self._current.link

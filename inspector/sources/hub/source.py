@@ -156,10 +156,6 @@ class _Pin:
         return f"{self.access.endpoint}/{kind}{self.address.repo}/resolve/{self.commit}/{quote(path)}"
 
 
-class _CachedCopy(LocalFile):
-    """A class of its own tells a cluster that only this machine has the file."""
-
-
 class _HubFile(RemoteFile):
     """Read from the Hub's cache for as long as it is there, and otherwise from the Hub."""
 
@@ -168,10 +164,15 @@ class _HubFile(RemoteFile):
         self._pin = pin
         self._download_lock = threading.Lock()
         if not pin.access.public and (cached := hub_cache.find(pin.address, pin.commit, self.name)):
-            self._current = _CachedCopy(self.name, cached)
+            self._current = LocalFile(self.name, cached)
 
     def identity(self, job: Job) -> str | None:
-        return None if isinstance(self._current, _CachedCopy) else self._pin.url(self.name)
+        return None if isinstance(self._current, LocalFile) else self._pin.url(self.name)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Another machine does not have our Hub cache."""
+        state = super().__getstate__()
+        return state | {"_current": self._ranged} if isinstance(self._current, LocalFile) else state
 
     def prove_access(self, job: Job) -> None:
         # A gated repo lists its files to everyone; only resolving one of them proves access.
@@ -185,7 +186,7 @@ class _HubFile(RemoteFile):
         return self._attempt(lambda file: file.read(offset, length, job), job)
 
     def _attempt(self, read: Callable[[ByteFile], Result], job: Job) -> Result:
-        if isinstance(copy := self._current, _CachedCopy):
+        if isinstance(copy := self._current, LocalFile):
             try:
                 return read(copy)
             except ChangedError:
@@ -194,7 +195,7 @@ class _HubFile(RemoteFile):
         return super()._attempt(read, job)
 
     def _for_data(self, file: ByteFile, job: Job) -> ByteFile:
-        if isinstance(file, RangedFile | _CachedCopy) or self._pin.access.public or job.is_limited:
+        if isinstance(file, RangedFile | LocalFile) or self._pin.access.public or job.is_limited:
             return file
         self.keep_offline(job)
         return self._current
@@ -209,4 +210,4 @@ class _HubFile(RemoteFile):
                 with job.phase(f"Downloading {self.name} ({words.size(size)}) into the Hub's cache", size):
                     path = hub_cache.download(pin.address, pin.commit, self.name, pin.access.endpoint, pin.token, job)
             hub_cache.remember_revision(pin.address, pin.commit)
-            self._current = _CachedCopy(self.name, path)
+            self._current = LocalFile(self.name, path)
