@@ -6,7 +6,7 @@ import threading
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -51,8 +51,6 @@ RESCALED_MODEL = Rule(
 
 _PACKED = re.compile(r"\.(qweight|weight_packed|W_q|trellis|q_weight|codes|_data)$|_blocks$")
 _PEEK_BYTES = 4096
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -106,7 +104,9 @@ class Binder:
 
     def bind(self, group: PartGroup, job: Job) -> Bound:
         if group.name not in self._bound:
-            return self._keep(self._bound, group.name, self._bind(group, job))
+            bound = self._bind(group, job)
+            with self._lock:
+                self._bound.setdefault(group.name, bound)
         return self._bound[group.name]
 
     def bind_loaded(self, job: Job) -> None:
@@ -168,12 +168,9 @@ class Binder:
             config: Mapping[str, Any] = {}
             if not any(formats.of(manifest).declares_quantisation for manifest in catalog.manifests):
                 config = quantisation_config(lambda name: catalog.document(posixpath.join(folder, name), job))
-            self._keep(self._configs, folder, config)
+            with self._lock:
+                self._configs.setdefault(folder, config)
         return self._configs[folder]
-
-    def _keep(self, kept: dict[Any, Value], key: object, value: Value) -> Value:
-        with self._lock:
-            return kept.setdefault(key, value)
 
     def _declared_groups(self) -> dict[str, PartGroup]:
         catalog = self._catalog
@@ -232,8 +229,9 @@ class Binder:
         page, inside = divmod(entry.offset, _PEEK_BYTES)
         if not entry.container and not entry.problem and entry.strides is None and inside + entry.nbytes <= _PEEK_BYTES:
             if (entry.file, page) not in self._peeked:
-                file = self._catalog.source.file(entry.file)
-                self._keep(self._peeked, (entry.file, page), file.peek(page * _PEEK_BYTES, _PEEK_BYTES, job))
+                data = self._catalog.source.file(entry.file).peek(page * _PEEK_BYTES, _PEEK_BYTES, job)
+                with self._lock:
+                    self._peeked[entry.file, page] = data
             data = self._peeked[entry.file, page][inside : inside + entry.nbytes]
             if len(data) == entry.nbytes and not entry.dtype.unpack:
                 return np.frombuffer(data, entry.dtype.numpy).reshape(entry.shape)

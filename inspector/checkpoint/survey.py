@@ -24,7 +24,9 @@ class Survey:
     usage: CodeUsage | None
 
 
-def measured(tensor: "Tensor", picture: bool, usage: bool) -> Survey:
+def of(tensor: "Tensor", picture: bool, usage: bool) -> Survey:
+    if known := cached(tensor, slot := slot_of(tensor), picture, usage):
+        return known
     job, counter = tensor.job, UsageCounter(tensor.weight) if usage and tensor.weight else None
     with job.phase(f"Reading {words.size(tensor.nbytes)} of {tensor.name}", tensor.nbytes):
         stats, heatmap = survey(tensor.observed(counter), job, picture=picture)
@@ -32,14 +34,14 @@ def measured(tensor: "Tensor", picture: bool, usage: bool) -> Survey:
     nan_at, inf_at = (tuple(map(tensor.indices.full_index, found)) for found in (stats.nan_at, stats.inf_at))
     stats = replace(stats, nan_at=nan_at, inf_at=inf_at)
     used = counter.usage(stats.sparsity, job) if counter else None
-    if (slot := _slot(tensor)).key:
+    if slot.key:
         fields = {"stats": asdict(stats), "cells": heatmap and heatmap.cells.tolist(), "usage": used and asdict(used)}
         slot.put(json.dumps(fields, default=list).encode())
     return Survey(stats, heatmap, used)
 
 
-def cached(tensor: "Tensor", picture: bool, usage: bool) -> Survey | None:
-    stored = json.loads(_slot(tensor).get() or "{}")
+def cached(tensor: "Tensor", slot: Slot, picture: bool, usage: bool) -> Survey | None:
+    stored = json.loads(data) if (data := slot.get()) else None
     if not stored or (picture and not stored["cells"]) or (usage and tensor.weight and not stored["usage"]):
         return None
     tensor.job.log(f"Took the statistics of {tensor.name} from the cache")
@@ -47,5 +49,5 @@ def cached(tensor: "Tensor", picture: bool, usage: bool) -> Survey | None:
     return Survey(Stats.from_dict(stored["stats"]), heatmap, stored["usage"] and CodeUsage.from_dict(stored["usage"]))
 
 
-def _slot(tensor: "Tensor") -> Slot:
+def slot_of(tensor: "Tensor") -> Slot:
     return tensor.cache.slot(repr(("survey", tensor.recipe)), tensor.files, tensor.job)

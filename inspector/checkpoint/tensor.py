@@ -148,10 +148,10 @@ class Tensor:
         return self.survey(picture=False, usage=False).stats
 
     def survey(self, *, picture: bool = True, usage: bool = True) -> Survey:
-        return survey.cached(self, picture, usage) or survey.measured(self, picture, usage)
+        return survey.of(self, picture, usage)
 
     def cached_survey(self, *, picture: bool = True, usage: bool = True) -> Survey | None:
-        return survey.cached(self, picture, usage)
+        return survey.cached(self, survey.slot_of(self), picture, usage)
 
     def first(self, count: int = 100) -> Array:
         """The first values in row-major order."""

@@ -1,5 +1,6 @@
 """One pass of a reducer over many subjects: what is cached, what a budget reaches, and where the rest is read."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -39,27 +40,21 @@ class Driver(Generic[Subject, Result]):
             for number, subject in subjects.items():
                 if data := self._log.take(reducer.tensors_of(subject), (subject.name, subject.recipe)):
                     self.cached[number] = reducer.result.from_bytes(data)
-        todo = [
-            Planned(number, each, 1.0, each.nbytes) for number, each in subjects.items() if number not in self.cached
-        ]
-        self._nbytes = sum(each.cost for each in todo)
-        if available is not None and self._nbytes + sum(map(self._least_overhead, todo)) > available:
-            todo = self._sampled(todo, int(available * (1 - spare)))
-        self._plan = sorted(todo, key=lambda each: prefetch.place(reducer.tensors_of(each.subject)[0]))
-
-    def _least_overhead(self, planned: Planned[Subject]) -> int:
-        return budget.LEAST_OVERHEAD * len(self._reducer.tensors_of(planned.subject))
-
-    def _sampled(self, todo: Sequence[Planned[Subject]], available: int) -> list[Planned[Subject]]:
-        costs = [self._reducer.sampling_cost(each.subject) for each in todo]
-        overheads = [sum(map(budget.overhead, self._reducer.tensors_of(each.subject))) for each in todo]
-        shares = budget.shares(costs, overheads, available, self._link.waits)
-        self._nbytes = round(sum(cost * share for cost, share in zip(costs, shares, strict=True)))
-        return [
-            Planned(each.number, each.subject, share, round(cost * share) + (overhead if share < 1 else 0))
-            for each, cost, overhead, share in zip(todo, costs, overheads, shares, strict=True)
-            if share
-        ]
+        todo = {number: each for number, each in subjects.items() if number not in self.cached}
+        tensors = {number: reducer.tensors_of(each) for number, each in todo.items()}
+        plan = [Planned(number, each, 1.0, each.nbytes) for number, each in todo.items()]
+        self._nbytes = sum(each.cost for each in plan)
+        if available is not None and self._nbytes + budget.LEAST_OVERHEAD * sum(map(len, tensors.values())) > available:
+            costs = [reducer.sampling_cost(each.subject, each.cost) for each in plan]
+            overheads = [sum(map(budget.overhead, each)) for each in tensors.values()]
+            shares = budget.shares(costs, overheads, int(available * (1 - spare)), self._link.waits)
+            self._nbytes = round(sum(map(operator.mul, costs, shares)))
+            plan = [
+                Planned(each.number, each.subject, share, round(cost * share) + (overhead if share < 1 else 0))
+                for each, cost, overhead, share in zip(plan, costs, overheads, shares, strict=True)
+                if share
+            ]
+        self._plan = sorted(plan, key=lambda each: prefetch.place(tensors[each.number][0]))
 
     def run(
         self, announce: Callable[[str], None] | None = None, scheduler: Any = None

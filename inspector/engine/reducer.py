@@ -70,9 +70,9 @@ class Reducer(ABC, Generic[Subject, Partial, Result]):
     def tensors_of(subject: Subject) -> Sequence[Tensor]: ...
 
     @staticmethod
-    def sampling_cost(subject: Subject) -> int:
-        """A sample reads its share of this many bytes."""
-        return subject.nbytes
+    def sampling_cost(subject: Subject, nbytes: int) -> int:
+        """A sample reads its share of this many bytes, where reading all of it takes `nbytes`."""
+        return nbytes
 
     @staticmethod
     def worth_compiling(values: float, subjects: int) -> bool:

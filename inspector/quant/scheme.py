@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from inspector.core.dtypes import DTYPES
 from inspector.core.manifest import Shape
 
 Method = Literal["GPTQ", "AWQ", "MLX", "MatMulNBits", "bitsandbytes", "compressed-tensors", "GGUF"]
 Block = Shape | Literal["tensor", "expert", "channel"]
+_TYPE_WORDS = {name: name.replace("F8_", "FP8 ").replace("I", "INT") for name in DTYPES}
+_TYPE_WORDS |= {name: f"UINT{name[1:]}" for name in DTYPES if name.startswith("U")}
 
 
 @dataclass(frozen=True)
@@ -31,25 +34,18 @@ class Scheme:
 
     @property
     def label(self) -> str:
-        label = f"{self._code_words()}, {self._block_words()}"
-        if self.act_order:
-            return f"{label}, act-order"
-        return f"{label}, double quantisation" if self.nested_scales else label
-
-    def _code_words(self) -> str:
-        name = self.kind.replace("F8_", "FP8 ").replace("I", "INT")
-        unsigned = name.startswith("U")
-        if self.method in (None, "GGUF"):
-            return f"UINT{self.bits}" if unsigned else name
-        if self.method == "compressed-tensors":
-            return f"{name} packed"
-        return f"{self.method} {self.bits}-bit" if unsigned else f"{self.method} {name}"
-
-    def _block_words(self) -> str:
+        codes = _TYPE_WORDS.get(self.kind, self.kind)
         if self.method == "GGUF":
-            return "with a scale"
+            return f"{codes}, with a scale"
+        if self.method == "compressed-tensors":
+            codes = f"INT{self.bits} packed"
+        elif self.method:
+            codes = f"{self.method} {self.bits}-bit" if self.kind == f"U{self.bits}" else f"{self.method} {codes}"
         if isinstance(self.block, str):
-            return "one scale" if self.block == "tensor" else f"a scale for each {self.block}"
-        if len(self.block) > 1:
-            return " × ".join(map(str, self.block)) + " blocks"
-        return f"{'blocks' if self.method == 'bitsandbytes' else 'groups'} of {self.block[0]}"
+            block = "one scale" if self.block == "tensor" else f"a scale for each {self.block}"
+        elif len(self.block) > 1:
+            block = " × ".join(map(str, self.block)) + " blocks"
+        else:
+            block = f"{'blocks' if self.method == 'bitsandbytes' else 'groups'} of {self.block[0]}"
+        detail = ", act-order" if self.act_order else ", double quantisation" if self.nested_scales else ""
+        return f"{codes}, {block}{detail}"

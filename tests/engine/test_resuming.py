@@ -72,7 +72,7 @@ def test_scales_are_let_go_with_their_tensor(tmp_path, verb):
     tracemalloc.start()
     try:
         assert run().coverage == 1
-        kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/inspector/stored.py")])
+        kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/checkpoint/stored.py")])
     finally:
         tracemalloc.stop()
     assert sum(trace.size for trace in kept.traces) < 64_000

@@ -153,10 +153,6 @@ class Match:
     def recipe(self) -> tuple[object, ...]:
         return self.a.recipe, self.b.recipe
 
-    def forget(self) -> None:
-        for tensor in self.tensors:
-            tensor.forget()
-
     @property
     def transform(self) -> str | None:
         return "; ".join(dict.fromkeys(filter(None, (self.how, *self.a.transforms, *self.b.transforms)))) or None

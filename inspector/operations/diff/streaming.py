@@ -33,9 +33,9 @@ class Differencer(Reducer[Match, Sums, Sums]):
         return subject.tensors
 
     @staticmethod
-    def sampling_cost(subject: Match) -> int:
+    def sampling_cost(subject: Match, nbytes: int) -> int:
         """A sample of permuted rows reads the rows between them too."""
-        return subject.nbytes + sum(each.nbytes for each in (subject.a, subject.b) if PERMUTATION in each.transforms)
+        return nbytes + sum(each.nbytes for each in (subject.a, subject.b) if PERMUTATION in each.transforms)
 
     @staticmethod
     def worth_compiling(values: float, subjects: int) -> bool:

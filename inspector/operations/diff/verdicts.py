@@ -30,7 +30,8 @@ def judge(match: Match, sums: Sums | InspectorError | None, job: Job) -> tuple[P
     except FormatError as error:
         return pair_of(match, None), UNREADABLE_TENSOR.found(str(error), match.a.name)
     finally:
-        match.forget()
+        for tensor in match.tensors:
+            tensor.forget()
 
 
 def known_identical(match: Match) -> Pair:
