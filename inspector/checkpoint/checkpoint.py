@@ -129,7 +129,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return TensorList(self.source, infos, self.known_findings(), self.alternatives)
 
     @property
-    def is_whole_model(self) -> bool:
+    def has_all_files(self) -> bool:
         """False for one shard of many, and where a file could not be read."""
         catalog = self.catalog
         lone_shard = any(len(all_shards(file)) > len(catalog.sets) for file in catalog.sets)
@@ -261,5 +261,5 @@ def _describe_weight(bound: Bound, weight: Weight) -> TensorInfo:
     problem = next((entry.problem for entry in entries if entry.problem), None)
     nbytes, parts = sum(entry.nbytes for entry in entries), tuple(dict.fromkeys(entry.name for entry in entries))
     return TensorInfo(
-        bound.group.name, weight.values().shape, "F32", nbytes, entries[0].file, problem, weight.scheme, parts
+        bound.group.name, weight.values().shape, "F32", nbytes, entries[0].file, problem, weight.encoding.label, parts
     )

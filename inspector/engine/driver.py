@@ -1,7 +1,7 @@
 """One pass of a reducer over many subjects: what is cached, what a budget reaches, and where the rest is read."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, Generic
@@ -56,6 +56,16 @@ class Driver(Generic[Subject, Result]):
             ]
         self._plan = sorted(plan, key=lambda each: prefetch.place(tensors[each.number][0]))
 
+    def discard(self, numbers: Iterable[int]) -> None:
+        """Have these subjects read again next time."""
+        with self._log or nullcontext():
+            for subject in map(self._subjects.__getitem__, numbers if self._log else ()):
+                self._remember(subject, b"")
+
+    def _remember(self, subject: Subject, result: bytes) -> None:
+        assert self._log
+        self._log.put(self._reducer.tensors_of(subject), (subject.name, subject.recipe), result)
+
     def run(
         self, announce: Callable[[str], None] | None = None, scheduler: Any = None
     ) -> Iterator[tuple[int, Result | InspectorError]]:
@@ -76,6 +86,5 @@ class Driver(Generic[Subject, Result]):
         with self._log or nullcontext(), self._job.phase(label, self._nbytes):
             for number, outcome in spreading.spread(work, plan, self._job, scheduler):
                 if self._log and number not in sampled and not isinstance(outcome, InspectorError):
-                    subject = self._subjects[number]
-                    self._log.put(reducer.tensors_of(subject), (subject.name, subject.recipe), outcome.to_bytes())
+                    self._remember(self._subjects[number], outcome.to_bytes())
                 yield number, outcome

@@ -138,10 +138,6 @@ class Weight:
     core: Dequantised
     transposed: bool = False
 
-    @property
-    def scheme(self) -> str:
-        return self.encoding.label
-
     def values(self) -> Values:
         return Transposed(self.core) if self.transposed else self.core
 

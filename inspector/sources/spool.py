@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import BinaryIO, NoReturn
+from typing import BinaryIO
 
 from inspector.core.bytefile import ByteFile, Link
 from inspector.core.job import Job
@@ -103,9 +103,6 @@ class Spools:
         self._older: dict[Hashable, SpooledFile] = {}
         self._scratch, self._used = _Scratch(), 0
         self._lock = threading.Lock()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("Temporary files belong to one process.")
 
     def get(self, part: Hashable, name: str, size: int, begin: Callable[[], Pull]) -> SpooledFile:
         with self._lock:

@@ -97,17 +97,17 @@ def test_an_archive_saved_without_checksums_is_no_alarm():
 
 
 @pytest.mark.parametrize("kind", ["pt", "npz"])
-def test_no_byte_is_fetched_twice_and_a_resumed_scan_still_knows(publish, hub, kind):
+def test_no_byte_is_fetched_twice_and_a_file_that_failed_is_read_again(publish, hub, kind):
     flat = randn(20, 15_000)
     views = torch_bytes({f"t{number}": row for number, row in enumerate(flat)})
     archive = spoiled(views, "archive/data/0") if kind == "pt" else spoiled(npz_bytes(count=20), "arr_7.npy")
     name = publish({f"m.{kind}": archive})
-    for most in (len(archive), 0):
+    for _ in range(2):
         model = inspector.open(name)
         hub.requests.clear()
         result = inspector.scan(model)
         assert len(failures(result)) == 1
-        assert result.bytes_read <= most
+        assert len(archive) / 2 < result.bytes_read <= len(archive)
         assert len(hub.seen("cdn")) <= 1
 
 

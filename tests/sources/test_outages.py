@@ -9,7 +9,8 @@ from huggingface_hub import constants, hf_hub_download
 
 import inspector
 from inspector import errors
-from tests.helpers import DATA, assert_same, model_files, randn, write_all
+from tests.fakehub import Handler
+from tests.helpers import DATA, assert_same, model_files, randn, sharded, write_all
 from tests.sources.test_remote import plain_url
 
 SOUND = {f"layers.{number}.weight": randn(40, 40, seed=number) for number in range(10)}
@@ -230,3 +231,20 @@ def test_a_repo_cleared_from_the_hubs_cache_is_read_from_the_hub_again(hub, publ
     shutil.rmtree(constants.HF_HUB_CACHE)
     assert_same(tensor.torch(), SOUND["layers.0.weight"])
     assert_sound(inspector.scan(model))
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors.index.json", "model-00002-of-00002.safetensors"])
+@pytest.mark.parametrize("page", [b"<html>Sign in to this network</html>", b""])
+def test_a_login_page_in_place_of_a_file_gives_no_verdict_and_is_not_cached(hub, publish, monkeypatch, run, file, page):
+    name, serve = publish(sharded(SOUND, 2) | {"config.json": b"{}"}), Handler.serve
+
+    def intercepted(self, *arguments, **options):
+        if self.record.path.endswith(file):
+            return self.reply(200, {"Content-Type": "text/html"}, page)
+        return serve(self, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Handler, "serve", intercepted)
+        outcome = run("scan", name)
+        assert (outcome.status, outcome.out) == (2, "")
+    assert run("scan", name).status == 0

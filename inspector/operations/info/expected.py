@@ -33,7 +33,7 @@ class Expectation:
 
 def _build(checkpoint: Checkpoint) -> Any:
     """On the meta device, from transformers' own classes only: no weights are read and no remote code is run."""
-    transformers = optional.require("transformers", "trace", "Checking names against transformers")
+    transformers = optional.require("transformers", None, "Checking names against transformers")
     import torch
 
     settings = {

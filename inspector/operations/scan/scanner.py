@@ -39,8 +39,9 @@ class Scanner:
     def __init__(self, checkpoint: Checkpoint, pattern: str | None = None, limit: int | None = None) -> None:
         self._checkpoint, self._pattern, self._job = checkpoint, pattern or None, checkpoint.job
         checkpoint.files.source.confirm_unchanged()
-        self._listing: TensorList = checkpoint.listing()
+        checkpoint.files.read_headers()
         self._config = anatomy.settings(checkpoint)
+        self._listing: TensorList = checkpoint.listing()
         self._infos = {info.name: info for info in self._listing.tensors}
         self._chosen = names.matching(self._infos, pattern)
         if pattern and not self._chosen:
@@ -66,7 +67,10 @@ class Scanner:
                 if live and (started := time.monotonic()) > due:
                     yield self.result(finished=False)
                     due = time.monotonic() + max(1, 8 * (time.monotonic() - started))
-            self._failures += self._failed_checksums()
+            self._failures += (failed := self._failed_checksums())
+            # The bytes may have been spoilt on the way, so a file that fails is never judged from the cache.
+            spoilt = {self._infos[each.tensor].file for each in failed if each.tensor in self._infos}
+            driver.discard(number for number, tensor in tensors.items() if tensor.file in spoilt)
             self._checkpoint.files.source.confirm_unchanged()
             yield self.result(finished=True)
 
@@ -88,7 +92,7 @@ class Scanner:
             tensors=self._infos,
             profiles=finished_profiles,
             config=self._config,
-            whole=checkpoint.is_whole_model,
+            whole=checkpoint.has_all_files,
             as_stored=_unbound(self._listing.findings),
             aliases=checkpoint.files.aliases(),
             vocabulary=self._vocabulary if not self._job.cancelled else lambda: None,

@@ -43,7 +43,7 @@ class Request:
 def record(request: Request, job: Job, on_tensor: Callable[[str, Any], None] | None = None) -> Recording:
     if (request.prompt is None) == (request.tokens is None):
         raise UsageError("Give either --prompt TEXT or --tokens 1,2,3.")
-    transformers = optional.require("transformers", "trace", "Recording a trace")
+    transformers = optional.require("transformers", None, "Recording a trace")
     where, options = _location(request.model)
     options["trust_remote_code"] = request.trust_remote_code
     stem = f"pytorch-{os.path.basename(where)}{'-embeddings' * request.embeddings}"

@@ -155,7 +155,8 @@ class Client:
         self.credentials = (token, endpoint)
         self.hub_origins = {origin(endpoint), _HUB} if endpoint else set()
         self._token = token
-        self._range_timeout, self._other_timeout = map(_timeout, ("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"))
+        self._range_timeout, self._other_timeout = map(_patience, ("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"))
+        self._is_slow = False
         self._connections: dict[Origin, urllib3.PoolManager] = {}
         self.close = weakref.finalize(self, _close_all, self._connections)
 
@@ -181,14 +182,21 @@ class Client:
                 headers=headers,
                 retries=False,
                 redirect=False,
-                timeout=self._range_timeout if byte_range else self._other_timeout,
+                timeout=self._timeout(self._range_timeout if byte_range else self._other_timeout),
                 preload_content=False,
             )
         except (exceptions.LocationValueError, UnicodeError):
             raise SourceError(_MALFORMED) from None
         except exceptions.HTTPError as error:
+            self._is_slow |= isinstance(error, exceptions.TimeoutError)
             raise _connection_failure(error, url) from None
         return Reply(url, response)
+
+    def _timeout(self, patience: float) -> urllib3.Timeout:
+        """The first silence is cut short, so that a hang soon shows as a retry. A slow server then gets its time."""
+        seconds = patience if self._is_slow else min(patience, _SILENT_SECONDS)
+        # Each of a host's addresses gets the time to connect anew.
+        return urllib3.Timeout(connect=seconds / 2, read=seconds)
 
     def follow(self, url: str, refuse: Refuse, compressed: bool = False) -> Reply:
         """The successful reply at the end of the redirects from `url`."""
@@ -221,11 +229,9 @@ def too_many_redirects(url: str) -> SourceError:
     return SourceError(f"{origin(url)[1]} redirects in circles. Check the address.")
 
 
-def _timeout(variable: str) -> urllib3.Timeout:
-    if (text := os.environ.get(variable, "")).isdecimal() and int(text):
-        return urllib3.Timeout(connect=int(text), read=int(text))
-    # Each of a host's addresses gets the time to connect anew.
-    return urllib3.Timeout(connect=_SILENT_SECONDS / 2, read=_SILENT_SECONDS)
+def _patience(variable: str) -> float:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() and int(text) else 2.5 * _SILENT_SECONDS
 
 
 def _connection_failure(error: Exception, url: str) -> RetryError:

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -50,6 +50,7 @@ class RangedFile(ByteFile):
         self._url = url
         self._client = client
         self._explain = refuse
+        self._is_listed = resolve_first
         self._size_confirmed = False
         self._location = None if resolve_first else _Location(url, signed=False)
         self._resolve_from = url
@@ -74,7 +75,9 @@ class RangedFile(ByteFile):
         if self.known_size is not None and self.known_size > limit:
             return None
         job.reserve(self.known_size or (self.size(job) if job.is_limited else 0))
-        return self._client.fetch(self._url, limit, self._refuse, job)[0]
+        data, headers = self._client.fetch(self._url, limit, self._refuse, job)
+        self._refuse_impostor(len(data) if data is not None else None, headers)
+        return data
 
     def resolve(self, job: Job) -> None:
         retrying(self._located, job)
@@ -167,10 +170,14 @@ class RangedFile(ByteFile):
             return
         reply.check_status(self._refuse)
         plain = reply.headers.get("Content-Encoding", "identity") == "identity"
+        length = reply.headers.get("Content-Length", "")
+        whole = int(length) if plain and length.isdecimal() else None
+        if reply.status != 206:
+            self._refuse_impostor(whole, reply.headers)
         self._confirm_version(reply)
         if reply.status != 206 or not plain:
-            if plain and (length := reply.headers.get("Content-Length", "")).isdecimal():
-                self._confirm_size(int(length))
+            if whole is not None:
+                self._confirm_size(whole)
             raise RangeIgnoredError
         if not claimed or claimed[1] is None or int(claimed[1]) != start or not start <= int(claimed[2]) < stop:
             raise RetryError(self._wrong_bytes())
@@ -184,6 +191,18 @@ class RangedFile(ByteFile):
                 raise self._wrong_bytes()
             left -= len(data)
             yield data
+
+    def _refuse_impostor(self, size: int | None, headers: Mapping[str, str]) -> None:
+        """A proxy or a Wi-Fi login may answer in the Hub's place. What it sends is not the file's damage."""
+        if self.known_size is not None and size is not None:
+            is_other = size != self.known_size and not self._size_confirmed
+        else:
+            is_other = size == 0 or headers.get("Content-Type", "").startswith("text/html")
+        if self._is_listed and is_other:
+            raise NetworkError(
+                f"The server sent something else in place of {self.name}. "
+                "Check for a proxy or a network's login page, then try again."
+            )
 
     def _confirm_size(self, size: int) -> None:
         if self._size_confirmed and size != self.known_size:
