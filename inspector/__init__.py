@@ -20,6 +20,7 @@ from inspector.sources.access import Access
 from inspector.stats.result import Stats
 
 if TYPE_CHECKING:
+    from inspector.operations.check.result import Check
     from inspector.operations.diff.result import Diff
     from inspector.operations.info.overview import Overview
     from inspector.operations.scan.result import Scan
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 # Each operation is imported when it is first used, which takes a tenth off a short command.
 _LATE = MappingProxyType(
     {
+        "Check": ("operations.check.result", "Check"),
         "Diff": ("operations.diff.result", "Diff"),
         "Overview": ("operations.info.overview", "Overview"),
         "Scan": ("operations.scan.result", "Scan"),
@@ -38,6 +40,7 @@ _LATE = MappingProxyType(
 
 __version__ = "0.1.0"
 __all__ = [
+    "Check",
     "Checkpoint",
     "Diff",
     "Finding",
@@ -49,6 +52,7 @@ __all__ = [
     "Stats",
     "Tensor",
     "TraceDiff",
+    "check",
     "compare_traces",
     "diff",
     "info",
@@ -93,6 +97,13 @@ def info(source: Checkpoint | SourceLike) -> Overview:
     from inspector.operations.info.overview import overview
 
     return overview(_opened(source))
+
+
+def check(source: Checkpoint | SourceLike, *, job: Job | None = None) -> Check:
+    """Say whether it will load and behave as meant, from its headers and companion files."""
+    from inspector.operations.check import checker
+
+    return checker.check(_opened(source, job or Job()))
 
 
 def scan(

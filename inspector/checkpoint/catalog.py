@@ -31,13 +31,14 @@ UNREADABLE_FILE = Rule(
 )
 BAD_CONFIG = Rule(
     "bad-config",
-    "warning",
+    "error",
     "files",
-    "A JSON file beside the weights cannot be read.",
-    "What it says about the model is unknown.",
+    "A JSON file beside the weights is not valid, plain UTF-8 JSON. A warning where loading goes on without it.",
+    "Its loader stops there, and what it says about the model is unknown.",
 )
 
 _PARALLEL_HEADERS = 48
+_KEPT_BYTES = 256 << 10
 _HEADER_BYTES_A_TENSOR = 100
 
 
@@ -59,6 +60,7 @@ class Catalog:
         self.sets: dict[str, WeightSet] = {}
         """For each weights file, the set that it belongs to."""
         self.documents: dict[str, Mapping[str, Any]] = {}
+        self._contents: dict[str, bytes] = {}
         self._homes: dict[str, str] = {}
         self._promised: dict[str, list[str]] = defaultdict(list)
         self._shards: dict[str, _Shard] = {}
@@ -155,19 +157,25 @@ class Catalog:
         if path not in self.documents:
             content, findings = {}, []
             try:
-                content = self._read_json(path, job) if self.source.has(path, job) else {}
+                content = parse_object(path, self.content(path, job)) if self.source.has(path, job) else {}
             except InspectorError as error:
                 if not is_damage(error):
                     raise
-                findings = [BAD_CONFIG.found(str(error))]
+                findings = [BAD_CONFIG.found(str(error), severity="warning")]
             with self._lock:
                 if path not in self.documents:
                     self._findings += findings
                     self.documents = self.documents | {path: content}
         return self.documents[path]
 
-    def _read_json(self, path: str, job: Job) -> dict[str, Any]:
-        return parse_object(path, read_document(self.source.file(path), self.cache, job))
+    def content(self, path: str, job: Job) -> bytes:
+        """A whole file beside the weights. Small ones are kept, since several parts of a check read the same."""
+        if (data := self._contents.get(path)) is None:
+            data = read_document(self.source.file(path), self.cache, job)
+            if len(data) <= _KEPT_BYTES:
+                with self._lock:
+                    self._contents[path] = data
+        return data
 
     def _parse(self, file: str, job: Job) -> Manifest:
         if self.source.complete and not self.source.has(file, job):

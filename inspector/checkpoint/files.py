@@ -12,7 +12,6 @@ from inspector.core.job import Job
 from inspector.core.manifest import Manifest
 from inspector.sources.base import Source
 from inspector.sources.cache import Cache
-from inspector.sources.documents import read_document
 from inspector.sources.header import FIRST_READ_BYTES, HeaderReader
 
 
@@ -94,7 +93,7 @@ class CheckpointFiles:
     def read(self, path: str) -> bytes | None:
         """A small file, whole. None if it is absent."""
         present = self.source.has(path, self._job)
-        return read_document(self.source.file(path), self.cache, self._job) if present else None
+        return self._catalog.content(path, self._job) if present else None
 
     def document(self, path: str) -> Mapping[str, Any]:
         """A JSON file. One that is absent is empty; one that is damaged is a finding too."""

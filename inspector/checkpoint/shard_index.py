@@ -47,9 +47,9 @@ DUPLICATE_TENSOR = Rule(
 MISSING_TENSOR = Rule(
     "missing-tensor",
     "error",
-    "files",
-    "The index names a tensor that no shard holds, or a layer is a cut-down copy of a common kind of layer "
-    "and at most a tenth of the layers are like it. First and last layers may lack a norm or resampler.",
+    "loading",
+    "The loader wants a tensor that is not there, or the index names one that no shard holds. Where no loader can be "
+    "asked: a layer is a cut-down copy of a common kind. A note for a pooler, or a weight that only training uses.",
     "A loader fills the gap with random values.",
     "A loader would fill the gap with random values. Save or convert the model again.",
 )

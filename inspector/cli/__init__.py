@@ -21,6 +21,7 @@ _MODULES = MappingProxyType(
     {
         "tensors": ("ls", "show", "export"),
         "overview": ("info", "report"),
+        "check": ("check",),
         "scan": ("scan",),
         "diff": ("diff",),
         "rules": ("rules",),

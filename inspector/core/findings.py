@@ -20,6 +20,9 @@ class Finding:
     message: str
     where: str | None = None
     """A slice of the tensor that shows the trouble."""
+    aspect: Aspect = "values"
+    accepted: bool = False
+    """A policy has let it pass. It stays listed, and counts for nothing."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,11 @@ class Rule:
     ) -> Finding:
         """The message is the `fact`, then the remedy: the rule's own, unless this case has another."""
         message = f"{fact} {self.remedy if remedy is None else remedy}".rstrip()
-        return Finding(self.code, severity or self.severity, tensor, message, where)
+        return Finding(self.code, severity or self.severity, tensor, message, where, self.aspect)
+
+
+def count(findings: Iterable[Finding], severity: str) -> int:
+    return sum(finding.severity == severity and not finding.accepted for finding in findings)
 
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:

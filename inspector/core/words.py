@@ -63,6 +63,11 @@ def some(items: Sequence[object], most: int = 3) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
+def listed(items: Sequence[str]) -> str:
+    """`a, b and c`."""
+    return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
+
+
 def printable(text: str, keep: str = "") -> str:
     """Spell out control characters, so that text from a file cannot drive a terminal or forge a line."""
     if text.isprintable():

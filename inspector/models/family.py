@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from inspector.core import names
+from inspector.models.blueprint import Blueprint
 
 PERMUTATION = "Q/K permutation"
 
@@ -31,6 +32,7 @@ class Family:
     norms_less_one: bool = False  # A norm holds its gain less one, and the converter adds that back.
     experts_transposed: bool = False  # Stacked experts are [in, out].
     gate_up_interleaved: bool = False
+    blueprints: Mapping[str, Blueprint] = field(default_factory=dict)  # By model type.
 
     def role_of(self, tensor: str) -> Role | None:
         if not self.roles or not tensor.endswith((".weight", ".bias")) or "*" in tensor:

@@ -8,9 +8,10 @@ from inspector.core import names
 from inspector.core.findings import SEVERITIES, Rule
 from inspector.errors import UsageError
 from inspector.formats import FORMATS
+from inspector.operations.check.checker import EXAMINERS
 from inspector.operations.scan.checks import CHECKS
 
-# The modules of formats and checks are found through their own registries.
+# The modules of formats, examiners and checks are found through their own registries.
 _OTHER_HOMES = (
     "formats.checks",
     "checkpoint.checkpoint",
@@ -18,6 +19,7 @@ _OTHER_HOMES = (
     "checkpoint.shard_index",
     "checkpoint.binding",
     "engine.sweep",
+    "operations.check.misfits",
     "operations.scan.archives",
     "operations.diff.comparison",
     "operations.diff.diagnosis",
@@ -47,7 +49,10 @@ or optimiser state. Its *bulk* is the larger magnitude of its 1st and 99th perce
 def all_rules() -> tuple[Rule, ...]:
     """Worst first, then by code."""
     homes = [import_module(f"inspector.{home}") for home in _OTHER_HOMES]
-    homes += [sys.modules[each.__module__] for each in (*CHECKS, *(kind.parse for kind in FORMATS))]
+    homes += [
+        sys.modules[each.__module__]
+        for each in (*CHECKS, *(examiner for _, examiner in EXAMINERS), *(kind.parse for kind in FORMATS))
+    ]
     found = {value for home in homes for value in vars(home).values() if isinstance(value, Rule)}
     return tuple(sorted(found, key=lambda rule: (SEVERITIES.index(rule.severity), rule.code)))
 

@@ -29,7 +29,7 @@ def tone(result: Scan) -> str:
         return "error"
     if result.count("warning") or (result.finished and not result.saw_values):
         return "warning"
-    return "good" if result.coverage == 1 and result.finished else "note"
+    return "good" if result.coverage == 1 and result.finished and not result.unchecked else "note"
 
 
 def figures(result: Scan, metric: str) -> dict[str, float]:
@@ -64,5 +64,5 @@ def table(result: Scan) -> Table:
 
 
 def document(result: Scan) -> Document:
-    fields = ("verdict", "coverage", "nbytes", "pattern", "finished", "findings", "tensors")
+    fields = ("verdict", "coverage", "nbytes", "pattern", "finished", "findings", "checked", "tensors")
     return {name: plain(getattr(result, name)) for name in fields}

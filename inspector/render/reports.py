@@ -12,10 +12,11 @@ from inspector.core.atomic import atomic_write, refuse_existing
 from inspector.core.findings import Finding, Rule
 from inspector.core.manifest import Table
 from inspector.errors import OutputError
+from inspector.operations.check.result import Check
 from inspector.operations.diff.result import Diff
 from inspector.operations.info.overview import Overview
 from inspector.operations.scan.result import Scan
-from inspector.render import compare, documents, health, rules, sections, text
+from inspector.render import check, compare, documents, health, rules, sections, text
 
 OVERVIEW_SUFFIXES = (".html", ".json", ".txt")
 RESULT_SUFFIXES = (".html", ".json", ".csv")
@@ -103,6 +104,11 @@ def of_rules(chosen: Sequence[Rule]) -> Report:
             ".txt": lambda: text.joined(rules.lines(chosen)),
         }
     )
+
+
+def of_check(result: Check) -> Report:
+    document = documents.document(result.source, result.bytes_read, check.document(result))
+    return Report({".json": lambda: documents.dumps(document)})
 
 
 def of_scan(result: Scan) -> Report:

@@ -17,7 +17,7 @@ MODULE = "model.layers.1.self_attn.q_proj"
 
 
 def codes(result):
-    return [finding.check for finding in result.findings]
+    return [finding.check for finding in result.findings if finding.severity != "note"]
 
 
 @pytest.mark.parametrize("name", ["exploration_head.weight", "flora_bias.weight", "attn.w_lora.lora.0.weight"])

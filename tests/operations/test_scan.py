@@ -63,8 +63,8 @@ DEFECTS = {
     "missing norm": (dropping("model.norm"), "missing-tensor", "error", "model.norm.weight", "model.norm.weight"),
     "missing layer": (dropping("model.layers.2."), "missing-layer", "error", None, r"[Ll]ayer 2\b"),
     "missing last layer": (one_more_layer, "missing-layer", "error", None, r"config\D+(7|31)\b"),
-    "shape": (replacing(UP, lambda t: t[UP].T), "config-mismatch", "warning", UP, UP),
-    "vocabulary": (lambda t, c: c.update(vocab_size=99_999), "config-mismatch", "warning", EMBEDDING, "99,?999"),
+    "shape": (replacing(UP, lambda t: t[UP].T), "config-mismatch", "error", UP, UP),
+    "vocabulary": (lambda t, c: c.update(vocab_size=99_999), "config-mismatch", "error", EMBEDDING, "99,?999"),
     "no head": (lambda t, c: c.update(tie_word_embeddings=False), "missing-head", "error", "lm_head.weight", "head"),
 }
 

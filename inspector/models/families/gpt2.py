@@ -1,5 +1,6 @@
 """GPT-2, whose Conv1D matrices are stored [in, out]."""
 
+from inspector.models.blueprint import Blueprint, Config, Tensors
 from inspector.models.family import Family, Role
 
 _ROLES = (
@@ -11,4 +12,29 @@ _ROLES = (
     Role("transformer.h.*.mlp.c_proj", "blk.*.ffn_down", transposed=True),
 )
 _SETTINGS = {"n_layer": "num_hidden_layers", "n_embd": "hidden_size", "n_head": "num_attention_heads"}
-FAMILY = Family("gpt2", ("gpt2",), _ROLES, _SETTINGS)
+
+
+def _tensors(config: Config) -> Tensors:
+    hidden = config["n_embd"]
+    inner = config["n_inner"] or 4 * hidden
+    modules = {
+        "ln_1": (hidden,),
+        "ln_2": (hidden,),
+        "attn.c_attn": (hidden, 3 * hidden),
+        "attn.c_proj": (hidden, hidden),
+    }
+    modules |= {"mlp.c_fc": (hidden, inner), "mlp.c_proj": (inner, hidden)}
+    layers = {f"h.{layer}.{name}": shape for layer in range(config["n_layer"]) for name, shape in modules.items()}
+    yield from (("wte.weight", (config["vocab_size"], hidden)), ("wpe.weight", (config["n_positions"], hidden)))
+    for name, shape in (layers | {"ln_f": (hidden,)}).items():
+        yield from ((f"{name}.weight", shape), (f"{name}.bias", shape[-1:]))
+
+
+_BLUEPRINT = Blueprint(
+    ("GPT2Model", "GPT2LMHeadModel"),
+    "transformer.",
+    _tensors,
+    ("vocab_size", "n_embd", "n_layer", "n_head", "n_positions", "n_inner"),
+    {"n_inner": None, "tie_word_embeddings": True},
+)
+FAMILY = Family("gpt2", ("gpt2",), _ROLES, _SETTINGS, blueprints={"gpt2": _BLUEPRINT})

@@ -1,5 +1,6 @@
 """Llama, and the families that differ from it only in their names and a switch or two."""
 
+from inspector.models.families import decoders
 from inspector.models.family import Family, Role
 
 _BASE = (
@@ -25,22 +26,32 @@ _GEMMA2 = (
     *_MLP,
 )
 FAMILIES = (
-    Family("llama", ("llama", "mistral"), _LLAMA, permutes_qk=True),
-    Family("llama", ("mixtral",), (*_BASE, _MLP_NORM), permutes_qk=True),
+    Family(
+        "llama",
+        ("llama", "mistral"),
+        _LLAMA,
+        permutes_qk=True,
+        blueprints={"llama": decoders.LLAMA, "mistral": decoders.MISTRAL},
+    ),
+    Family("llama", ("mixtral",), (*_BASE, _MLP_NORM), permutes_qk=True, blueprints={"mixtral": decoders.MIXTRAL}),
     *(Family(name, (name,), permutes_qk=True) for name in ("mistral3", "granite", "granitemoe", "smollm3")),
     *(Family(name, (name,), permutes_qk=True) for name in ("arcee", "olmo", "deepseek")),
-    *(Family(name, (name,), _LLAMA) for name in ("qwen2", "qwen3")),
+    Family("qwen2", ("qwen2",), _LLAMA, blueprints={"qwen2": decoders.QWEN2}),
+    Family("qwen3", ("qwen3",), _LLAMA, blueprints={"qwen3": decoders.QWEN3}),
     Family("qwen2moe", ("qwen2_moe",), _LLAMA),
-    Family("qwen3moe", ("qwen3_moe",), _LLAMA),
+    Family("qwen3moe", ("qwen3_moe",), _LLAMA, blueprints={"qwen3_moe": decoders.QWEN3_MOE}),
     *(Family(name, (name,)) for name in ("phi3", "olmo2", "olmoe", "bert", "ernie4_5", "exaone4", "seed_oss")),
     *(Family(name, (name,)) for name in ("stablelm", "starcoder2")),
     Family("command-r", ("cohere",)),
     Family("phi2", ("phi",)),
-    Family("gemma", ("gemma",), _LLAMA, norms_less_one=True),
-    Family("gemma2", ("gemma2",), _GEMMA2, norms_less_one=True),
-    Family("gemma3", ("gemma3_text", "gemma3"), _GEMMA2, norms_less_one=True),
+    Family("gemma", ("gemma",), _LLAMA, norms_less_one=True, blueprints={"gemma": decoders.GEMMA}),
+    Family("gemma2", ("gemma2",), _GEMMA2, norms_less_one=True, blueprints={"gemma2": decoders.GEMMA2}),
+    Family(
+        "gemma3", ("gemma3_text", "gemma3"), _GEMMA2, norms_less_one=True, blueprints={"gemma3_text": decoders.GEMMA3}
+    ),
     Family("nemotron", ("nemotron",), norms_less_one=True),
     Family(None, ("*gemma*", "*nemotron*", "qwen3_next*", "qwen3_5*"), norms_less_one=True),
+    Family(None, ("deepseek_v3",), blueprints={"deepseek_v3": decoders.DEEPSEEK_V3}),
     Family(None, ("gpt_oss*",), experts_transposed=True, gate_up_interleaved=True),
     Family(None, ("llama4*",), experts_transposed=True),
 )

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from inspector.core import words
-from inspector.core.findings import Finding, lines_of
+from inspector.core.findings import Finding, count, lines_of
 from inspector.core.manifest import Shape
+from inspector.operations.check.result import Checked, by_aspect, lines_of_checked, unchecked
 from inspector.stats.result import Stats
 
 
@@ -31,9 +32,19 @@ class Scan:
     nbytes: int
     bytes_read: int
     finished: bool = True
+    statements: tuple[Checked, ...] = ()
+
+    @property
+    def checked(self) -> tuple[Checked, ...]:
+        return by_aspect(self.statements, self.findings)
+
+    @property
+    def unchecked(self) -> list[str]:
+        """The aspects other than values that there were to check, and that could not be."""
+        return [each.aspect for each in unchecked(self.checked) if each.aspect != "values"]
 
     def count(self, severity: str) -> int:
-        return sum(finding.severity == severity for finding in self.findings)
+        return count(self.findings, severity)
 
     @property
     def saw_values(self) -> bool:
@@ -54,6 +65,8 @@ class Scan:
             return f"Suspect: {words.plural(warnings, 'warning')} in {extent}."
         if not whole:
             return f"No problem in {extent}; the rest is unchecked."
+        if self.unchecked:
+            return f"No problem in the values of its {chosen}. Not checked: {words.listed(self.unchecked)}."
         return f"No problem in the {chosen}." if self.pattern else f"Healthy: no problem in any of its {chosen}."
 
     def _why_unread(self) -> str:
@@ -62,4 +75,5 @@ class Scan:
         return "The findings say why." if self.count("warning") else "Raise the budget."
 
     def __repr__(self) -> str:
-        return "\n".join(map(words.printable, [self.verdict, *lines_of(self.findings)]))
+        left = [each for each in self.checked if each.aspect in self.unchecked]
+        return "\n".join(map(words.printable, [self.verdict, *lines_of_checked(left), *lines_of(self.findings)]))

@@ -1,19 +1,20 @@
 """Scan a whole model: stream every tensor once, keep none, and say what is wrong."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
-from inspector.checkpoint.binding import MISSING_SCALE, QUANTISATION
 from inspector.checkpoint.checkpoint import Checkpoint, TensorList
-from inspector.core import names
+from inspector.core import names, words
 from inspector.core.findings import Finding, worst_first
 from inspector.engine import budget
 from inspector.engine.driver import Driver
 from inspector.engine.sweep import UNREADABLE_TENSOR
 from inspector.errors import BudgetError, InspectorError, TensorNotFoundError
 from inspector.models import anatomy, vocabulary
+from inspector.operations.check import checker
+from inspector.operations.check.result import Checked, examined, skipped
 from inspector.operations.scan import archives
 from inspector.operations.scan.checks import CHECKS
 from inspector.operations.scan.evidence import Evidence
@@ -34,7 +35,7 @@ def scan(
 
 
 class Scanner:
-    """Reads the headers when made, so that the cost is known before `run`."""
+    """Reads the headers and runs `check` when made, so that the cost is known before `run`."""
 
     def __init__(self, checkpoint: Checkpoint, pattern: str | None = None, limit: int | None = None) -> None:
         self._checkpoint, self._pattern, self._job = checkpoint, pattern or None, checkpoint.job
@@ -46,7 +47,10 @@ class Scanner:
         self._chosen = names.matching(self._infos, pattern)
         if pattern and not self._chosen:
             raise TensorNotFoundError(f"No tensor of {checkpoint.title} matches `{pattern}`. List the names with `ls`.")
-        self._available = None if limit is None else budget.left_after_headers(limit, self._job.bytes_read)
+        available = None if limit is None else budget.left_after_headers(limit, self._job.bytes_read)
+        with self._job.limited(available and available // 2):
+            self._check = checker.check(checkpoint, listing=None if checkpoint.raw else self._listing)
+        self._available = None if limit is None else max(limit - self._job.bytes_read, 0)
         self._profiles: dict[str, Profile] = {}
         self._failures: list[Finding] = []
         self._vocabulary = cache(partial(vocabulary.load, checkpoint))
@@ -82,9 +86,9 @@ class Scanner:
 
     def _failed_checksums(self) -> list[Finding]:
         whole = [name for name, profile in self._profiles.items() if profile.coverage == 1]
-        examined = {part for name in whole for part in self._infos[name].parts or (name,)}
+        read = {part for name in whole for part in self._infos[name].parts or (name,)}
         everything = len(whole) == len(self._infos) or (not self._pattern and self._available is None)
-        return archives.failed_checksums(self._checkpoint, self._profiles, examined, everything)
+        return archives.failed_checksums(self._checkpoint, self._profiles, read, everything)
 
     def result(self, finished: bool) -> Scan:
         checkpoint, finished_profiles = self._checkpoint, dict(self._profiles)
@@ -92,13 +96,12 @@ class Scanner:
             tensors=self._infos,
             profiles=finished_profiles,
             config=self._config,
-            whole=checkpoint.has_all_files,
-            as_stored=_unbound(self._listing.findings),
             aliases=checkpoint.files.aliases(),
             vocabulary=self._vocabulary if not self._job.cancelled else lambda: None,
         )
         found = [
-            *self._listing.findings,
+            *self._check.findings,
+            *(self._listing.findings if self._checkpoint.raw else ()),
             *self._failures,
             *(finding for check in CHECKS for finding in check(evidence)),
         ]
@@ -133,10 +136,11 @@ class Scanner:
             total,
             self._job.bytes_read,
             finished,
+            (*(each for each in self._check.statements if each.aspect != "values"), _of_values(coverage, finished)),
         )
 
 
-def _unbound(findings: Sequence[Finding]) -> frozenset[str]:
-    return frozenset(
-        each.tensor for each in findings if each.tensor and each.check in (QUANTISATION.code, MISSING_SCALE.code)
-    )
+def _of_values(coverage: float, finished: bool) -> Checked:
+    if coverage == 1 and finished:
+        return examined("values", "every value was read")
+    return skipped("values", f"{words.percent(coverage)} of the bytes were read")

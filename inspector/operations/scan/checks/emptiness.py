@@ -11,15 +11,6 @@ from inspector.models import adapters, anatomy, families
 from inspector.operations.scan.evidence import Evidence
 from inspector.operations.scan.profile import Profile
 
-EMPTY_TENSOR = Rule(
-    "empty-tensor",
-    "error",
-    "values",
-    "A weight or bias with no values.",
-    "The real values were never saved.",
-    "DeepSpeed ZeRO-3 saves that when the weights are not gathered. Save with "
-    "stage3_gather_16bit_weights_on_model_save, or run zero_to_fp32.py.",
-)
 ZERO_WEIGHT = Rule(
     "zero-weight",
     "error",
@@ -59,12 +50,6 @@ _LONG_RUN, _LEAST_ROW, _LEAST_AXIS = 8, 16, 3
 
 def is_zero(profile: Profile) -> bool:
     return 0 < profile.stats.count == profile.stats.zeros
-
-
-def emptied(evidence: Evidence) -> Iterator[Finding]:
-    for name, info in evidence.tensors.items():
-        if not info.numel and not info.problem and re.search(r"(weight|bias|_proj)$", name):
-            yield EMPTY_TENSOR.found(f"{name} is empty, of shape {words.shape(info.shape)}.", name)
 
 
 def constant(evidence: Evidence) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""Tensors and layers that should be there and are not."""
+"""Tensors and layers that seem to be missing, going by the checkpoint's own regularity."""
 
 import re
 from collections import Counter, defaultdict
@@ -6,28 +6,11 @@ from collections.abc import Iterator
 
 from inspector.checkpoint.shard_index import MISSING_TENSOR
 from inspector.core import names, words
-from inspector.core.findings import Finding, Rule
+from inspector.core.findings import Finding
 from inspector.core.manifest import Shape
 from inspector.models import anatomy, families
-from inspector.operations.scan.checks.shapes import CONFIG_MISMATCH
-from inspector.operations.scan.evidence import Evidence
-
-MISSING_LAYER = Rule(
-    "missing-layer",
-    "error",
-    "loading",
-    "A gap in the layer numbers, or fewer layers than the config says.",
-    "A loader fills the gap with random values.",
-    "A loader would fill the gap with random values. Save or convert the model again.",
-)
-MISSING_HEAD = Rule(
-    "missing-head",
-    "error",
-    "loading",
-    "No output head, although the config says that it is untied.",
-    "The model's output is noise.",
-    "A loader would make a random head. Save the head, or set tie_word_embeddings to true.",
-)
+from inspector.operations.check.misfits import CONFIG_MISMATCH, MISSING_HEAD, MISSING_LAYER, WRAPPER_PREFIX, WRAPPERS
+from inspector.operations.check.subject import Subject
 
 _LAYER = re.compile(r"(.*?(?:^|\.))(\d{1,6})\.(.+)")
 
@@ -42,23 +25,33 @@ def _essential() -> re.Pattern[str]:
     return re.compile(rf"(^|\.)({'|'.join(modules)})\.weight$")
 
 
-def _stacks(evidence: Evidence) -> dict[str, Stack]:
+def _stacks(subject: Subject) -> dict[str, Stack]:
     stacks: dict[str, Stack] = defaultdict(lambda: defaultdict(dict))
-    for name, info in evidence.tensors.items():
+    for name, info in subject.tensors.items():
         if (match := _LAYER.fullmatch(name)) and not anatomy.is_buffer(name) and not names.is_auxiliary(name):
             stacks[match[1]][int(match[2])][match[3]] = info.shape
     return stacks
 
 
-def missing(evidence: Evidence) -> Iterator[Finding]:
-    if not evidence.is_whole_model:
+def wrapped(subject: Subject) -> Iterator[Finding]:
+    pieces = Counter(match[0] for match in map(WRAPPERS.search, subject.tensors) if match)
+    for piece, count in pieces.most_common(1):
+        if 2 * count > len(subject.tensors) or piece != "module.":
+            fact = f"{count:,} of {len(subject.tensors):,} names carry `{piece}`, which the plain model does not know."
+            yield WRAPPER_PREFIX.found(fact, severity="warning")
+
+
+def missing(subject: Subject) -> Iterator[Finding]:
+    if not subject.is_whole_model:
         return
-    stacks, essential = _stacks(evidence), _essential()
+    stacks, essential = _stacks(subject), _essential()
     for prefix, stack in stacks.items():
-        if not evidence.as_stored:
+        if not subject.undecoded:
             yield from _missing_roles(prefix, stack, essential)
         is_main_stack = len(stacks) == 1 or prefix in ("model.layers.", "blk.")
-        expected = anatomy.number(evidence.text_config, "num_hidden_layers") if is_main_stack else None
+        # ALBERT and its kin run a few stored layers many times.
+        counted = "num_hidden_groups" if "num_hidden_groups" in subject.text_settings else "num_hidden_layers"
+        expected = anatomy.number(subject.text_settings, counted) if is_main_stack else None
         yield from _missing_layers(prefix, stack, expected)
 
 
@@ -114,14 +107,16 @@ def _missing_layers(prefix: str, stack: Stack, expected: int | None) -> Iterator
         yield MISSING_LAYER.found(f"Layer {names.spans(absent)} is missing ({prefix}{absent[0]}.*): {said}.")
     elif expected and len(stack) > expected + (1 if kinds > 1 else 0):
         message = f"The config says {expected} layers, but {prefix}* has {len(stack)}."
-        yield CONFIG_MISMATCH.found(message, remedy="A loader ignores the rest; check that the config is this model's.")
+        yield CONFIG_MISMATCH.found(
+            message, severity="warning", remedy="A loader ignores the rest; check that the config is this model's."
+        )
 
 
-def missing_ends(evidence: Evidence) -> Iterator[Finding]:
-    config, tensors = evidence.config, evidence.tensors
+def missing_ends(subject: Subject) -> Iterator[Finding]:
+    config, tensors = subject.settings, subject.tensors
     # A file with no layers, such as an optimiser's state, may merely lie beside a model's config.
     is_model = any(map(_essential().search, tensors)) or any(map(anatomy.is_embedding, tensors))
-    if not evidence.is_whole_model or evidence.as_stored or not is_model:
+    if not subject.is_whole_model or subject.undecoded or not is_model:
         return
     speaks = re.search("CausalLM|LMHead|ConditionalGeneration", str(config.get("architectures")))
     heads = (name for name in tensors if anatomy.is_head(name) or re.search(r"head|cls\.", name))

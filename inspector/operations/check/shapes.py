@@ -1,24 +1,16 @@
-"""Shapes that contradict the config."""
+"""Shapes that seem to contradict the config, where no loader can be asked."""
 
 from collections.abc import Iterator
 
 from inspector.core import words
-from inspector.core.findings import Finding, Rule
+from inspector.core.findings import Finding
 from inspector.models import anatomy, families
-from inspector.operations.scan.evidence import Evidence
-
-CONFIG_MISMATCH = Rule(
-    "config-mismatch",
-    "warning",
-    "loading",
-    "A shape or a number of layers that contradicts the config.",
-    "The config probably belongs to another model.",
-    "Loading will fail: check that the config belongs to these weights.",
-)
+from inspector.operations.check.misfits import CONFIG_MISMATCH
+from inspector.operations.check.subject import Subject
 
 
-def against_config(evidence: Evidence) -> Iterator[Finding]:
-    config = evidence.text_config
+def against_config(subject: Subject) -> Iterator[Finding]:
+    config = subject.text_settings
     if not (hidden := anatomy.number(config, "hidden_size")):
         return
     sizes = {key: anatomy.number(config, key) for key in config}
@@ -27,13 +19,15 @@ def against_config(evidence: Evidence) -> Iterator[Finding]:
         width = sizes.get("head_dim") or hidden // heads
         sizes |= {"queries": heads * width, "keys": (sizes.get("num_key_value_heads") or heads) * width}
     family = families.of(config.get("model_type"))
-    for name, info in evidence.tensors.items():
+    for name, info in subject.tensors.items():
         axes = role.axes if name.endswith(".weight") and (role := family.role_of(name)) else ()
         if anatomy.is_embedding(name) or anatomy.is_head(name):
             axes = ("vocab_size", "embedding")
-        if not axes or not info.numel or name in evidence.as_stored or not anatomy.is_float(info):
+        if not axes or not info.numel or name in subject.undecoded or not anatomy.is_float(info):
             continue
         expected = [sizes.get(axis) or length for axis, length in zip(axes, (*info.shape, 0, 0), strict=False)]
         if list(info.shape) != expected:
             message = f"{name} has shape {words.shape(info.shape)}, but the config implies {words.shape(expected)}."
-            yield CONFIG_MISMATCH.found(message, name)
+            yield CONFIG_MISMATCH.found(
+                message, name, severity="warning", remedy="Check that the config belongs to these weights."
+            )

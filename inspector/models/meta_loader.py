@@ -1,0 +1,137 @@
+"""The child process of `Transformers`: a line of JSON in, a line out.
+
+It loads names and shapes as `from_pretrained` would, with the library's own key conversions, tying and ignored keys,
+on the meta device. It is launched by its path, and never runs or fetches anything that a config names.
+"""
+
+import json
+import os
+import socket
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+_MEMORY_BYTES = 4 << 30
+_NEVER_PASSED_ON = ("auto_map", "custom_pipelines", "quantization_config", "configuration_files", "fusion_config")
+_OUR_LIMITS = (ImportError, MemoryError, OSError, RecursionError)
+
+
+def _defused(config: Any) -> Any:
+    """Without the keys that make transformers load code: a repo's own, kernels from the Hub, or a quantiser's."""
+    if not isinstance(config, dict):
+        return config
+    return {
+        key: _defused(value)
+        for key, value in config.items()
+        if key not in _NEVER_PASSED_ON and not key.startswith("_") and "implementation" not in key
+    }
+
+
+def _model_class(config: Any, base_only: bool) -> Any:
+    import transformers
+
+    named = getattr(transformers, str((config.architectures or [""])[0]), None)
+    is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
+    if is_model and not base_only:
+        return named
+    if type(config) not in transformers.MODEL_MAPPING:
+        raise ImportError(f"it has no class {(config.architectures or [config.model_type])[0]}")
+    base = transformers.MODEL_MAPPING[type(config)]
+    return base[0] if isinstance(base, tuple) else base
+
+
+def _build(settings: dict[str, Any], base_only: bool) -> Any:
+    import torch
+    import transformers
+
+    if settings["model_type"] not in transformers.CONFIG_MAPPING:
+        raise ImportError(f"it does not know the model type {settings['model_type']}")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(_defused(settings)))
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    kind = _model_class(config, base_only)
+    if not isinstance(config, kind.config_class):
+        # A text model's class takes its own part of a larger config.
+        parts = (value for value in vars(config).values() if isinstance(value, kind.config_class))
+        config = next(parts, config)
+    with ExitStack() as stack:
+        for context in kind.get_init_context(torch.float32, False, False, False, config):
+            stack.enter_context(context)
+        return kind(config)
+
+
+def _load(model: Any, shapes: dict[str, list[int]]) -> dict[str, Any]:
+    import torch
+    from transformers import conversion_mapping, core_model_loading, modeling_utils
+
+    wanted = {name: list(value.shape) for name, value in model.state_dict().items()}
+    conversions: Any = conversion_mapping.get_model_conversion_mapping(model)
+    options = modeling_utils.LoadStateDictConfig(device_map={"": "meta"}, weight_mapping=conversions)
+    stored = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    info, _ = core_model_loading.convert_and_load_state_dict_in_model(model, stored, options)
+    absent, tied = set(info.missing_keys), dict(model.all_tied_weights_keys)
+    model.tie_weights(missing_keys=info.missing_keys, recompute_mapping=False)
+    model._adjust_missing_and_unexpected_keys(info)
+
+    renamings = [each for each in conversions if isinstance(each, core_model_loading.WeightRenaming)]
+    stored_as = {
+        core_model_loading.rename_source_key(name, renamings, [], model.base_model_prefix, wanted)[0]: name
+        for name in shapes
+        if name not in wanted
+    }
+    stored_as = {name: source for name, source in stored_as.items() if name in wanted}
+    for pair in tied.items():
+        for name, source in (pair, pair[::-1]):
+            if name in absent and source not in absent:
+                stored_as[name] = stored_as.get(source, source)
+    return {
+        "model": type(model).__name__,
+        "wanted": len(wanted),
+        "missing": {name: wanted[name] for name in info.missing_keys if name not in info.conversion_errors},
+        "unexpected": sorted(info.unexpected_keys),
+        "mismatched": {name: [list(found), list(expected)] for name, found, expected in info.mismatched_keys},
+        "unconvertible": sorted(info.conversion_errors),
+        "tied": [[stored_as.get(name, name) for name in pair] for pair in tied.items()],
+        "stored_as": stored_as,
+    }
+
+
+def _answer(request: dict[str, Any]) -> dict[str, Any]:
+    def said(error: Exception) -> str:
+        return " ".join(str(error).split())[:300] or type(error).__name__
+
+    try:
+        model = _build(request["config"], request["base_only"])
+    except Exception as error:  # A config can be wrong in any way at all.
+        is_ours = isinstance(error, _OUR_LIMITS) or "allocate memory" in str(error)
+        return {"unknown" if is_ours else "refusal": said(error)}
+    try:
+        return _load(model, request["shapes"])
+    except Exception as error:  # These functions may change from one release to the next.
+        return {"unknown": said(error)}
+
+
+def _no_network(*arguments: object) -> None:
+    raise OSError("it would need the network")
+
+
+def main() -> None:
+    # The libraries print too, so the answers get a descriptor of their own.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    socket.socket.connect = _no_network  # type: ignore[method-assign]
+    import torch
+
+    torch.set_num_threads(1)
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    for line in sys.stdin:
+        print(json.dumps(_answer(json.loads(line))), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""Will it load, and behave as meant? From headers and companion files alone."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+
+from inspector.checkpoint.catalog import BAD_CONFIG
+from inspector.checkpoint.checkpoint import Checkpoint, TensorList
+from inspector.core.findings import Aspect, Finding, worst_first
+from inspector.errors import BudgetError
+from inspector.models.authority import Transformers
+from inspector.operations.check import companions, emptiness, guesses, settings, shapes, transformers_loading
+from inspector.operations.check.result import ASPECTS, Check, Checked, absent, skipped
+from inspector.operations.check.subject import Examiner, Subject
+
+EXAMINERS: tuple[tuple[Aspect, Examiner], ...] = (
+    ("files", companions.examine),
+    ("loading", emptiness.examine),
+    ("loading", transformers_loading.examine),
+    ("settings", settings.examine),
+)
+GUESSES: tuple[Examiner, ...] = (guesses.wrapped, guesses.missing, guesses.missing_ends, shapes.against_config)
+"""From the checkpoint's own regularity, where no loader could be asked."""
+
+_NOTHING_TO_CHECK = {
+    "loading": "no config says what loads it",
+    "tokenizer": "it has no tokenizer",
+    "template": "it has no chat template",
+}
+
+
+def check(checkpoint: Checkpoint, transformers: Transformers | None = None, listing: TensorList | None = None) -> Check:
+    """One `transformers` may serve many checks, which then share its start-up. `listing` is of the real values."""
+    checkpoint = checkpoint.as_stored(False)
+    checkpoint.files.source.confirm_unchanged()
+    listing = listing or checkpoint.listing()
+    with nullcontext(transformers) if transformers else Transformers() as authority:
+        outcomes = list(_outcomes(Subject(checkpoint, listing, authority)))
+    statements = [each for each in outcomes if isinstance(each, Checked)]
+    statements += [absent(aspect, _NOTHING_TO_CHECK[aspect]) for aspect in ASPECTS if aspect in _NOTHING_TO_CHECK]
+    statements.append(skipped("values", "only a scan reads them"))
+    found = [each for each in outcomes if isinstance(each, Finding)]
+    # The companions' examiner has said more about these.
+    superseded = {BAD_CONFIG.code} & {each.check for each in found}
+    found += [each for each in listing.findings if each.check not in superseded]
+    checkpoint.files.source.confirm_unchanged()
+    return Check(checkpoint.source, worst_first(found), tuple(statements), checkpoint.bytes_read)
+
+
+def _outcomes(subject: Subject) -> Iterator[Finding | Checked]:
+    has_a_loader = False
+    for aspect, examiner in EXAMINERS:
+        try:
+            for outcome in examiner(subject):
+                has_a_loader |= isinstance(outcome, Checked) and (outcome.aspect, outcome.status) == (
+                    "loading",
+                    "passed",
+                )
+                yield outcome
+        except BudgetError:
+            yield skipped(aspect, "the budget is too small for its files")
+    for guess in () if has_a_loader else GUESSES:
+        yield from guess(subject)

@@ -1,0 +1,60 @@
+"""The small JSON files beside the weights, read as strictly as their loaders do."""
+
+import json
+from collections.abc import Iterator
+
+from inspector.checkpoint.catalog import BAD_CONFIG
+from inspector.core import words
+from inspector.core.findings import Finding
+from inspector.errors import BudgetError, LimitError
+from inspector.operations.check.result import Checked, examined, skipped
+from inspector.operations.check.subject import Subject
+
+_NEEDED = (
+    "config.json",
+    "adapter_config.json",
+    "model_index.json",
+    "params.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "preprocessor_config.json",
+    "chat_template.json",
+)
+_DISPENSABLE = "generation_config.json"
+_PARALLEL = 8
+
+
+def examine(subject: Subject) -> Iterator[Finding | Checked]:
+    files, job = subject.files, subject.checkpoint.job
+    # Where there is no listing, each name would take a request to try.
+    names = (*_NEEDED, _DISPENSABLE) if files.source.complete else _NEEDED[:1]
+    present = [name for name in names if subject.has_companions and files.source.has(files.beside(name), job)]
+    faults = job.map(lambda name: _fault(subject, name), present, _PARALLEL if subject.checkpoint.is_remote else 1)
+    for name, fault in zip(present, faults, strict=True):
+        if fault and name == _DISPENSABLE:
+            remedy = "transformers then generates with its defaults. Repair it."
+            yield BAD_CONFIG.found(f"{name} {fault}.", severity="warning", remedy=remedy)
+        elif fault:
+            yield BAD_CONFIG.found(f"{name} {fault}.", remedy="Its loader stops there. Repair it.")
+    if "config.json" in present and not subject.document("config.json") and not subject.is_adapter:
+        yield skipped("loading", "config.json cannot be read, or is empty")
+    companions = f", and {words.plural(len(present), 'JSON file')}" if present else ""
+    yield examined("files", f"the structure of {words.plural(len(files.shards), 'weights file')}{companions}")
+
+
+def _fault(subject: Subject, name: str) -> str | None:
+    try:
+        data = subject.files.read(subject.files.beside(name)) or b""
+        document = json.loads(data.decode())
+    except BudgetError:
+        raise
+    except LimitError:
+        return "is too large to be a config"
+    except UnicodeDecodeError:
+        return "is not saved as UTF-8"
+    except (ValueError, RecursionError) as error:
+        if data.startswith(b"version https://git-lfs"):
+            return "is a Git LFS pointer, not the file itself"
+        return "starts with a byte-order mark" if data.startswith(b"\xef\xbb\xbf") else f"is not valid JSON: {error}"
+    return None if isinstance(document, dict) else "does not hold a JSON object"
