@@ -7,6 +7,7 @@ from typing import Any
 from inspector.core.manifest import Manifest, Section
 from inspector.errors import FormatError
 from inspector.formats import archive, gguf, impostors, numpy, onnx, pytorch, safetensors, zipped
+from inspector.formats.gguf import tokenizer as gguf_tokenizer
 from inspector.sources.header import HeaderReader
 
 _HEAD_BYTES = 4096
@@ -45,7 +46,7 @@ FORMATS = (
         gguf.parse,
         gguf.explain,
         settings=gguf.settings,
-        tokens=gguf.tokens,
+        tokens=gguf_tokenizer.tokens,
         dialect="gguf",
         implied_head="output.weight",
         declares_quantisation=True,

@@ -1,7 +1,6 @@
 """GGUF, versions 1 to 3, in either byte order."""
 
 import math
-from collections.abc import Collection, Iterator
 from typing import Any
 
 from inspector.core import limits, words
@@ -16,7 +15,6 @@ from inspector.sources.header import HeaderReader
 
 MAGIC = b"GGUF"
 _TEMPLATE = "tokenizer.chat_template"
-_TOKENS, _TOKEN_TYPES, _UNUSED_TYPE = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type", 5
 _SETTINGS = {
     "num_hidden_layers": "{}.block_count",
     "hidden_size": "{}.embedding_length",
@@ -36,7 +34,7 @@ def parse(reader: HeaderReader) -> Manifest:
         fields = Fields(reader)
         tensors = fields.length()
         limits.enforce(file, "tensors", tensors, limits.TENSORS)
-        pairs = list(_pairs(fields, ()))
+        pairs = list(fields.pairs())
         infos = [_tensor_info(fields) for _ in range(tensors)]
     except EndOfFileError:
         raise FormatError(
@@ -63,14 +61,6 @@ def parse(reader: HeaderReader) -> Manifest:
     return Manifest("gguf", file, reader.size, tuple(entries), metadata, (*truncation, *findings))
 
 
-def _pairs(fields: Fields, unfolded: Collection[str]) -> Iterator[tuple[str, Any]]:
-    count = fields.length()
-    limits.enforce(fields.cursor.reader.name, "metadata keys", count, limits.METADATA_KEYS)
-    for _ in range(count):
-        key = fields.string()
-        yield key, fields.value(fields.number("I"), fold=key not in unfolded)
-
-
 def _tensor_info(fields: Fields) -> tuple[str, tuple[int, ...], int, int]:
     name, rank = fields.string(), fields.number("I")
     limits.enforce(fields.cursor.reader.name, "axes for one tensor", rank, limits.RANK)
@@ -93,14 +83,6 @@ def settings(manifest: Manifest) -> dict[str, Any]:
     metadata = manifest.metadata
     keys = {ours: theirs.format(metadata.get("general.architecture")) for ours, theirs in _SETTINGS.items()}
     return {ours: metadata[theirs] for ours, theirs in keys.items() if theirs in metadata}
-
-
-def tokens(reader: HeaderReader) -> dict[int, str]:
-    fields = Fields(reader)
-    fields.length()
-    found = dict(_pairs(fields, (_TOKENS, _TOKEN_TYPES)))
-    unused = {token for token, kind in enumerate(found.get(_TOKEN_TYPES, ())) if kind == _UNUSED_TYPE}
-    return {token: str(text) for token, text in enumerate(found.get(_TOKENS, ())) if token not in unused}
 
 
 def explain(reader: HeaderReader, manifest: Manifest) -> list[Section]:

@@ -1,6 +1,7 @@
 """The typed values of a GGUF header."""
 
 import struct
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,14 @@ class Fields:
 
     def string(self) -> str:
         return self.cursor.read(self.length()).decode(errors="replace")
+
+    def pairs(self, unfolded: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
+        """The metadata. Long arrays are folded, but for those of the keys in `unfolded`."""
+        count = self.length()
+        limits.enforce(self._file, "metadata keys", count, limits.METADATA_KEYS)
+        for _ in range(count):
+            key = self.string()
+            yield key, self.value(self.number("I"), fold=key not in unfolded)
 
     def value(self, kind: int, fold: bool = True, depth: int = 0) -> Any:
         if kind in _CODES:
