@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-SUITES = ("reading", "statistics", "formats", "quantised", "whole_model", "scale", "load")
+SUITES = ("reading", "statistics", "formats", "quantised", "whole_model", "check", "truth", "scale", "load")
 
 
 def main(names: list[str]) -> None:

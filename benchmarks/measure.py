@@ -100,10 +100,22 @@ def write_shard(path: Path, tensors: Mapping[str, tuple[str, Sequence[int]]], fi
         file.truncate(8 + len(text) + end)
 
 
-def giant_model(folder: Path, layers: int = 60, shards: int = 163) -> Path:
-    """Shaped like DeepSeek-V3: about 92,000 tensors and 680 GB of FP8, in sparse files."""
-    tensors: dict[str, tuple[str, Sequence[int]]] = {}
-    for layer in range(layers):
+def _rest_of_deepseek(layers: int) -> tuple[dict[str, Any], dict[str, tuple[str, Sequence[int]]]]:
+    """Its config, and from transformers' own class all of its tensors but the routed experts."""
+    import torch
+    import transformers
+
+    config = transformers.DeepseekV3Config(num_hidden_layers=layers + 1, first_k_dense_replace=1)
+    with torch.device("meta"):
+        tensors = transformers.DeepseekV3ForCausalLM(config).state_dict()
+    rest = {name: ("BF16", tensor.shape) for name, tensor in tensors.items() if ".experts." not in name}
+    return config.to_dict() | {"architectures": ["DeepseekV3ForCausalLM"]}, rest
+
+
+def giant_model(folder: Path, layers: int = 60, shards: int = 163, whole: bool = False) -> Path:
+    """Like DeepSeek-V3: about 92,000 tensors and 680 GB of FP8, in sparse files. Only if `whole` would it load."""
+    config, tensors = _rest_of_deepseek(layers) if whole else ({}, {})
+    for layer in range(whole, layers + whole):
         for expert in range(256):
             for role, shape in (("gate", (2048, 7168)), ("up", (2048, 7168)), ("down", (7168, 2048))):
                 name = f"model.layers.{layer}.mlp.experts.{expert}.{role}_proj.weight"
@@ -118,5 +130,5 @@ def giant_model(folder: Path, layers: int = 60, shards: int = 163) -> Path:
     (folder / "model.safetensors.index.json").write_text(
         json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2)
     )
-    (folder / "config.json").write_text(json.dumps(FP8_CONFIG))
+    (folder / "config.json").write_text(json.dumps(config | FP8_CONFIG))
     return folder

@@ -3,6 +3,7 @@
 A blueprint answers only for an ordinary config and ordinary names. The rest is left to transformers itself.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ Tensors = Iterator[tuple[str, Shape]]
 
 _HEAD = "lm_head.weight"
 _MOST_REPEATS = 2048
+_NOT_TEXT = re.compile(r"true|false|none|null|[-+]?\d*\.?\d+(e[-+]?\d+)?", re.IGNORECASE)
 _ACTIVATIONS = ("silu", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
 _ROPE_KEYS = {
     "default": (),
@@ -101,6 +103,7 @@ def _is_ordinary(config: Config, blueprint: Blueprint) -> bool:
         and all(config.get(key) in (None, "float32", "float16", "bfloat16") for key in ("dtype", "torch_dtype"))
         and all(_is_ordinary_rope(config.get(key)) for key in ("rope_scaling", "rope_parameters"))
         and not config.get("add_cross_attention")
+        and not any(isinstance(value, str) and _NOT_TEXT.fullmatch(value) for value in config.values())
     )
 
 

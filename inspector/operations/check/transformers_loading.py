@@ -54,7 +54,7 @@ def examine(subject: Subject) -> Iterator[Finding | Checked]:
         yield skipped("loading", obstacle)
         return
     answer, judge = ask(subject, config)
-    has_own_code = any("Model" in kind for kind in config.get("auto_map") or ())
+    has_own_code = "AutoModel" in str(config.get("auto_map"))
     if isinstance(answer, Refusal):
         if has_own_code or outdated(config.get("transformers_version"), installed_version()):
             excuse = "the repo's own code is never run here" if has_own_code else "it is for a later version"
