@@ -257,3 +257,10 @@ def test_sentence_transformers_need_no_head(tmp_path, check):
     assert not check(folder).loads
     write(folder / "modules.json", b"[]")
     assert check(folder).is_clear
+
+
+def test_an_untied_t5_is_no_alarm(tmp_path, check):
+    folder = save_tiny("t5", tmp_path, 0)
+    tensors, config = truth.load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    tensors["lm_head.weight"] = randn(*tensors["shared.weight"].shape)
+    assert check(write_all(folder, model_files(tensors, config | {"tie_word_embeddings": False}))).is_clear

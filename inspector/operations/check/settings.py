@@ -51,7 +51,9 @@ def examine(subject: Subject) -> Iterator[Finding | Checked]:
     config = {**subject.settings, **(inner if isinstance(inner, dict) else {})}
     yield from _counts(config)
     yield from _ids(subject, config)
-    yield from _ties(subject)
+    # transformers marks T5's head as tied whatever its config says, and unties it when the values differ.
+    if config.get("tie_word_embeddings") is not False:
+        yield from _ties(subject)
     yield examined("settings", "counts, token ids, tying and quantisation agree with the tensors")
 
 
