@@ -9,13 +9,18 @@ from inspector.core.manifest import Shape
 from inspector.core.windows import unravel
 
 
+def magnitude_mask(dtype: DType) -> int:
+    """All of a float's bits but its sign."""
+    return 255 if dtype.name == "F8_E8M0" else (1 << (int(dtype.bits) - 1)) - 1
+
+
 def row_peaks(chunk: Array, dtype: DType, row_axes: int, compiled: bool) -> tuple[Array, Shape]:
     """In float64, for each index of the first `row_axes`; and where the largest of all is. NaN beats any number.
 
     Without its sign bit a float's bits sort as its magnitude does, and integers are far quicker to compare.
     """
     rows, bits = chunk.shape[:row_axes], chunk.view(f"u{chunk.itemsize}")
-    mask = 255 if dtype.name == "F8_E8M0" else (1 << (int(dtype.bits) - 1)) - 1
+    mask = magnitude_mask(dtype)
     if compiled and chunk.itemsize <= 4 and bits.flags.carray:
         from inspector.stats import kernels
 

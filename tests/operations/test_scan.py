@@ -41,6 +41,8 @@ DEFECTS = {
     "zeroed norm": (setting(NORM, ..., 0), "zero-weight", "error", NORM, NORM),
     "constant": (setting(UP, ..., 0.25), "constant-weight", "warning", UP, r"0\.25"),
     "zero rows": (setting(UP, slice(64, 128), 0), "zero-rows", "warning", UP, r"\b64\D+127\b"),
+    "zero columns": (setting(UP, (..., slice(8, 40)), 0), "zero-columns", "warning", UP, r"\b8\D+39\b"),
+    "half a norm": (setting(NORM, slice(32, None), 0), "zero-gains", "warning", NORM, r"\b32\b"),
     "absurd": (setting(UP, (9, 33), -2048), "absurd-values", "warning", UP, r"-2048\D+\[9, 33\]"),
     "overflow": (setting(UP, (9, 33), 1e30), "absurd-values", "warning", UP, r"\[9, 33\].*float16"),
     "dropped scale": (replacing(UP, lambda t: t[UP] * 200), "out-of-scale", "warning", UP, r"\b\d{3} × larger"),

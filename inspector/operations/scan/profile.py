@@ -5,8 +5,8 @@ import math
 import operator
 import zlib
 from array import array
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,26 +21,37 @@ from inspector.engine import budget
 from inspector.engine.reducer import Planned, Reducer
 from inspector.formats.archive import summed_member
 from inspector.models import anatomy
-from inspector.operations.scan import crc
+from inspector.operations.scan import crc, experts
 from inspector.quant.usage import CodeUsage, UsageCounter
-from inspector.stats.peaks import row_peaks
+from inspector.stats.columns import zero_columns
+from inspector.stats.peaks import magnitude_mask, row_peaks
 from inspector.stats.result import Stats
 from inspector.stats.summary import Summary
 
 _WORTH_COMPILING, _OVERHEAD_VALUES = 200_000_000, 60_000
 _FAINT = 0.01
 _MOST_ROWS, _MOST_RUNS = 1 << 22, 2000
+_ENOUGH_SAMPLED_ROWS = 8
 _ESTIMATED = ("count", "min", "max", "mean", "std", "nan", "inf", "zeros", "sparsity", "l2", "percentiles", "histogram")
 _NO_VALUES = Stats(0, l2=0.0)
 
 Runs = tuple[tuple[int, int], ...]
-"""Stretches of rows, each from its first row to one past its last."""
+"""Stretches of rows or columns, each from its first to one past its last."""
+
+
+class Fraction(NamedTuple):
+    """The value of which a cast to integers cuts off the most."""
+
+    lost: float
+    value: float
+    at: Shape
 
 
 @dataclass(frozen=True)
 class Profile:
     """Rows run along the first axis, or the first two where experts are stacked.
 
+    Columns are numbered through stacked experts likewise, and a vector is one row.
     A faint row is zero or nearly so. With `coverage` under 1, everything is of the sampled windows only.
     `stretches` are what was read of the tensor's member of an archive.
     """
@@ -54,6 +65,10 @@ class Profile:
     usage: CodeUsage | None = None
     saturation_limit: float = 1.0
     stretches: tuple[crc.Stretch, ...] = ()
+    zero_columns: Runs = ()
+    expert_peaks: tuple[float, ...] = ()
+    twin_experts: tuple[Shape, ...] = ()
+    fraction: Fraction | None = None
 
     def to_bytes(self) -> bytes:
         """A histogram's arrays go as hex, because printing 65 floats takes longer than all the rest."""
@@ -66,8 +81,13 @@ class Profile:
         fields = json.loads(data)
         if histogram := fields["stats"]["histogram"]:
             fields["stats"]["histogram"] = {name: bytes.fromhex(text) for name, text in histogram.items()}
+        fraction = fields["fraction"]
         return replace(
             cls(**fields),
+            zero_columns=tuple(map(tuple, fields["zero_columns"])),
+            expert_peaks=tuple(fields["expert_peaks"]),
+            twin_experts=tuple(map(tuple, fields["twin_experts"])),
+            fraction=fraction and Fraction(fraction[0], fraction[1], tuple(fraction[2])),
             stats=Stats.from_dict(fields["stats"]),
             peak_at=None if fields["peak_at"] is None else tuple(fields["peak_at"]),
             zero_rows=tuple(map(tuple, fields["zero_rows"])),
@@ -85,12 +105,19 @@ class PartialProfile:
     rows: list[tuple[Window, Array]]
     peak: tuple[float, Shape] | None
     checksum: int
+    zero_columns: list[tuple[Window, Array]] = field(default_factory=list)
+    first_column: list[tuple[Window, Array]] = field(default_factory=list)
+    fraction: Fraction | None = None
 
     def merge(self, other: "PartialProfile") -> None:
         self.summary.merge(other.summary)
         self.rows += other.rows
         self.peak = max(filter(None, (self.peak, other.peak)), default=None)
         self.checksum ^= other.checksum
+        self.zero_columns += other.zero_columns
+        self.first_column += other.first_column
+        if other.fraction:
+            self.fraction = max(self.fraction or other.fraction, other.fraction)
 
 
 class Profiler(Reducer[Tensor, PartialProfile, Profile]):
@@ -111,6 +138,10 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
         self._row_axes = 2 if anatomy.has_stacked_experts(tensor.info) else min(1, max(tensor.ndim - 1, 0))
         if math.prod(tensor.shape[: self._row_axes]) > _MOST_ROWS:
             self._row_axes = 0
+        is_gain = tensor.ndim == 1 and tensor.name.endswith(("weight", "gamma"))
+        self._has_columns = (is_gain or 0 < self._row_axes == tensor.ndim - 1) and (
+            tensor.shape[-1] * (tensor.shape[0] if self._row_axes == 2 else 1) <= _MOST_ROWS
+        )
 
     @staticmethod
     def tensors_of(subject: Tensor) -> tuple[Tensor]:
@@ -129,9 +160,29 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
         largest, index = row_peaks(chunk, self._values.dtype, self._row_axes, self.compiled)
         peak = float(largest[index[: self._row_axes]]), tuple(map(operator.getitem, window, index))
         checksum = zlib.crc32(chunk.flat[:256].tobytes())
-        return PartialProfile(
+        partial = PartialProfile(
             summary, [(window[: self._row_axes], largest)], peak if math.isfinite(peak[0]) else None, checksum
         )
+        if self._has_columns:
+            stack = chunk.view(f"u{chunk.itemsize}")[(None,) * (3 - chunk.ndim)]
+            if (zero := zero_columns(stack, magnitude_mask(self._values.dtype))) is not None:
+                partial.zero_columns.append((window, zero))
+        if self._row_axes == 2 and window[2].start == 0:
+            partial.first_column.append((window[:2], chunk[:, :, 0].copy()))
+        if self.subject.name.endswith("_ids"):
+            partial.fraction = _largest_fraction(chunk, window)
+        return partial
+
+    def _zero_columns(self, merged: PartialProfile) -> Runs:
+        """Those that were zero in every row that was read, if that is enough rows to tell."""
+        whole = _as_stack(windows.whole(self.subject.shape))
+        read, zeros = np.zeros((2, len(whole[0]), len(whole[2])), np.int64)
+        for stack in map(_as_stack, self.windows):
+            read[windows.position(stack, whole)[::2]] += len(stack[1])
+        for window, zero in merged.zero_columns:
+            stack = _as_stack(window)
+            zeros[windows.position(stack, whole)[::2]] += zero * len(stack[1])
+        return _runs(((zeros == read) & (read >= min(_ENOUGH_SAMPLED_ROWS, len(whole[1])))).ravel())
 
     def _rows(self, merged: PartialProfile) -> Array:
         """The largest magnitude in each row, or -1 where none of it was read."""
@@ -160,13 +211,32 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
             faint,
             zlib.crc32(rows.data, merged.checksum),
             stretches=crc.joined(self._stretches),
+            zero_columns=self._zero_columns(merged) if merged.zero_columns else (),
+            fraction=merged.fraction,
         )
+        if self._row_axes == 2 and merged.rows:
+            by_expert = rows.reshape(tensor.shape[:2])
+            twins = experts.twins(by_expert, merged.first_column, self.windows, tensor.shape[2])
+            profile = replace(profile, expert_peaks=tuple(experts.peaks(by_expert).tolist()), twin_experts=twins)
         if not self._counter or not tensor.weight:
             return profile
         usage = self._counter.usage(stats.sparsity, tensor.job)
         # Each scale puts one value at the end of the range by design, and few levels put many there.
         limit = 0.02 + 3 / math.prod(tensor.weight.core.scale.blocks) + 5 / max(len(usage.codes), 1)
         return replace(profile, usage=replace(usage, codes=()), saturation_limit=limit)
+
+
+def _as_stack(window: Window) -> Window:
+    return (range(1),) * (3 - len(window)) + window
+
+
+def _largest_fraction(chunk: Array, window: Window) -> Fraction | None:
+    with np.errstate(invalid="ignore"):
+        values = chunk.astype(np.float64).ravel()
+        lost = np.nan_to_num(np.abs(values - np.trunc(values)))
+    place = int(lost.argmax())
+    at = tuple(map(operator.getitem, window, windows.unravel(place, chunk.shape)))
+    return Fraction(float(lost[place]), float(values[place]), at) if lost[place] else None
 
 
 def _runs(mask: Array) -> Runs:

@@ -1,6 +1,6 @@
 """Every check of values."""
 
-from inspector.operations.scan.checks import emptiness, peers, scales, tokens, values
+from inspector.operations.scan.checks import emptiness, holes, peers, scales, tokens, values
 from inspector.operations.scan.evidence import Check
 
 CHECKS: tuple[Check, ...] = (
@@ -8,8 +8,9 @@ CHECKS: tuple[Check, ...] = (
     emptiness.constant,
     emptiness.zeroed_norms,
     values.too_large,
+    values.fractional_ids,
     peers.out_of_scale,
-    emptiness.zero_rows,
+    holes.holes,
     peers.identical,
     tokens.untrained_rows,
     emptiness.idle_lora,

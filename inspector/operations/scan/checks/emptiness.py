@@ -1,15 +1,13 @@
 """Weights, or parts of them, that hold nothing."""
 
-import math
 import re
 from collections.abc import Iterator
 
-from inspector.checkpoint.tensor import TensorInfo
-from inspector.core import names, words
+from inspector.core import words
 from inspector.core.findings import Finding, Rule
 from inspector.models import adapters, anatomy, families
 from inspector.operations.scan.evidence import Evidence
-from inspector.operations.scan.profile import Profile
+from inspector.operations.scan.profile import Profile, Runs
 
 ZERO_WEIGHT = Rule(
     "zero-weight",
@@ -27,13 +25,13 @@ CONSTANT_WEIGHT = Rule(
     "All its outputs are the same.",
     "It was filled in, not trained. Check how it was made.",
 )
-ZERO_ROWS = Rule(
-    "zero-rows",
+ZERO_GAINS = Rule(
+    "zero-gains",
     "warning",
     "values",
-    "Eight or more zero rows in a row, unless dead rows are common enough to line up by chance.",
-    "Those outputs are always zero.",
-    "An interrupted write or a lost shard leaves such a hole. Unless they are padding, save or download it again.",
+    "Among norms with positive gains, one that is half zeros or more, or has eight in a row beyond chance.",
+    "Those channels never get through.",
+    "A piece that was never gathered or written leaves such a hole. Unless it is padding, save the model again.",
 )
 IDLE_LORA = Rule(
     "idle-lora",
@@ -44,8 +42,8 @@ IDLE_LORA = Rule(
     "It was saved before training, or no gradient reached it. Check what was trained and saved.",
 )
 
-_NORM = re.compile(r"(norm\d?|ln_\w+|ln\d?|LayerNorm)\.weight$")
-_LONG_RUN, _LEAST_ROW, _LEAST_AXIS = 8, 16, 3
+_NORM = re.compile(r"(norm\d?|ln_\w+|ln\d?|LayerNorm)\.(weight|gamma)$")
+LONG_RUN, _LEAST_AXIS = 8, 3
 
 
 def is_zero(profile: Profile) -> bool:
@@ -66,50 +64,38 @@ def constant(evidence: Evidence) -> Iterator[Finding]:
                 message = f"{name} is {state}, in all that was sampled."
                 yield CONSTANT_WEIGHT.found(message, name, remedy="Scan it without a budget.")
         elif is_zero(profile):
-            yield ZERO_WEIGHT.found(f"{name} is {state}.", name)
+            erased = profile.usage and profile.usage.zero_scales
+            remedy = "It has scales of zero. Unless the original is zero too, quantise it again." if erased else None
+            yield ZERO_WEIGHT.found(f"{name} is {state}.", name, remedy=remedy)
         else:
             yield CONSTANT_WEIGHT.found(f"{name} is {state}.", name)
+
+
+def beyond_chance(runs: Runs, length: int) -> Runs:
+    """Training kills single rows here and there. A run is damage once chance cannot have lined them up."""
+    scattered = sum(stop - start for start, stop in runs if stop - start < LONG_RUN) / length
+    long = ((start, stop) for start, stop in runs if stop - start >= LONG_RUN)
+    return tuple((start, stop) for start, stop in long if length * scattered ** (stop - start) <= 1e-3)
 
 
 def zeroed_norms(evidence: Evidence) -> Iterator[Finding]:
     """Some architectures store a norm's gain less one, so zero is damage only among gains that are not near zero."""
     norms = [
-        (info.name, profile) for info, profile in evidence.scanned() if len(info.shape) == 1 and _NORM.search(info.name)
+        (info, profile) for info, profile in evidence.scanned() if len(info.shape) == 1 and _NORM.search(info.name)
     ]
     alive = [profile.stats for _, profile in norms if not is_zero(profile)]
-    less_one = families.of(evidence.config.get("model_type")).norms_less_one
-    if not less_one and 2 * sum((stats.percentiles["25"] or 0) > 0 for stats in alive) > len(norms):
-        for name in (name for name, profile in norms if is_zero(profile) and profile.coverage == 1):
-            yield ZERO_WEIGHT.found(f"{name} is all zeros, so nothing gets through that norm.", name)
-
-
-def zero_rows(evidence: Evidence) -> Iterator[Finding]:
-    for info, profile in evidence.matrices:
-        explained = profile.usage and profile.usage.zero_scales
-        if profile.zero_rows and not (
-            is_zero(profile) or explained or anatomy.is_token_table(info) or adapters.starts_at_zero(info.name)
-        ):
-            yield from _zero_rows(info, profile)
-
-
-def _zero_rows(info: TensorInfo, profile: Profile) -> Iterator[Finding]:
-    stacked, name = anatomy.has_stacked_experts(info), info.name
-    rows = math.prod(info.shape[: 2 if stacked else 1])
-    if stacked:
-        each = info.shape[1]
-        if dead := [expert for start, stop in profile.zero_rows for expert in range(-(-start // each), stop // each)]:
-            yield ZERO_WEIGHT.found(f"Expert {names.spans(dead)} of {name} is all zeros.", name, str(dead[0]))
-            return
-    start, stop = max(profile.zero_rows, key=lambda run: run[1] - run[0])
-    scattered = sum(last - first for first, last in profile.zero_rows if last - first < _LONG_RUN) / rows
-    # Training kills single rows here and there. A run is damage once chance cannot have lined them up.
-    if stop - start < _LONG_RUN or info.numel // rows < _LEAST_ROW or rows * scattered ** (stop - start) > 1e-3:
+    positive = sum((stats.percentiles["25"] or 0) > 0 or stats.min == 0 for stats in alive)
+    if families.of(evidence.config.get("model_type")).norms_less_one or 2 * positive <= len(norms):
         return
-    expert, first = divmod(start, info.shape[1]) if stacked else (0, start)
-    last = first + stop - start
-    where, index = (f"expert {expert} of {name}", f"{expert}, ") if stacked else (name, "")
-    message = f"Rows {first} to {last - 1} of {where} are all zero ({stop - start:,} of {rows:,} rows)."
-    yield ZERO_ROWS.found(message, name, f"{index}{max(first - 2, 0)}:{last + 2}")
+    for info, profile in norms:
+        name, zeros = info.name, profile.stats.zeros
+        if is_zero(profile) and profile.coverage == 1:
+            yield ZERO_WEIGHT.found(f"{name} is all zeros, so nothing gets through that norm.", name)
+        elif zeros and ((runs := beyond_chance(profile.zero_columns, info.numel)) or 2 * zeros >= info.numel):
+            start, stop = max(runs, key=lambda run: run[1] - run[0], default=(0, 0))
+            stretch = f", with all from {start} to {stop - 1}" if runs else ""
+            message = f"{zeros:,} of the {info.numel:,} gains of {name} are zero{stretch}."
+            yield ZERO_GAINS.found(message, name, f"{max(start - 2, 0)}:{stop + 2}" if runs else None)
 
 
 def idle_lora(evidence: Evidence) -> Iterator[Finding]:
