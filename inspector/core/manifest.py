@@ -71,6 +71,28 @@ class Scaled:
         return replace(self, codes=change(self.codes), scale=scale, zero=zero)
 
 
+class Import(NamedTuple):
+    """What a pickle fetches from a module. `name` may be dotted."""
+
+    module: str
+    name: str
+
+    @property
+    def path(self) -> str:
+        return f"{self.module}.{self.name}"
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """What the pickles of a file ask of a real load."""
+
+    imports: frozenset[Import] = frozenset()
+    opcodes: frozenset[str] = frozenset()
+
+    def __or__(self, other: "Pickled") -> "Pickled":
+        return Pickled(self.imports | other.imports, self.opcodes | other.opcodes)
+
+
 @dataclass(frozen=True)
 class Manifest:
     """One parsed file. `members` are all the parts of an archive, whether they hold tensors or not.
@@ -87,6 +109,7 @@ class Manifest:
     scaled: tuple[Scaled, ...] = ()
     members: tuple[Container, ...] = ()
     parser: str = ""
+    pickled: Pickled = Pickled()
 
 
 @dataclass(frozen=True)

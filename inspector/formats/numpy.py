@@ -7,7 +7,7 @@ import numpy as np
 from inspector.core import dtypes, limits
 from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
-from inspector.core.manifest import Entry, Manifest
+from inspector.core.manifest import Entry, Manifest, Pickled
 from inspector.errors import FormatError, LimitError
 from inspector.formats import checks
 from inspector.formats.archive import Archive
@@ -43,27 +43,30 @@ def _read_header(name: str, file: str, head: bytes) -> tuple[Entry, list[Finding
     return entry, [ASSUMED_DTYPE.found(message, name)] if numpy == np.dtype("V2") else []
 
 
-def _pickled_arrays(entry: Entry, prefix: str, stream: Cursor | io.BytesIO, job: Job) -> list[Entry]:
+def _pickled_arrays(entry: Entry, prefix: str, stream: Cursor | io.BytesIO, job: Job) -> tuple[list[Entry], Pickled]:
     """An array of objects, such as a saved dict, is a pickle. It stays listed itself only if it holds no arrays."""
     outside = Place(problem="its storage is not in the file. Save it with torch.save.")
     walk = Walk(entry.file, TensorReader(entry.file, lambda _: outside))
-    walk.visit(prefix, unpickle.load(stream, entry.file, job).root)
-    return [found.entry for found in walk.found] or [entry]
+    pickle = unpickle.load(stream, entry.file, job)
+    walk.visit(prefix, pickle.root)
+    return [found.entry for found in walk.found] or [entry], pickle.asks
 
 
 def parse_npy(reader: HeaderReader) -> Manifest:
     entry, notes = _read_header("tensor", reader.name, reader.read(0, _HEADER_BYTES + 16))
-    found = [entry]
+    found, pickled = [entry], Pickled()
     if entry.dtype.name == "object":
         cursor = Cursor(reader, entry.offset, limits.PICKLE_BYTES)
-        found = checks.uniquely_named(_pickled_arrays(entry, "", cursor, reader.job))
+        arrays, pickled = _pickled_arrays(entry, "", cursor, reader.job)
+        found = checks.uniquely_named(arrays)
     entries, truncation = checks.mark_truncated(found, reader.name, reader.size)
     findings = (*truncation, *checks.unreadable(found), *notes)
-    return Manifest("npy", reader.name, reader.size, tuple(entries), {}, findings)
+    return Manifest("npy", reader.name, reader.size, tuple(entries), {}, findings, pickled=pickled)
 
 
 def parse_npz(archive: Archive) -> Manifest:
     file, entries, findings = archive.reader.name, [], archive.findings(None)
+    pickled = Pickled()
     for path, member in archive.members.items():
         if not path.endswith(".npy"):
             continue
@@ -74,8 +77,10 @@ def parse_npz(archive: Archive) -> Manifest:
                 head = archive.read(path, _HEADER_BYTES + 16)
             entry, notes = _read_header(name, file, head)
             if entry.dtype.name == "object":
-                pickled = io.BytesIO(archive.read(path)[entry.offset :])
-                entries += _pickled_arrays(entry, name, pickled, archive.reader.job)
+                stream = io.BytesIO(archive.read(path)[entry.offset :])
+                arrays, asks = _pickled_arrays(entry, name, stream, archive.reader.job)
+                entries += arrays
+                pickled |= asks
                 continue
         except (FormatError, LimitError) as error:
             entry, notes = Entry(name, dtypes.unknown("?"), (), file, 0, 0, problem=str(error)), []
@@ -85,4 +90,5 @@ def parse_npz(archive: Archive) -> Manifest:
         findings += notes
     limits.enforce(file, "tensors", len(entries), limits.TENSORS)
     entries = checks.uniquely_named(entries)
-    return Manifest("npz", file, archive.reader.size, tuple(entries), {}, (*findings, *checks.unreadable(entries)))
+    findings += checks.unreadable(entries)
+    return Manifest("npz", file, archive.reader.size, tuple(entries), {}, tuple(findings), pickled=pickled)

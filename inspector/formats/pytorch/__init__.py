@@ -8,6 +8,7 @@ from inspector.formats import checks
 from inspector.formats.archive import Archive
 from inspector.formats.pytorch.contents import ArchiveReader, Contents, read_legacy
 from inspector.formats.pytorch.explain import archive_sections, object_sections
+from inspector.formats.pytorch.imports import dangerous
 from inspector.sources.header import HeaderReader
 
 
@@ -17,7 +18,7 @@ def is_pickle(head: bytes) -> bool:
 
 def parse_pickle(reader: HeaderReader) -> Manifest:
     manifest = _manifest(read_legacy(reader, with_rows=False), reader)
-    if manifest.format == "pickle" and not manifest.entries:
+    if manifest.format == "pickle" and not manifest.entries and not dangerous(manifest.pickled.imports):
         raise FormatError(f"{reader.name} is a pickle with no tensors or arrays in it. Nothing in it was run.")
     return manifest
 
@@ -40,7 +41,9 @@ def _manifest(contents: Contents, reader: HeaderReader) -> Manifest:
         if found.scaled
     )
     findings = (*truncation, *checks.unreadable(named), *contents.findings)
-    return Manifest(contents.format, reader.name, reader.size, tuple(entries), {}, findings, scaled)
+    return Manifest(
+        contents.format, reader.name, reader.size, tuple(entries), {}, findings, scaled, pickled=contents.pickled
+    )
 
 
 def explain_pickle(reader: HeaderReader, manifest: Manifest) -> list[Section]:

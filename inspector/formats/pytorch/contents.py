@@ -7,6 +7,7 @@ from typing import Any
 
 from inspector.core import dtypes, limits
 from inspector.core.findings import Finding
+from inspector.core.manifest import Pickled
 from inspector.errors import FormatError
 from inspector.formats import checks
 from inspector.formats.archive import Archive
@@ -32,12 +33,12 @@ class Contents:
     found: list[Found] = field(default_factory=list)
     rows: list[tuple[Any, ...]] = field(default_factory=list)
     constant_rows: list[tuple[Any, ...]] = field(default_factory=list)
-    imports: set[str] = field(default_factory=set)
+    pickled: Pickled = field(default_factory=Pickled)
     storages: dict[tuple[str, str], Storage] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
     def take(self, pickle: unpickle.Pickle, folder: str = "") -> dict[str, Storage]:
-        self.imports |= pickle.imports
+        self.pickled |= pickle.asks
         storages = {storage.key: storage for storage in map(Storage.of, pickle.storages) if storage}
         self.storages.update({(folder, key): storage for key, storage in storages.items()})
         return storages
@@ -46,11 +47,14 @@ class Contents:
 def read_legacy(reader: HeaderReader, with_rows: bool) -> Contents:
     """Five pickles, then the storages in the order that the last one lists. Or one plain pickle."""
     cursor = Cursor(reader, limit=limits.PICKLE_BYTES)
+    contents = Contents("pickle")
 
     def load() -> unpickle.Pickle:
-        return unpickle.load(cursor, reader.name, reader.job)
+        pickle = unpickle.load(cursor, reader.name, reader.job)
+        contents.pickled |= pickle.asks
+        return pickle
 
-    contents, places, main = Contents("pickle"), {}, load()
+    places, main = {}, load()
     if type(main.root) is int and main.root == _LEGACY_MAGIC:
         contents.format = "pytorch-legacy"
         _, _, main, keys = load(), load(), load(), load()
@@ -61,7 +65,6 @@ def read_legacy(reader: HeaderReader, with_rows: bool) -> Contents:
                 break
             places[key] = Place(None, position + 8, storage.nbytes)
             position += 8 + storage.nbytes
-    contents.imports |= main.imports
     lost = Place(problem="its storage cannot be found in the file. Save the file again.")
     walk = Walk(reader.name, TensorReader(reader.name, lambda storage: places.get(storage.key, lost)), with_rows)
     walk.visit("", main.root)

@@ -2,25 +2,21 @@
 
 import bisect
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from inspector.core.manifest import Section, Table, Text
+from inspector.core.manifest import Import, Section, Table, Text
 from inspector.errors import FormatError, LimitError
 from inspector.formats.archive import Archive
 from inspector.formats.pytorch import tree
 from inspector.formats.pytorch.contents import ArchiveReader, Contents
+from inspector.formats.pytorch.imports import is_ordinary
 from inspector.formats.pytorch.tensors import Place, TensorReader
 
 _LONGEST_TEXT = 1 << 20
 _MOST_TEXTS = 2000
-_ORDINARY = re.compile(
-    r"torch\.(_utils\._rebuild_\w+|_tensor\._rebuild_\w+|(\w+\.)?\w*Storage|Size|device|b?float\w+|u?int\d+|bool)"
-    r"|collections\.OrderedDict|_codecs\.encode|torch\.jit\._pickle\.\w+"
-)
 
 
 def object_sections(contents: Contents) -> Iterator[Section]:
@@ -30,14 +26,14 @@ def object_sections(contents: Contents) -> Iterator[Section]:
     yield Table("devices", "Memory by device", ("device", "nbytes"), devices.most_common())
     yield Table("objects", "Object tree", tree.COLUMNS, contents.rows)
     yield Table("constants", "Constants", tree.COLUMNS, contents.constant_rows)
-    imports = [(path, _import_kind(path)) for path in sorted(contents.imports)]
+    imports = sorted((each.path, _import_kind(each)) for each in contents.pickled.imports)
     yield Table("imports", "Classes that a real load would import", ("name", "kind"), imports)
 
 
-def _import_kind(path: str) -> str:
-    if path.startswith("__torch__."):
+def _import_kind(found: Import) -> str:
+    if found.path.startswith("__torch__."):
         return "defined by the archive's TorchScript code"
-    return "ordinary for tensors" if _ORDINARY.fullmatch(path) else "other code: load the file only if you trust it"
+    return "ordinary for tensors" if is_ordinary(found) else "other code: load the file only if you trust it"
 
 
 def archive_sections(archive: Archive, root: str, reader: ArchiveReader) -> Iterator[Section]:

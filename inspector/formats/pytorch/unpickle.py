@@ -10,14 +10,18 @@ import pickletools
 from dataclasses import dataclass, field
 from typing import Any
 
-from inspector.core import limits
+from inspector.core import limits, words
 from inspector.core.job import Job
+from inspector.core.manifest import Import, Pickled
 from inspector.errors import FormatError
 from inspector.formats.cursor import Cursor, EndOfFileError
+from inspector.formats.pytorch.imports import LONGEST_PATH, dangerous
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _SIZED_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _IGNORED = ("PROTO", "FRAME", "READONLY_BUFFER")
+_GETATTR = ("builtins.getattr", "__builtin__.getattr")
+_GETTERS = ("operator.attrgetter", "operator.methodcaller", "_operator.attrgetter", "_operator.methodcaller")
 _STEPS_BETWEEN_CHECKS = 65536
 _ARGUMENT_BYTES = {opcode.code.encode("latin-1"): opcode.arg.n if opcode.arg else 0 for opcode in pickletools.opcodes}
 """A negative number is pickletools' mark for an argument that ends with its line, or that begins with its length."""
@@ -34,6 +38,7 @@ class Global:
     """A class or function that a real load would import."""
 
     path: str
+    source: Import
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -68,13 +73,13 @@ class Key:
 @dataclass(frozen=True, eq=False, repr=False)
 class Pickle:
     root: Any
-    imports: frozenset[str]
+    asks: Pickled
     storages: tuple[Persistent, ...]
 
 
 def load(stream: Cursor | io.BytesIO, file: str, job: Job) -> Pickle:
     """Read one pickle, from the stream's position on."""
-    machine = _Machine()
+    machine, opcodes = _Machine(), set()
     try:
         for steps, (opcode, argument, _) in enumerate(pickletools.genops(stream), 1):  # type: ignore[arg-type]
             if not steps % _STEPS_BETWEEN_CHECKS:
@@ -82,12 +87,19 @@ def load(stream: Cursor | io.BytesIO, file: str, job: Job) -> Pickle:
             if steps == _STEPS_BETWEEN_CHECKS and opcode.name != "STOP":
                 rest = stream.rest() if isinstance(stream, Cursor) else copy.copy(stream)
                 limits.enforce(file, "or more pickle instructions", steps + _count(rest), limits.PICKLE_STEPS)
+            opcodes.add(opcode.name)
             machine.step(opcode.name, argument)
-        return Pickle(machine.stack.pop(), frozenset(machine.imports), tuple(machine.storages))
+        return Pickle(
+            machine.stack.pop(), Pickled(frozenset(machine.imports), frozenset(opcodes)), tuple(machine.storages)
+        )
     except EndOfFileError:
-        raise FormatError(f"{file} is truncated inside its pickle. Download it again.") from None
+        damage = "is truncated inside its pickle"
     except (ValueError, IndexError, KeyError, TypeError, AttributeError, OverflowError):
-        raise FormatError(f"{file} holds a damaged or truncated pickle. Download it again.") from None
+        damage = "holds a damaged or truncated pickle"
+    # A pickle runs as it is read, so breaking it after the payload hides nothing from a real load.
+    if reached := dangerous(machine.imports):
+        raise FormatError(f"{file} {damage}, which first reaches for {words.some(reached)}. Do not load it.")
+    raise FormatError(f"{file} {damage}. Download it again.")
 
 
 def _count(stream: io.BufferedIOBase) -> int:
@@ -113,7 +125,8 @@ def _count(stream: io.BufferedIOBase) -> int:
 class _Machine:
     def __init__(self) -> None:
         self.stack: list[Any] = []
-        self.imports: set[str] = set()
+        self.imports: set[Import] = set()
+        self._attributes: dict[Call, Import] = {}
         self.storages: list[Persistent] = []
         self._marked: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
@@ -163,19 +176,19 @@ class _Machine:
             case "DUP":
                 return self.stack[-1]
             case "GLOBAL":
-                return self._global(argument.replace(" ", ".", 1))
+                return self._global(*argument.split(" ", 1))
             case "STACK_GLOBAL":
-                return self._global(".".join(self._pop(2)))
+                return self._global(*self._pop(2))
             case "EXT1" | "EXT2" | "EXT4":
-                return self._global(f"extension {argument}")
+                return self._global("extension", str(argument))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 function, arguments, *_ = self._pop(3 if name == "NEWOBJ_EX" else 2)
-                return Call(function, arguments)
+                return self._call(function, arguments)
             case "INST":
-                return Call(self._global(argument.replace(" ", ".", 1)), tuple(self._since_mark()))
+                return self._call(self._global(*argument.split(" ", 1)), tuple(self._since_mark()))
             case "OBJ":
                 function, *arguments = self._since_mark()
-                return Call(function, tuple(arguments))
+                return self._call(function, tuple(arguments))
             case "BINPERSID" | "PERSID":
                 self.storages.append(Persistent(self.stack.pop() if name == "BINPERSID" else argument))
                 return self.storages[-1]
@@ -183,9 +196,33 @@ class _Machine:
             raise ValueError(name)
         return bytes(argument) if isinstance(argument, bytearray) else argument
 
-    def _global(self, path: str) -> Global:
-        self.imports.add(path[:300])
-        return Global(path[:300])
+    def _global(self, module: str, name: str) -> Global:
+        source = self._import(module, name)
+        return Global(source.path[:LONGEST_PATH], source)
+
+    def _import(self, module: Any, name: Any) -> Import:
+        if not isinstance(module, str) or not isinstance(name, str):
+            raise TypeError
+        source = Import(module[:LONGEST_PATH], name[:LONGEST_PATH])
+        self.imports.add(source)
+        return source
+
+    def _call(self, function: Any, arguments: Any) -> Call:
+        """Fetching an attribute is importing by another road, so it is recorded as the dotted name that it reaches."""
+        call = Call(function, arguments)
+        if type(function) is Global and function.path not in _GETATTR:
+            return call
+        match function, arguments:
+            case Global(), [owner, str(name), *_]:
+                pass
+            case Call(Global(getter), [str(name), *_]), [owner] if getter in _GETTERS:
+                pass
+            case _:
+                return call
+        known = self._attributes.get(owner) if isinstance(owner, Call) else None
+        module, within = owner.source if isinstance(owner, Global) else known or ("an object", "")
+        self._attributes[call] = self._import(module, f"{within}.{name[:LONGEST_PATH]}".lstrip("."))
+        return call
 
     def _pop(self, count: int) -> list[Any]:
         return [self.stack.pop() for _ in range(count)][::-1]
