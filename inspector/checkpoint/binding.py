@@ -22,7 +22,7 @@ from inspector.quant import grouping
 from inspector.quant.config import quantisation_config
 from inspector.quant.grouping import Grouping, PartGroup
 from inspector.quant.layouts import declared
-from inspector.quant.parts import Layout, MismatchError, Parts
+from inspector.quant.parts import ContradictionError, Layout, MismatchError, Parts
 from inspector.quant.weight import Weight
 
 QUANTISATION = Rule(
@@ -61,6 +61,8 @@ class Bound:
     entries: tuple[Entry, ...]
     weight: Weight | None
     finding: Finding | None = None
+    contradiction: str | None = None
+    """That reason, where it is the config that the parts rule out."""
 
 
 class Binder:
@@ -96,6 +98,10 @@ class Binder:
 
     def known(self, name: str) -> Bound | None:
         return self._bound.get(name)
+
+    def all_bound(self) -> list[Bound]:
+        """The quantised weights among the headers read so far, whether or not they can be decoded."""
+        return [bound for bound in list(self._bound.values()) if bound.weight or bound.finding]
 
     def group(self, name: str) -> PartGroup | None:
         if bound := self._bound.get(name):
@@ -200,7 +206,8 @@ class Binder:
             weight = self._weight(group, entries, job)
         except (MismatchError, FormatError, MissingFileError) as error:
             cause = str(error) if isinstance(error, MismatchError) else f"a part cannot be read ({error})"
-            return Bound(group, (), None, _stored_instead(QUANTISATION, group.roles["codes"], cause))
+            finding = _stored_instead(QUANTISATION, group.roles["codes"], cause)
+            return Bound(group, (), None, finding, cause if isinstance(error, ContradictionError) else None)
         return Bound(group, (entries["codes"], *(entry for role, entry in entries.items() if role != "codes")), weight)
 
     def _entries(self, group: PartGroup, job: Job) -> dict[str, Entry]:
@@ -222,7 +229,10 @@ class Binder:
         metadata, peek = catalog.metadata_of(home), partial(self._peek, job=job)
         if isinstance(group.how, Scaled):
             return declared.bind(group.how, Parts(module, entries, {}, metadata, catalog.values, peek))
-        return group.how.bind(Parts(module, entries, self.config(home, job), metadata, catalog.values, peek))
+        config = self.config(home, job)
+        # Finding the config has read that file already.
+        model = catalog.documents.get(home[: home.rfind("/") + 1] + "config.json", {})
+        return group.how.bind(Parts(module, entries, config, metadata, catalog.values, peek, model))
 
     def _peek(self, entry: Entry, job: Job) -> Array:
         """Shapes of packed weights lie side by side in a file, so one small read serves hundreds."""

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from inspector.core import words
@@ -22,6 +22,10 @@ class MismatchError(Exception):
     """The parts are quantised, but their real values cannot be known. The message finishes "because …"."""
 
 
+class ContradictionError(MismatchError):
+    """The layout is known, and the config says what its parts rule out."""
+
+
 @dataclass(frozen=True)
 class Parts:
     """The stored tensors of one weight by role. `module` is the name that configs know its layer by."""
@@ -33,6 +37,8 @@ class Parts:
     open: Callable[[Entry], Values]
     peek: Callable[[Entry], Array]
     """Reads a part of a few bytes now."""
+    model: Mapping[str, Any] = field(default_factory=dict)
+    """The model's own config."""
 
     @property
     def method(self) -> str:
@@ -119,7 +125,7 @@ def fit(entry: Entry, shape: Shape, block: Sequence[int]) -> tuple[Shape, Shape]
                 max(length, 1) if count == 1 else 1 for count, length in zip(counts, shape, strict=True)
             )
     stated = f"in blocks of {' × '.join(map(str, block))}" if block else "and no config gives a block size"
-    raise MismatchError(
+    raise (ContradictionError if block and len(counts) == len(shape) else MismatchError)(
         f"{entry.name} {words.shape(entry.shape)} does not fit a weight of {words.shape(shape)} {stated}"
     )
 

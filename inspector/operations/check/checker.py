@@ -8,15 +8,26 @@ from inspector.checkpoint.checkpoint import Checkpoint, TensorList
 from inspector.core.findings import Aspect, Finding, worst_first
 from inspector.errors import BudgetError
 from inspector.models.authority import Transformers
-from inspector.operations.check import companions, emptiness, guesses, settings, shapes, transformers_loading
+from inspector.operations.check import (
+    companions,
+    emptiness,
+    guesses,
+    pickles,
+    quantisation,
+    settings,
+    shapes,
+    transformers_loading,
+)
 from inspector.operations.check.result import ASPECTS, Check, Checked, absent, skipped
 from inspector.operations.check.subject import Examiner, Subject
 
 EXAMINERS: tuple[tuple[Aspect, Examiner], ...] = (
     ("files", companions.examine),
+    ("files", pickles.examine),
     ("loading", emptiness.examine),
     ("loading", transformers_loading.examine),
     ("settings", settings.examine),
+    ("settings", quantisation.examine),
 )
 GUESSES: tuple[Examiner, ...] = (guesses.wrapped, guesses.missing, guesses.missing_ends, shapes.against_config)
 """From the checkpoint's own regularity, where no loader could be asked."""

@@ -10,7 +10,16 @@ from inspector.core.manifest import Entry, Shape
 from inspector.core.views import Mapped, Remembered
 from inspector.core.windows import Transposed, Values
 from inspector.quant.layouts import fp4
-from inspector.quant.parts import Layout, MismatchError, Parts, blocks_in, expect, granularity, misfit
+from inspector.quant.parts import (
+    ContradictionError,
+    Layout,
+    MismatchError,
+    Parts,
+    blocks_in,
+    expect,
+    granularity,
+    misfit,
+)
 from inspector.quant.scheme import Scheme
 from inspector.quant.views import Unpacked
 from inspector.quant.weight import BlockValues, Dequantised, Weight, integer_levels, levels_of
@@ -58,7 +67,7 @@ def _unpacked(words: Values, entry: Entry, bits: int, length: int) -> Values:
         return Unpacked(words, bits, length)
     if entry.dtype.name == "I32" and words.shape[-1] == blocks_in(length, 32 // bits):
         return Unpacked(words, bits, length, per_word=32 // bits)
-    raise MismatchError(f"{entry.name} does not hold {length} codes of {bits} bits")
+    raise ContradictionError(f"{entry.name} does not hold {length} codes of {bits} bits")
 
 
 def _integers(parts: Parts, shape: Shape, scheme: Mapping[str, Any]) -> Weight:

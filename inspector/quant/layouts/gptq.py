@@ -10,7 +10,17 @@ from inspector.core.job import Job
 from inspector.core.views import Mapped, Remembered
 from inspector.core.windows import Transposed, Values, Window
 from inspector.errors import FormatError
-from inspector.quant.parts import Layout, MismatchError, Parts, blocks_in, expect, granularity, misfit, whole_number
+from inspector.quant.parts import (
+    ContradictionError,
+    Layout,
+    MismatchError,
+    Parts,
+    blocks_in,
+    expect,
+    granularity,
+    misfit,
+    whole_number,
+)
 from inspector.quant.scheme import Scheme
 from inspector.quant.views import Unpacked
 from inspector.quant.weight import BlockValues, Dequantised, Weight, integer_levels
@@ -42,7 +52,7 @@ def _group_size(parts: Parts, inputs: int, groups: int) -> int:
     stated = (own if isinstance(own, dict) and "group_size" in own else parts.config).get("group_size")
     size = inputs if stated == -1 or (stated is None and groups == 1) else whole_number(stated, "group size")
     if blocks_in(inputs, max(size, 1)) != groups:
-        raise MismatchError(f"its {groups} rows of scales do not fit {inputs} inputs in groups of {size}")
+        raise ContradictionError(f"its {groups} rows of scales do not fit {inputs} inputs in groups of {size}")
     return max(size, 1)
 
 
@@ -51,13 +61,15 @@ def _gptq(parts: Parts) -> Weight:
     form = parts.config.get("checkpoint_format") or parts.config.get("format") or "gptq"
     if form not in ("gptq", "gptq_v2") or parts.config.get("is_marlin_format"):
         raise MismatchError(f"the GPTQ format `{form}` is not supported")
+    if parts.method == "gptq" and codes.shape[1] * 8 == outputs and zero.shape == (groups, codes.shape[1]):
+        raise ContradictionError("the config says GPTQ, but its parts are packed as AWQ's")
     # Layers may differ in width, and their zero points prove it.
     widths = [bits for bits in (2, 3, 4, 8) if zero.shape == (groups, blocks_in(outputs * bits, 32))]
     bits = parts.config["bits"] if parts.config.get("bits") in widths else widths[0] if len(widths) == 1 else None
     if type(bits) is not int or zero.dtype.name not in _WORDS:
         raise MismatchError(f"{zero.name} fits no width of 2, 3, 4 or 8 bits")
     if bits != parts.config.get("bits", bits) and not (parts.config.get("dynamic") or parts.config.get("extra_config")):
-        raise MismatchError(f"the config says {parts.config['bits']} bits, but its parts hold {bits}")
+        raise ContradictionError(f"the config says {parts.config['bits']} bits, but its parts hold {bits}")
     inputs = parts["groups"].numel if "groups" in parts else codes.shape[0] * 32 // bits
     expect(codes, (blocks_in(inputs * bits, 32), outputs))
     order = Remembered(parts.view(expect(parts["groups"], (inputs,)))) if "groups" in parts else None
@@ -102,8 +114,12 @@ def _awq(parts: Parts) -> Weight:
     codes, (groups, outputs) = parts["codes"], parts["scale"].shape
     if (version := str(parts.config.get("version") or "gemm").lower().rpartition(".")[2]) != "gemm":
         raise MismatchError(f"AWQ's `{version}` layout is not supported, only GEMM")
-    if codes.shape[1] * 8 != outputs or parts.config.get("bits", 4) != 4:
+    if parts.method == "awq" and codes.shape[1] == outputs and parts["zero"].shape[:1] == (groups,):
+        raise ContradictionError("the config says AWQ, but its parts are packed as GPTQ's")
+    if codes.shape[1] * 8 != outputs:
         raise misfit(codes, (codes.shape[0], outputs // 8))
+    if parts.config.get("bits", 4) != 4:
+        raise ContradictionError(f"the config says {parts.config['bits']} bits, but its parts hold 4")
     inputs = codes.shape[0]
     size = _group_size(parts, inputs, groups)
     zero = parts.view(expect(parts["zero"], (groups, outputs // 8), _WORDS))

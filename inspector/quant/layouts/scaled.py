@@ -88,7 +88,8 @@ def _one_byte_codes(parts: Parts, kind: str) -> Weight:
         except MismatchError as error:
             failure = failure or error
     if failure and not grids:
-        raise failure
+        # For exponents the block size may be our guess, and their makers also pad and tile them.
+        raise MismatchError(str(failure)) if scale.dtype.name in fp4.EXPONENTS else failure
     if len(grids) != 1:
         raise MismatchError("the config allows several block sizes that fit")
     ((grid, block),) = grids.values()
