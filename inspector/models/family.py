@@ -6,6 +6,7 @@ from functools import cached_property
 
 from inspector.core import names
 from inspector.models.blueprint import Blueprint
+from inspector.models.gguf_needs import GgufNeeds
 
 PERMUTATION = "Q/K permutation"
 
@@ -33,6 +34,7 @@ class Family:
     experts_transposed: bool = False  # Stacked experts are [in, out].
     gate_up_interleaved: bool = False
     blueprints: Mapping[str, Blueprint] = field(default_factory=dict)  # By model type.
+    gguf_needs: GgufNeeds | None = None  # On the first record of each GGUF architecture.
 
     def role_of(self, tensor: str) -> Role | None:
         if not self.roles or not tensor.endswith((".weight", ".bias")) or "*" in tensor:

@@ -10,7 +10,7 @@ from inspector.formats import checks
 from inspector.formats.checks import TRAILING_BYTES
 from inspector.formats.cursor import EndOfFileError
 from inspector.formats.gguf.blocks import dtype_of
-from inspector.formats.gguf.fields import Fields
+from inspector.formats.gguf.fields import Fields, Metadata
 from inspector.sources.header import HeaderReader
 
 MAGIC = b"GGUF"
@@ -58,7 +58,9 @@ def parse(reader: HeaderReader) -> Manifest:
         findings.append(TRAILING_BYTES.found(message))
     entries, truncation = checks.mark_truncated(checks.uniquely_named(entries), file, reader.size)
     metadata = {"GGUF.version": fields.version, "GGUF.byte_order": "big" if fields.big_endian else "little", **metadata}
-    return Manifest("gguf", file, reader.size, tuple(entries), metadata, (*truncation, *findings))
+    return Manifest(
+        "gguf", file, reader.size, tuple(entries), Metadata(metadata, fields.types), (*truncation, *findings)
+    )
 
 
 def _tensor_info(fields: Fields) -> tuple[str, tuple[int, ...], int, int]:

@@ -1,7 +1,7 @@
 """The typed values of a GGUF header."""
 
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from inspector.sources.header import HeaderReader
 
 _CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_TYPE_NAMES = ("u8", "i8", "u16", "i16", "u32", "i32", "f32", "bool", "string", "array", "u64", "i64", "f64")
 _UNFOLDED, _SHOWN = 256, 8
 
 
@@ -24,10 +25,20 @@ class FoldedArray:
         return f"[{', '.join(map(repr, self.first))}, … {self.length:,} items]"
 
 
+class Metadata(dict[str, Any]):
+    """`types` are those in the file, such as `u32` or `array of string`, which a Python value does not show."""
+
+    def __init__(self, values: Mapping[str, Any], types: Mapping[str, str]) -> None:
+        super().__init__(values)
+        self.types = types
+
+
 class Fields:
     def __init__(self, reader: HeaderReader) -> None:
         self.cursor = Cursor(reader, 4)
         self._file = reader.name
+        self.types: dict[str, str] = {}
+        """Of the pairs read so far."""
         stored = self.cursor.read(4)
         self.big_endian = stored[:2] == b"\0\0"
         self._order = ">" if self.big_endian else "<"
@@ -53,8 +64,16 @@ class Fields:
         count = self.length()
         limits.enforce(self._file, "metadata keys", count, limits.METADATA_KEYS)
         for _ in range(count):
-            key = self.string()
-            yield key, self.value(self.number("I"), fold=key not in unfolded)
+            key, kind = self.string(), self.number("I")
+            self.types[key] = self._type_name(kind)
+            yield key, self.value(kind, fold=key not in unfolded)
+
+    def _type_name(self, kind: int) -> str:
+        kinds = [kind]
+        if kind == _ARRAY:
+            kinds.append(self.number("I"))
+            self.cursor.position -= 4
+        return " of ".join(_TYPE_NAMES[each] if each < len(_TYPE_NAMES) else "unknown" for each in kinds)
 
     def value(self, kind: int, fold: bool = True, depth: int = 0) -> Any:
         if kind in _CODES:

@@ -2,6 +2,7 @@
 
 from inspector.models.blueprint import Blueprint, Config, Tensors
 from inspector.models.family import Family, Role
+from inspector.models.gguf_needs import GgufNeeds
 
 _ROLES = (
     Role("transformer.h.*.ln_1", "blk.*.attn_norm"),
@@ -37,4 +38,11 @@ _BLUEPRINT = Blueprint(
     ("vocab_size", "n_embd", "n_layer", "n_head", "n_positions", "n_inner"),
     {"n_inner": None, "tie_word_embeddings": True},
 )
-FAMILY = Family("gpt2", ("gpt2",), _ROLES, _SETTINGS, blueprints={"gpt2": _BLUEPRINT})
+_GGUF_NEEDS = GgufNeeds(
+    "token_embd position_embd output_norm output_norm.bias output? attn_norm attn_norm.bias attn_qkv attn_qkv.bias "
+    "attn_output attn_output.bias ffn_norm ffn_norm.bias ffn_up ffn_up.bias ffn_down ffn_down.bias",
+    ("attention.layer_norm_epsilon",),
+    heads_fill_hidden=True,
+    rotates_whole_heads=False,
+)
+FAMILY = Family("gpt2", ("gpt2",), _ROLES, _SETTINGS, blueprints={"gpt2": _BLUEPRINT}, gguf_needs=_GGUF_NEEDS)
