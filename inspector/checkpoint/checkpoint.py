@@ -48,6 +48,7 @@ class Checkpoint(Mapping[str, Tensor]):
     catalog: Catalog
     binder: Binder
     alternatives: tuple[Alternative, ...]
+    access: Access
     job: Job
     raw: bool = False
 
@@ -59,7 +60,7 @@ class Checkpoint(Mapping[str, Tensor]):
             taken = words.some([weights.path for weights in choice.sets])
             job.log(f"Chose {taken}; the source also holds {words.some([other.path for other in choice.others])}")
         catalog = Catalog(source, choice.sets, access.cache, job)
-        return cls(catalog, Binder(catalog), choice.others, job, raw)
+        return cls(catalog, Binder(catalog), choice.others, access, job, raw)
 
     @property
     def source(self) -> str:

@@ -9,8 +9,10 @@ from inspector.core.findings import Aspect, Finding, worst_first
 from inspector.errors import BudgetError
 from inspector.models.authority import Transformers
 from inspector.operations.check import (
+    adapter_loading,
     companions,
     emptiness,
+    gguf_loading,
     guesses,
     pickles,
     quantisation,
@@ -26,6 +28,8 @@ EXAMINERS: tuple[tuple[Aspect, Examiner], ...] = (
     ("files", pickles.examine),
     ("loading", emptiness.examine),
     ("loading", transformers_loading.examine),
+    ("loading", gguf_loading.examine),
+    ("loading", adapter_loading.examine),
     ("settings", settings.examine),
     ("settings", quantisation.examine),
 )
