@@ -44,6 +44,7 @@ SURPLUS_TENSOR = Rule(
 
 _ARCHITECTURE = "general.architecture"
 _SPLIT_TYPES = {"split.no": "u16", "split.tensors.count": "i32"}
+_UNSOUND_KEYS = "its tensors cannot be judged until its keys are sound"
 _WITHOUT_TOKENS = ("none", "no_vocab")
 
 
@@ -57,7 +58,7 @@ def examine(subject: Subject) -> Iterator[Finding | Checked]:
         return
     if faults := [*_split_faults(subject, metadata)] or [*_lost_architecture(metadata)]:
         yield from faults
-        yield examined("loading", "the keys that llama.cpp reads first")
+        yield skipped("loading", _UNSOUND_KEYS)
         return
     stored = {entry.name: entry.shape for manifest in subject.files.manifests for entry in manifest.entries}
     if obstacle := _obstacle(metadata, stored):
@@ -71,14 +72,15 @@ def examine(subject: Subject) -> Iterator[Finding | Checked]:
         return
     # Each step relies on the keys that the one before has found sound.
     faults = [*_key_faults(metadata, architecture, needs)] or [*_value_faults(metadata, architecture, needs)]
-    yield from faults
-    if not faults:
-        yield from _tokenizer(subject, first, metadata)
+    if faults:
+        yield from faults
+        yield skipped("loading", _UNSOUND_KEYS)
+        return
+    yield from _tokenizer(subject, first, metadata)
     if not needs:
         yield skipped("loading", f"its keys were checked, but the tensors of `{architecture}` are not known to us")
         return
-    if not faults:
-        yield from _tensors(architecture, needs, gguf_keys.sizes(metadata, architecture, needs), stored)
+    yield from _tensors(architecture, needs, gguf_keys.sizes(metadata, architecture, needs), stored)
     yield examined("loading", f"keys, names and shapes fit llama.cpp's {architecture}, by our record of it")
 
 
