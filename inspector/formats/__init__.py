@@ -25,7 +25,7 @@ class Format:
     parse: Callable[[HeaderReader], Manifest]
     explain: Callable[[HeaderReader, Manifest], list[Section]] | None = None  # More structure, for the overview.
     settings: Callable[[Manifest], Mapping[str, Any]] | None = None  # transformers' keys; replaces a config beside it.
-    tokens: Callable[[HeaderReader], Mapping[int, str]] | None = None  # By id, without those marked unused.
+    tokenizer: Callable[[HeaderReader], Mapping[str, Any] | None] | None = None  # The fields of a `Tokenizer`.
     dialect: str = "transformers"  # Whose tensor names it uses.
     implied_head: str | None = None  # The name of a head that is tied to the embedding by being left out.
     declares_quantisation: bool = False  # A quantisation config beside it is another file's.
@@ -46,7 +46,7 @@ FORMATS = (
         gguf.parse,
         gguf.explain,
         settings=gguf.settings,
-        tokens=gguf_tokenizer.tokens,
+        tokenizer=gguf_tokenizer.describe,
         dialect="gguf",
         implied_head="output.weight",
         declares_quantisation=True,

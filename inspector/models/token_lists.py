@@ -1,0 +1,109 @@
+"""The files that list a vocabulary: tokenizer.json, vocab.json, vocab.txt and SentencePiece models."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from inspector.checkpoint.files import CheckpointFiles
+from inspector.errors import FormatError
+
+FULL_FILE = "tokenizer.json"
+_FILES = (FULL_FILE, "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
+_PIECE, _PIECE_TEXT, _PIECE_KIND, _MARKER_KINDS = 1, 1, 3, (2, 3, 4)
+
+
+@dataclass(frozen=True)
+class TokenList:
+    file: str
+    texts: Mapping[int, str]
+    markers: frozenset[int] = frozenset()
+    prefix: tuple[int, ...] | None = None
+    """None where tokenizer_config.json decides."""
+
+
+def read(files: CheckpointFiles) -> TokenList | None:
+    """From the file that transformers prefers. Raises `FormatError` if that one is damaged."""
+    for name in _FILES:
+        if (data := files.read(files.beside(name))) is None:
+            continue
+        if data.startswith(b"version https://git-lfs"):
+            raise FormatError(f"{name} is a Git LFS pointer, not the file itself.")
+        if not data:
+            raise FormatError(f"{name} is empty.")
+        if name == FULL_FILE:
+            return _full(_json_object(name, data))
+        if name == "vocab.json":
+            return TokenList(name, by_id(_json_object(name, data)))
+        if name == "vocab.txt":
+            lines = data.decode("utf-8-sig", errors="replace").split("\n")
+            return TokenList(name, {token: line.rstrip("\r") for token, line in enumerate(lines) if line})
+        return _sentence_pieces(name, data)
+    return None
+
+
+def by_id(ids: Mapping[str, Any]) -> dict[int, str]:
+    return {token: text for text, token in ids.items() if type(token) is int}
+
+
+def member(value: Any, *keys: str) -> Any:
+    """`value[key][key]…`, or None where the JSON has another shape."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _json_object(name: str, data: bytes) -> dict[str, Any]:
+    try:
+        document = json.loads(data.decode())
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{name} is not valid JSON: {error}.") from None
+    if not isinstance(document, dict):
+        raise FormatError(f"{name} does not hold a JSON object.")
+    return document
+
+
+def _full(document: dict[str, Any]) -> TokenList:
+    vocabulary = member(document, "model", "vocab")
+    if isinstance(vocabulary, dict):
+        texts = by_id(vocabulary)
+    elif isinstance(vocabulary, list):
+        texts = {token: str(entry[0]) for token, entry in enumerate(vocabulary) if items(entry)}
+    else:
+        raise FormatError(f"{FULL_FILE} holds no vocabulary.")
+    listed = ((member(each, "id"), member(each, "content")) for each in items(document.get("added_tokens")))
+    added = {token: text for token, text in listed if type(token) is int and isinstance(text, str)}
+    return TokenList(FULL_FILE, texts | added, frozenset(added), _prefix(document.get("post_processor")))
+
+
+def _prefix(post_processor: Any) -> tuple[int, ...]:
+    prefix: list[Any] = []
+    for step in items(member(post_processor, "processors")) or [post_processor]:
+        prefix += items(member(step, "cls"))[1:]
+        for piece in items(member(step, "single")):
+            if not isinstance(name := member(piece, "SpecialToken", "id"), str):
+                break
+            prefix += items(member(step, "special_tokens", name, "ids"))
+    return tuple(token for token in prefix if type(token) is int)
+
+
+def _sentence_pieces(name: str, data: bytes) -> TokenList:
+    if not data.startswith(b"\n"):
+        return TokenList(name, {})  # tiktoken's lists go by the same file name.
+    from google.protobuf import empty_pb2, message, unknown_fields
+
+    def fields(encoded: bytes) -> list[tuple[int, Any]]:
+        found = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(encoded))
+        return [(field.field_number, field.data) for field in found]
+
+    try:
+        pieces = [dict(fields(piece)) for number, piece in fields(data) if number == _PIECE]
+        texts = dict(enumerate(piece[_PIECE_TEXT].decode(errors="replace") for piece in pieces))
+    except (message.DecodeError, TypeError, KeyError, AttributeError):
+        raise FormatError(f"{name} is cut short, or is not a SentencePiece model.") from None
+    markers = frozenset(token for token, piece in enumerate(pieces) if piece.get(_PIECE_KIND) in _MARKER_KINDS)
+    return TokenList(name, texts, markers)

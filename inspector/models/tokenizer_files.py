@@ -1,0 +1,134 @@
+"""A checkpoint's tokenizer: from its own header, or from the files beside it as transformers reads them."""
+
+import posixpath
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from inspector.checkpoint.files import CheckpointFiles
+from inspector.errors import FormatError
+from inspector.models import token_lists
+from inspector.models.token_lists import TokenList, items, member
+from inspector.models.tokenizer import Tokenizer, quoted
+
+_SETTINGS, _ROLES, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+_CONFIG, _GENERATION = "config.json", "generation_config.json"
+_TEMPLATE, _PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
+_TEMPLATE_FOLDER, _MOST_TEMPLATES = "additional_chat_templates", 16
+_DECODER_ONLY = re.compile("CausalLM|LMHead")
+
+
+def load(files: CheckpointFiles) -> Tokenizer | None:
+    """Raises `FormatError` where the consumer could not load it either."""
+    if describe := files.format.tokenizer:
+        fields = describe(files.header(files.manifests[0].file))
+        return Tokenizer(**fields) if fields else None
+    settings = _document(files, _SETTINGS)
+    usual, named = templates(files)
+    listed = token_lists.read(files)
+    if not (listed or settings or usual or named):
+        return None
+    is_full = listed and listed.file == token_lists.FULL_FILE
+    # A repo's own class may add tokens to a bare list, or renumber it.
+    if not listed or (settings.get("auto_map") and not is_full):
+        listed = TokenList(_SETTINGS, {})
+
+    claimed_texts = {name: _role_texts(_document(files, name)) for name in (_SETTINGS, _ROLES)}
+    claimed_tokens = {_SETTINGS: _decoder(settings), _ADDED: token_lists.by_id(_document(files, _ADDED))}
+    # transformers reads the two older files only if the newer one lists no added tokens.
+    is_modern = "added_tokens_decoder" in settings
+    roles = claimed_texts[_SETTINGS] | ({} if is_modern else claimed_texts[_ROLES])
+    added = claimed_tokens[_SETTINGS if is_modern else _ADDED]
+    texts = {**added, **listed.texts} if is_full else {**listed.texts, **added} if listed.texts else {}
+    role_texts = set(roles.values())
+    role_ids = {text: token for token, text in texts.items() if text in role_texts}
+    bos = role_ids.get(roles.get("bos_token", ""))
+    by_settings = (bos,) if bos is not None and settings.get("add_bos_token") else ()
+    claimed_ids = {name: _role_ids(_document(files, name)) for name in (_CONFIG, _GENERATION)}
+    stops_file = _GENERATION if _document(files, _GENERATION) else _CONFIG
+    return Tokenizer(
+        origin=listed.file,
+        consumer="transformers",
+        texts=texts,
+        markers=listed.markers.union(added, role_ids.values()),
+        roles=roles,
+        prefix=by_settings if listed.prefix is None else listed.prefix,
+        stops=_stops(files, claimed_ids[stops_file].get("eos_token", ()), texts),
+        stops_origin=f"eos_token_id in {stops_file}",
+        templates=usual,
+        named_templates=named,
+        claimed_texts=claimed_texts,
+        claimed_ids=claimed_ids,
+        claimed_tokens=claimed_tokens if is_full else {},
+    )
+
+
+def templates(files: CheckpointFiles) -> tuple[dict[str, str], dict[str, str]]:
+    """Those beside the weights, by origin: the ones for ordinary chats, and the named ones."""
+    paths = sorted(path for path in files.source.listing(files.beside(_TEMPLATE_FOLDER)) if path.endswith(".jinja"))
+    named = {posixpath.basename(path): _text(files, path) or "" for path in paths[:_MOST_TEMPLATES]}
+    own_file = _text(files, files.beside(_TEMPLATE))
+    usual = {} if own_file is None else {_TEMPLATE: own_file}
+    # Files of their own replace the templates in the tokenizer's settings, but not the processor's.
+    for file in (_PROCESSOR_TEMPLATE,) if usual or named else (_SETTINGS, _PROCESSOR_TEMPLATE):
+        for name, source in _by_name(_document(files, file).get("chat_template"))[:_MOST_TEMPLATES]:
+            if name != "default":
+                named[f"{quoted(name)} of {file}"] = source
+            elif source not in usual.values():
+                usual[file] = source
+    return usual, named
+
+
+def continues_text(config: Mapping[str, Any]) -> bool:
+    """Other generators may answer in tokens of their own, such as those of sound."""
+    return bool(_DECODER_ONLY.search(str(config.get("architectures"))))
+
+
+def _document(files: CheckpointFiles, name: str) -> Mapping[str, Any]:
+    return files.document(files.beside(name))
+
+
+def _text(files: CheckpointFiles, path: str) -> str | None:
+    data = files.read(path)
+    try:
+        return None if data is None else data.decode()
+    except UnicodeDecodeError:
+        raise FormatError(f"{posixpath.basename(path)} is not saved as UTF-8.") from None
+
+
+def _by_name(given: Any) -> list[tuple[str, str]]:
+    listed = [(member(each, "name"), member(each, "template")) for each in items(given)]
+    pairs = given.items() if isinstance(given, dict) else listed or [("default", given)]
+    return [(str(name), source) for name, source in pairs if isinstance(source, str) and source]
+
+
+def _role_texts(document: Mapping[str, Any]) -> dict[str, str]:
+    extra = document.get("extra_special_tokens")
+    given = {**document, **(extra if isinstance(extra, dict) else {})}
+    texts = {role: member(value, "content") or value for role, value in given.items() if role.endswith("_token")}
+    return {role: text for role, text in texts.items() if isinstance(text, str) and text}
+
+
+def _role_ids(document: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    found = {}
+    for role in ("bos_token", "eos_token"):
+        places = (document, *map(document.get, ("decoder", "generator", "text_config")))
+        given = next((value for place in places if (value := member(place, f"{role}_id")) is not None), None)
+        found[role] = tuple(token for token in items(given) or [given] if type(token) is int)
+    return found
+
+
+def _decoder(settings: Mapping[str, Any]) -> dict[int, str]:
+    given = settings.get("added_tokens_decoder")
+    texts = {key: member(value, "content") for key, value in given.items()} if isinstance(given, dict) else {}
+    return {int(key): text for key, text in texts.items() if re.fullmatch(r"\d{1,9}", key) and isinstance(text, str)}
+
+
+def _stops(files: CheckpointFiles, given: tuple[int, ...], texts: Mapping[int, str]) -> frozenset[int] | None:
+    config, generation = _document(files, _CONFIG), _document(files, _GENERATION)
+    generates = generation or "ConditionalGeneration" in str(config.get("architectures"))
+    if not (continues_text(config) or (given and generates)):
+        return None
+    strings = generation.get("stop_strings")
+    wanted = {each for each in items(strings) or [strings] if isinstance(each, str)}
+    return frozenset(given).union(token for token, text in (texts.items() if wanted else ()) if text in wanted)
