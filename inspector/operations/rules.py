@@ -20,6 +20,8 @@ _OTHER_HOMES = (
     "checkpoint.binding",
     "engine.sweep",
     "operations.check.misfits",
+    "operations.check.templates",
+    "operations.check.tokens",
     "operations.scan.archives",
     "operations.diff.comparison",
     "operations.diff.diagnosis",

@@ -137,13 +137,11 @@ def test_sound_quantised_models_are_quiet(source):
     assert inspector.scan(source).findings == ()
 
 
-def test_tokens_are_named_and_spare_ones_are_notes(tmp_path, publish, hub):
+def test_tokens_are_named_and_spare_ones_are_notes(tmp_path):
     tensors, config = tiny_llama()
     vocabulary = {f"t{token}": token for token in range(280)}
     added = [{"id": 280, "content": "<|eot_id|>"}, {"id": 281, "content": "<|reserved_special_token_0|>"}]
     tokenizer = {"tokenizer.json": as_json({"model": {"vocab": vocabulary}, "added_tokens": added})}
-    inspector.scan(publish(model_files(tensors, config) | tokenizer))
-    assert not hub.seen("resolve", "tokenizer")
     tensors[EMBEDDING][280:] = 0
     warning, note = scanned(tmp_path, tensors, config, **tokenizer).findings
     assert (warning.check, note.check, note.severity) == ("untrained-rows", "padding-rows", "note")

@@ -18,6 +18,7 @@ from inspector.operations.check import (
     quantisation,
     settings,
     shapes,
+    tokenizer,
     transformers_loading,
 )
 from inspector.operations.check.result import ASPECTS, Check, Checked, absent, skipped
@@ -32,6 +33,7 @@ EXAMINERS: tuple[tuple[Aspect, Examiner], ...] = (
     ("loading", adapter_loading.examine),
     ("settings", settings.examine),
     ("settings", quantisation.examine),
+    ("tokenizer", tokenizer.examine),
 )
 GUESSES: tuple[Examiner, ...] = (guesses.wrapped, guesses.missing, guesses.missing_ends, shapes.against_config)
 """From the checkpoint's own regularity, where no loader could be asked."""

@@ -82,14 +82,14 @@ def examine(subject: Subject, tokenizer: Tokenizer, sandbox: TemplateSandbox) ->
 
 def _cases(tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
     """In pairs: a chat that ends with the answer, and one that goes on. Some templates take only one of these forms."""
-    for in_parts, opening in ((False, ()), (True, ()), (False, (("system", "Be brief"),))):
-        for turns in (_TURNS[:2], _TURNS):
-            messages = [
-                {"role": role, "content": [{"type": "text", "text": text}] if in_parts else text}
-                for role, text in (*opening, *turns)
-            ]
-            chat = {"messages": messages, "add_generation_prompt": turns == _TURNS, "tools": None, "documents": None}
-            yield {**tokenizer.roles, **chat}
+    plain = [{"role": role, "content": text} for role, text in _TURNS]
+    in_parts = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in _TURNS]
+    fuller = [{"role": "system", "content": "Be brief"}, plain[0], plain[1] | {"reasoning_content": "Hm"}, plain[2]]
+    forms: list[dict[str, Any]] = [{"messages": plain}, {"messages": in_parts}, {"messages": fuller, "tools": []}]
+    for form in forms:
+        variables = {**tokenizer.roles, "tools": None, "documents": None, **form}
+        yield variables | {"messages": form["messages"][:-1], "add_generation_prompt": False}
+        yield variables | {"add_generation_prompt": True}
 
 
 def _conversation(
@@ -163,7 +163,9 @@ def _doubled_bos(tokenizer: Tokenizer, text: str) -> Iterator[Finding]:
     if text.lstrip().removeprefix(bos).lstrip().startswith(bos):
         yield DOUBLED_BOS.found(f"The template starts a chat with {quoted(bos)} twice.")
     elif is_added and tokenizer.prefixes_chats and not text.startswith(bos):
-        yield DOUBLED_BOS.found(f"The template writes {quoted(bos)} after a blank, so {tokenizer.consumer} adds another.")
+        yield DOUBLED_BOS.found(
+            f"The template writes {quoted(bos)} after a blank, so {tokenizer.consumer} adds another."
+        )
     elif is_added and not tokenizer.prefixes_chats:
         remedy = "That is usual. If you tokenize a rendered chat yourself, pass add_special_tokens=False."
         fact = f"The template writes {quoted(bos)}, and the tokenizer adds one to any text."

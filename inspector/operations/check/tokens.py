@@ -117,7 +117,9 @@ def _disagreeing_texts(tokenizer: Tokenizer) -> Iterator[Finding]:
         claims = {origin: texts[role] for origin, texts in tokenizer.claimed_texts.items() if role in texts}
         if len(set(claims.values())) > 1:
             said = words.listed([f"{quoted(text)} in {origin}" for origin, text in claims.items()])
-            yield SPECIAL_TOKENS_DISAGREE.found(f"The {role} is {said}.", severity="note" if role == "pad_token" else None)
+            yield SPECIAL_TOKENS_DISAGREE.found(
+                f"The {role} is {said}.", severity="note" if role == "pad_token" else None
+            )
 
 
 def _disagreeing_tokens(tokenizer: Tokenizer) -> Iterator[Finding]:
