@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import inspector
 from inspector.errors import NetworkError
 from inspector.models import template_sandbox, token_lists, tokenizer_files
-from tests.helpers import as_json, model_files, tiny_llama, write_all, write_gguf
+from tests.helpers import as_json, model_files, tiny_llama, write_all
 
 SPECIAL = ["<s>", "</s>", "<|turn|>", "<|over|>", "<|user|>"]
 BOS, EOS, TURN, OVER, USER = range(5)
@@ -96,6 +96,7 @@ CASES = {
     "an EOS after the last turn only": (documents(TEMPLATE + "</s>", [EOS]), ["turn-end-ignored"]),
     "added tokens": (documents(extra=["<|tool|>"]), ["tokens-past-rows"]),
     "an image token": (documents(extra=["<image_soft_token>"]), ["tokens-past-rows:note"]),
+    "a mask token": (documents(extra=["<mask>"]), ["tokens-past-rows:note"]),
     "padding past the rows": (documents(extra=["<pad>"], roles={"pad_token": "<pad>"}), ["tokens-past-rows"]),
     "an EOS that is no token": (documents(roles={"eos_token": "<|gone|>"}), ["undefined-special-token"]),
     "a plain model never stops": (documents(None, [OVER]), ["special-tokens-disagree"]),
@@ -183,6 +184,23 @@ def test_a_base_model_may_carry_a_chat_template(tmp_path, publish, hub, name, co
 
 
 @pytest.mark.parametrize(
+    ("model_type", "eos", "end", "name", "code"),
+    [
+        ("qwen2", "<|endoftext|>", "<|im_end|>", "Tiny-1B", "turn-end-ignored:note"),
+        ("qwen2", "<|endoftext|>", "<|im_end|>", "Tiny-1B-Instruct", "turn-end-ignored"),
+        ("gemma2", "<eos>", "<end_of_turn>", "tiny-it", "turn-end-ignored:note"),
+        ("gemma3_text", "<eos>", "<end_of_turn>", "tiny-it", "turn-end-ignored"),
+    ],
+)
+def test_the_habits_of_qwen_and_gemma_are_notes(tmp_path, monkeypatch, model_type, eos, end, name, code):
+    monkeypatch.setattr("inspector.models.authority.installed_version", lambda: None)  # Loading plays no part.
+    companions = documents(stops=[EOS], config={"model_type": model_type})
+    texts = {file: as_json(each).decode() for file, each in companions.items()}
+    renamed = {file: text.replace("</s>", eos).replace("<|over|>", end).encode() for file, text in texts.items()}
+    assert found(saved(tmp_path, renamed, name)) == [code]
+
+
+@pytest.mark.parametrize(
     ("changes", "expected"),
     [
         ({}, ("passed", "passed")),
@@ -265,9 +283,18 @@ def tiny_gguf(tmp_path, special=("<|turn|>", "<|over|>"), template=TEMPLATE, spa
     matrices = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
     shapes = {"token_embd": (len(texts) + spare_rows, 32)} | {f"blk.0.{name}": (32, 32) for name in matrices}
     shapes |= dict.fromkeys(("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"), (32,))
-    writer_options = {"metadata": metadata | {"llama.attention.layer_norm_rms_epsilon": 1e-5}}
     tensors = {f"{name}.weight": np.ones(shape, np.float32) for name, shape in shapes.items()}
-    return write_gguf(tmp_path / "model.gguf", tensors, **writer_options)
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
+    writer.add_layer_norm_rms_eps(1e-5)
+    for key, value in metadata.items():
+        {list: writer.add_array, str: writer.add_string, int: writer.add_uint32}[type(value)](key, value)
+    for name, tensor in tensors.items():
+        writer.add_tensor(name, tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return tmp_path / "model.gguf"
 
 
 HARMONY = ("<|turn|>", "<|end|>", "<|return|>", "<|call|>")

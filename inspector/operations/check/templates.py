@@ -129,6 +129,12 @@ def _markers_after_answer(tokenizer: Tokenizer, text: str) -> list[int]:
 def _turn_end_ignored(subject: Subject, tokenizer: Tokenizer, end: int) -> Finding:
     fact = f"The template ends a turn with {tokenizer.label(end)}, but {tokens.stopping(tokenizer)}."
     remedy = f"{end} to {tokenizer.stops_origin}."
+    is_early_gemma = (
+        subject.settings.get("model_type") in ("gemma", "gemma2") and tokenizer.texts[end] == "<end_of_turn>"
+    )
+    if is_early_gemma and tokenizer.ids.get("<eos>") in (tokenizer.stops or ()):
+        remedy = f"Gemma 1 and 2 write their EOS next. If this one does not, add {remedy}"
+        return TURN_END_IGNORED.found(fact, severity="note", remedy=remedy)
     if _seems_a_base_model(subject, tokenizer, end):
         remedy = f"That is usual in a base model. If this one was tuned for chat, add {remedy}"
         return TURN_END_IGNORED.found(fact, severity="note", remedy=remedy)

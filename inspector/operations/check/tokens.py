@@ -15,7 +15,7 @@ TOKENS_PAST_ROWS = Rule(
     "tokens-past-rows",
     "warning",
     "tokenizer",
-    "The tokenizer has ids past the embedding's last row. An error in a GGUF; a note for spare and image tokens.",
+    "Some tokens have no row in the embedding. An error in a GGUF; a note for spare, image and mask tokens.",
     "The model fails on any text that holds one of them, and llama.cpp does not load it at all.",
     "Tokens were probably added without resizing the model. Call resize_token_embeddings and save it again, or "
     "restore the tokenizer that it was trained with.",
@@ -46,7 +46,8 @@ UNDEFINED_SPECIAL_TOKEN = Rule(
 )
 
 _MAIN_ROLES = ("bos_token", "eos_token", "pad_token")
-_MEDIA = re.compile(r"[<\[].{0,40}(image|img|audio|video|vision).{0,40}[>\]]", re.IGNORECASE)
+_PLACEHOLDER = re.compile(r"[<\[].{0,40}(image|img|audio|video|vision|mask).{0,40}[>\]]", re.IGNORECASE)
+"""Gemma 3's text models have no row for their image token, nor BART's summariser for its mask."""
 
 
 def examine(subject: Subject, tokenizer: Tokenizer) -> Iterator[Finding | Checked]:
@@ -96,7 +97,7 @@ def _are_never_embedded(subject: Subject, tokenizer: Tokenizer, past: list[int])
         return tokenizer.markers.issuperset(past)
     in_use, vocabulary = {tokenizer.id_of(role) for role in _MAIN_ROLES}, Vocabulary(tokenizer.texts)
     return all(
-        token not in in_use and (vocabulary.is_spare(token) or _MEDIA.fullmatch(tokenizer.texts[token]))
+        token not in in_use and (vocabulary.is_spare(token) or _PLACEHOLDER.fullmatch(tokenizer.texts[token]))
         for token in past
     )
 
