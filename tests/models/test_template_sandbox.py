@@ -14,7 +14,7 @@ HOSTILE = {
     "range": "{{ range(10**12) | list }}",
     "repetition": "{{ 'a' * 10**10 }}",
     "output": "{{ 'a' * 10**6 }}",
-    "power": "{{ 9**9**9 }}",
+    "power": "{{ 9**9**9 }}{{ 9**(9**9) }}",  # Jinja groups the first from the left, so only the second is huge.
     "recursion": "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
     "nesting": "{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}",
     "classes": "{{ ''.__class__.__mro__[1].__subclasses__() }}",

@@ -109,7 +109,7 @@ CASES = {
     "an unknown token": (documents(TEMPLATE.replace("<|turn|>", "<|trun|>")), ["template-unknown-token"]),
     "a role in plain text": (documents("<|system|>" + TEMPLATE), ["template-unknown-token:note"]),
     "drops the messages": (documents(TEMPLATE.replace("m.content", "m.value")), ["template-fails"]),
-    "runs away": (documents("{{ 9**9**9 }}"), ["template-fails"]),
+    "runs away": (documents("{{ 9**(9**9) }}" + TEMPLATE), ["template-fails"]),
     "a named file": (
         documents() | {"chat_template.jinja": TEMPLATE.encode(), "additional_chat_templates/rag.jinja": b"{% if"},
         ["template-syntax"],
