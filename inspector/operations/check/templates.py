@@ -147,7 +147,7 @@ def _seems_a_base_model(subject: Subject, tokenizer: Tokenizer, end: int) -> boo
     is_stock_qwen = (
         str(subject.settings.get("model_type")).startswith("qwen")
         and (tokenizer.roles.get("eos_token"), tokenizer.texts[end]) == ("<|endoftext|>", "<|im_end|>")
-        and tokenizer.stops == {tokenizer.id_of("eos_token")}
+        and tokenizer.id_of("eos_token") in (tokenizer.stops or ())
     )
     return not _NAMED_TUNED.search(name) and (is_stock_qwen or bool(_NAMED_BASE.search(name)))
 
