@@ -20,9 +20,12 @@ from inspector.sources.access import Access
 from inspector.stats.result import Stats
 
 if TYPE_CHECKING:
+    from os import PathLike
+
     from inspector.operations.check.result import Check
     from inspector.operations.diff.result import Diff
     from inspector.operations.info.overview import Overview
+    from inspector.operations.policy import Policy, Result
     from inspector.operations.scan.result import Scan
     from inspector.operations.trace.comparison import TraceDiff
     from inspector.operations.trace.recorder import Recorder
@@ -99,11 +102,39 @@ def info(source: Checkpoint | SourceLike) -> Overview:
     return overview(_opened(source))
 
 
-def check(source: Checkpoint | SourceLike, *, job: Job | None = None) -> Check:
-    """Say whether it will load and behave as meant, from its headers and companion files."""
+def _policy(fail_on: str | None, accept: str | Iterable[str], file: str | PathLike[str] | None) -> Policy:
+    from inspector.operations.policy import parse
+
+    return parse(fail_on, accept, file)
+
+
+def _judged(found: Result, policy: Policy) -> Result:
+    import warnings
+
+    from inspector.operations.policy import complaints
+
+    result = policy.applied(found)
+    for line in complaints(result):
+        warnings.warn(line, stacklevel=3)
+    return result
+
+
+def check(
+    source: Checkpoint | SourceLike,
+    *,
+    fail_on: str | None = None,
+    accept: str | Iterable[str] = (),
+    policy: str | PathLike[str] | None = None,
+    job: Job | None = None,
+) -> Check:
+    """Say whether it will load and behave as meant, from its headers and companion files.
+
+    `accept` takes "CODE" or "CODE:GLOB", and `policy` a TOML file. With `fail_on` they decide the result's `passes`.
+    """
     from inspector.operations.check import checker
 
-    return checker.check(_opened(source, job or Job()))
+    chosen = _policy(fail_on, accept, policy)
+    return _judged(checker.check(_opened(source, job or Job())), chosen)
 
 
 def scan(
@@ -111,17 +142,20 @@ def scan(
     pattern: str | None = None,
     budget: str | int | None = None,
     *,
+    fail_on: str | None = None,
+    accept: str | Iterable[str] = (),
+    policy: str | PathLike[str] | None = None,
     client: Any = None,
     job: Job | None = None,
 ) -> Scan:
     """Read every tensor once and say what is wrong. With a `budget` such as "200MB", sample instead.
 
-    `client` is a Dask client, or a scheduler's address, to spread the work over.
+    `client` is a Dask client, or a scheduler's address, to spread the work over. The rest is as for `check`.
     """
     from inspector.operations.scan import scanner
 
-    limit = _budget.parse(budget)
-    return scanner.scan(_opened(source, job or Job()), pattern, limit, scheduler=client)
+    limit, chosen = _budget.parse(budget), _policy(fail_on, accept, policy)
+    return _judged(scanner.scan(_opened(source, job or Job()), pattern, limit, scheduler=client), chosen)
 
 
 def diff(
@@ -132,15 +166,20 @@ def diff(
     *,
     rename: Mapping[str, str] | Iterable[str] = (),
     singular_values: int = 0,
+    fail_on: str | None = None,
+    accept: str | Iterable[str] = (),
+    policy: str | PathLike[str] | None = None,
     client: Any = None,
     job: Job | None = None,
 ) -> Diff:
-    """Compare two checkpoints on their real values. Errors are relative to `a`; `client` is as for `scan`."""
+    """Compare two checkpoints on their real values. Errors are relative to `a`; the rest is as for `scan`."""
     from inspector.models.naming import parse_renames
     from inspector.operations.diff.comparison import Comparison
 
     job, limit, renames = job or Job(), _budget.parse(budget), parse_renames(rename)
-    return Comparison(_opened(a, job), _opened(b, job), pattern, limit, renames).run(singular_values, scheduler=client)
+    chosen = _policy(fail_on, accept, policy)
+    comparison = Comparison(_opened(a, job), _opened(b, job), pattern, limit, renames)
+    return _judged(comparison.run(singular_values, scheduler=client), chosen)
 
 
 def rules(code: str | None = None) -> tuple[Rule, ...]:

@@ -1,29 +1,32 @@
 """The verb `check`."""
 
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
-from inspector.cli.console import Force, Json, Output, Source, open_checkpoint, running, say, say_json, warn
-from inspector.core import words
+from inspector.cli.console import Force, Json, Source, open_checkpoint, running
+from inspector.cli.release import AcceptOption, FailOnOption, PolicyOption, Release
+from inspector.operations import policy as policies
 from inspector.operations.check import checker
 from inspector.render import check as rendering
 
 
-def check(source: Source, output: Output = None, force: Force = False, as_json: Json = False) -> None:
+def check(
+    source: Source,
+    fail_on: FailOnOption = None,
+    accept: AcceptOption = None,
+    policy: PolicyOption = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Also write a .html, .json or .md report.")
+    ] = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
     """Say whether it will load and behave as meant, from headers and companion files. Exits with 1 on an error."""
-    if output:
-        from inspector.operations.export.origin import refuse_own_file
-        from inspector.render import reports
-
-        reports.check_destination(output := output.expanduser(), (".json",), force)
+    release = Release(policies.parse(fail_on, accept or (), policy), output, rendering.SUFFIXES, force, as_json)
     with running() as job:
         checkpoint = open_checkpoint(source, job)
-        if output:
-            refuse_own_file(output, checkpoint)
+        release.protect(checkpoint)
         result = checker.check(checkpoint)
-    if output:
-        warn([f"Wrote {reports.of_check(result).write(output, force=force)}"])
-    if as_json:
-        say_json(result.source, job, rendering.document(result))
-    else:
-        say([*repr(result).split("\n"), f"Read {words.size(result.bytes_read)} from {result.source}"])
-    raise typer.Exit(1 if result.count("error") else 0)
+    release.conclude(result, job, rendering.lines, rendering.document)

@@ -22,7 +22,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print strict JSON.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Quantised weights as stored, not their real values.")]
 Budget = Annotated[str | None, typer.Option(help="Read at most this much, such as 200MB, by sampling.")]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the work over this Dask cluster.")]
-Output = Annotated[Path | None, typer.Option("--output", "-o", help="Also write a .html, .json or .csv report.")]
+Output = Annotated[Path | None, typer.Option("--output", "-o", help="Also write a .html, .json, .csv or .md report.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
 
 

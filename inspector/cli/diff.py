@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from inspector.cli.console import (
-    FAILED,
     Budget,
     Force,
     Json,
@@ -16,17 +15,17 @@ from inspector.cli.console import (
     Source,
     open_checkpoint,
     running,
-    say,
-    say_json,
     warn,
 )
+from inspector.cli.release import AcceptOption, FailOnOption, PolicyOption, Release
 from inspector.engine import budget as budgets
 from inspector.errors import UsageError
 from inspector.models.naming import parse_renames
+from inspector.operations import policy as policies
 from inspector.operations.diff.comparison import Comparison
 from inspector.operations.diff.lineage import suggested_base
-from inspector.operations.export.origin import refuse_own_file
 from inspector.render import compare as rendering
+from inspector.render.check import SUFFIXES_WITH_A_TABLE
 
 
 def diff(
@@ -38,6 +37,9 @@ def diff(
     singular_values: Annotated[
         int, typer.Option(min=0, max=256, help="This many, for the ten most changed deltas.")
     ] = 0,
+    fail_on: FailOnOption = None,
+    accept: AcceptOption = None,
+    policy: PolicyOption = None,
     output: Output = None,
     scheduler: Scheduler = None,
     raw: Raw = False,
@@ -46,10 +48,7 @@ def diff(
 ) -> None:
     """Compare two checkpoints on their real values. Exits with 1 if they differ beyond rounding, 2 if none was read."""
     limit, renames = budgets.parse(budget), parse_renames(rename or ())
-    if output:
-        from inspector.render import reports
-
-        reports.check_destination(output := output.expanduser(), reports.RESULT_SUFFIXES, force)
+    release = Release(policies.parse(fail_on, accept or (), policy), output, SUFFIXES_WITH_A_TABLE, force, as_json)
     with running() as job:
         first = open_checkpoint(a, job, raw)
         if b is None:
@@ -58,17 +57,7 @@ def diff(
                 "Name two checkpoints." + (f" This one's base is {base}: try `diff {base} {a}`." if base else "")
             )
         second = open_checkpoint(b, job, raw)
-        if output:
-            refuse_own_file(output, first, second)
+        release.protect(first, second)
         comparison = Comparison(first, second, pattern, limit, renames)
         result = comparison.run(singular_values, announce=lambda line: warn([line]), scheduler=scheduler)
-    # The file comes first, because a pager may never take the rest. If it fails, the result is still printed.
-    try:
-        if output:
-            warn([f"Wrote {reports.of_diff(result).write(output, force=force)}"])
-    finally:
-        if as_json:
-            say_json({"a": result.a, "b": result.b}, job, rendering.document(result))
-        else:
-            say(rendering.lines(result))
-    raise typer.Exit(1 if result.differs else FAILED if result.unchecked else 0)
+    release.conclude(result, job, rendering.lines, rendering.document)

@@ -1,9 +1,6 @@
 """The verb `scan`."""
 
-import typer
-
 from inspector.cli.console import (
-    FAILED,
     Budget,
     Force,
     Json,
@@ -14,21 +11,23 @@ from inspector.cli.console import (
     Source,
     open_checkpoint,
     running,
-    say,
-    say_json,
     warn,
 )
-from inspector.core import words
+from inspector.cli.release import AcceptOption, FailOnOption, PolicyOption, Release
 from inspector.engine import budget as budgets
-from inspector.operations.export.origin import refuse_own_file
+from inspector.operations import policy as policies
 from inspector.operations.scan import scanner
 from inspector.render import health as rendering
+from inspector.render.check import SUFFIXES_WITH_A_TABLE
 
 
 def scan(
     source: Source,
     pattern: Pattern = None,
     budget: Budget = None,
+    fail_on: FailOnOption = None,
+    accept: AcceptOption = None,
+    policy: PolicyOption = None,
     output: Output = None,
     scheduler: Scheduler = None,
     raw: Raw = False,
@@ -37,22 +36,9 @@ def scan(
 ) -> None:
     """Read every tensor once and say what is wrong. Exits with 1 if there is an error, and 2 if no value was read."""
     limit = budgets.parse(budget)
-    if output:
-        from inspector.render import reports
-
-        reports.check_destination(output := output.expanduser(), reports.RESULT_SUFFIXES, force)
+    release = Release(policies.parse(fail_on, accept or (), policy), output, SUFFIXES_WITH_A_TABLE, force, as_json)
     with running() as job:
         checkpoint = open_checkpoint(source, job, raw)
-        if output:
-            refuse_own_file(output, checkpoint)
+        release.protect(checkpoint)
         result = scanner.scan(checkpoint, pattern, limit, announce=lambda line: warn([line]), scheduler=scheduler)
-    # The file comes first, because a pager may never take the rest. If it fails, the result is still printed.
-    try:
-        if output:
-            warn([f"Wrote {reports.of_scan(result).write(output, force=force)}"])
-    finally:
-        if as_json:
-            say_json(result.source, job, rendering.document(result))
-        else:
-            say([*repr(result).split("\n"), f"Read {words.size(result.bytes_read)} from {result.source}"])
-    raise typer.Exit(1 if result.count("error") else 0 if result.saw_values else FAILED)
+    release.conclude(result, job, rendering.lines, rendering.document)

@@ -23,6 +23,17 @@ class Finding:
     aspect: Aspect = "values"
     accepted: bool = False
     """A policy has let it pass. It stays listed, and counts for nothing."""
+    accepted_because: str | None = None
+    others: tuple[str, ...] = ()
+    """The further tensors that it stands for."""
+
+    @property
+    def label(self) -> str:
+        return f"accepted {self.severity}" if self.accepted else self.severity
+
+    def line(self, others: str = "") -> str:
+        because = self.accepted_because and f"Accepted because: {self.accepted_because}"
+        return " ".join(filter(None, (f"{self.label}:", self.message, others, because)))
 
 
 @dataclass(frozen=True)
@@ -44,10 +55,11 @@ class Rule:
         *,
         severity: Severity | None = None,
         remedy: str | None = None,
+        others: Iterable[str] = (),
     ) -> Finding:
         """The message is the `fact`, then the remedy: the rule's own, unless this case has another."""
         message = f"{fact} {self.remedy if remedy is None else remedy}".rstrip()
-        return Finding(self.code, severity or self.severity, tensor, message, where, self.aspect)
+        return Finding(self.code, severity or self.severity, tensor, message, where, self.aspect, others=tuple(others))
 
 
 def count(findings: Iterable[Finding], severity: str) -> int:
@@ -61,6 +73,7 @@ def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
         sorted(
             unique,
             key=lambda each: (
+                each.accepted,
                 SEVERITIES.index(each.severity),
                 checks[each.check],
                 names.natural_key(each.tensor or ""),
@@ -73,9 +86,8 @@ def folded(findings: Iterable[Finding]) -> list[tuple[Finding, str]]:
     """One line for the same finding in many layers: the first of them, and a sentence on the others."""
     groups = defaultdict(list)
     for finding in findings:
-        groups[
-            finding.check, finding.severity, names.series_of(finding.tensor) if finding.tensor else finding.message
-        ].append(finding)
+        subject = names.series_of(finding.tensor) if finding.tensor else finding.message
+        groups[finding.check, finding.label, finding.accepted_because, subject].append(finding)
     lines = []
     for first, *others in groups.values():
         label = names.Series("", [other.tensor or "" for other in others]).label if others else ""
@@ -84,4 +96,4 @@ def folded(findings: Iterable[Finding]) -> list[tuple[Finding, str]]:
 
 
 def lines_of(findings: Iterable[Finding]) -> list[str]:
-    return [f"{finding.severity}: {finding.message} {others}".rstrip() for finding, others in folded(findings)]
+    return [finding.line(others) for finding, others in folded(findings)]

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from inspector.core import names, words
 from inspector.core.manifest import Table
+from inspector.operations.check.result import sentence_of_checked
 from inspector.operations.diff.result import Diff, Pair
 from inspector.render import text
+from inspector.render.check import judgement
 from inspector.render.documents import Document, plain
 
 _METRICS = ("rel_error", "cosine", "max_abs", "rmse", "changed", "coverage")
@@ -15,9 +17,15 @@ _MOST_CHANGED = 10
 
 
 def tone(result: Diff) -> str:
-    if any(finding.severity == "error" for finding in result.findings):
+    if result.count("error"):
         return "error"
-    return "warning" if result.differs or result.unchecked else "good" if result.coverage == 1 else "note"
+    if result.differs or result.unchecked:
+        return "warning"
+    return "good" if result.coverage == 1 and not result.accepted_faults else "note"
+
+
+def linked(result: Diff) -> set[str]:
+    return {pair.a for pair in result.pairs}
 
 
 def _error(pair: Pair) -> float:
@@ -42,7 +50,7 @@ def table(result: Diff) -> Table:
     rows += [("", name, None, "only in B", *[None] * 8) for name in result.only_b]
     for pair in _worst_first(result.pairs):
         figures = (getattr(pair, name) for name in _METRICS)
-        rows.append((pair.a, pair.b, pair.part, pair.verdict or "not read", pair.cause, *figures, pair.transform))
+        rows.append((pair.a, pair.b, pair.part, pair.standing, pair.cause, *figures, pair.transform))
     return Table("pairs", "Pairs", ("a", "b", "part", "verdict", "cause", *_METRICS, "transform"), rows)
 
 
@@ -72,11 +80,19 @@ def extras(result: Diff) -> list[Table]:
     return [each for each in tables if each.rows]
 
 
+def largest_changes(result: Diff) -> list[str]:
+    """Changed pairs have no findings to name them."""
+    changed = _worst_first(pair for pair in result.pairs if pair.verdict == "changed" and pair.differs)
+    lines = [f"Changed: {pair.label}, by a relative {words.number(pair.rel_error, 3)}" for pair in changed]
+    more = len(lines) - _MOST_CHANGED
+    return lines[:_MOST_CHANGED] + ([f"And {words.plural(more, 'more changed pair')}"] if more > 0 else [])
+
+
 def lines(result: Diff) -> Iterator[str]:
     yield from repr(result).split("\n")
     worst = _worst_first(pair for pair in result.pairs if pair.verdict not in (None, "identical"))
     rows = [
-        (pair.label, pair.verdict, pair.rel_error, pair.cosine, pair.max_abs, pair.dtype_b)
+        (pair.label, pair.standing, pair.rel_error, pair.cosine, pair.max_abs, pair.dtype_b)
         for pair in worst[:_MOST_CHANGED]
     ]
     ranked = Table(
@@ -87,11 +103,11 @@ def lines(result: Diff) -> Iterator[str]:
         yield from text.section(each, 40, "--json")
     yield ""
     yield f"Read {words.size(result.bytes_read)} from A = {result.a} and B = {result.b}"
+    yield sentence_of_checked(result.checked)
 
 
 def document(result: Diff) -> Document:
     fields = (
-        "verdict",
         "differs",
         "rel_error",
         "coverage",
@@ -102,4 +118,4 @@ def document(result: Diff) -> Document:
         "config",
         "pairs",
     )
-    return {name: plain(getattr(result, name)) for name in fields}
+    return judgement(result) | {name: plain(getattr(result, name)) for name in fields}

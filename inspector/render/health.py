@@ -1,10 +1,13 @@
 """A scan as a table, as figures for the maps, and as JSON."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from inspector.core import words
 from inspector.core.manifest import Table
+from inspector.operations.check.result import sentence_of_checked, tally
 from inspector.operations.scan.result import Scan
+from inspector.render.check import code_of, judgement
 from inspector.render.documents import Document, plain
 from inspector.stats.result import Stats
 
@@ -18,6 +21,7 @@ STATES = {
     "sampled": "rgb(128 134 150 / 40%)",
     "not read": "rgb(128 134 150 / 14%)",
     "note": "rgb(99 102 241 / 55%)",
+    "accepted": "rgb(14 165 233 / 55%)",
     "warning": "rgb(245 158 11)",
     "error": "rgb(220 38 38)",
 }
@@ -29,7 +33,13 @@ def tone(result: Scan) -> str:
         return "error"
     if result.count("warning") or (result.finished and not result.saw_values):
         return "warning"
-    return "good" if result.coverage == 1 and result.finished and not result.unchecked else "note"
+    is_whole = result.coverage == 1 and result.finished and not result.unchecked
+    return "good" if is_whole and not result.accepted_faults else "note"
+
+
+def brief(result: Scan) -> str:
+    """The verdict of a scan that found a fault, in a few words."""
+    return f"{'Damaged' if result.count('error') else 'Suspect'}: {tally(result.findings)}"
 
 
 def figures(result: Scan, metric: str) -> dict[str, float]:
@@ -42,13 +52,23 @@ def states(result: Scan) -> dict[str, str]:
         each.name: "nothing found" if each.coverage == 1 else "sampled" if each.stats else "not read"
         for each in result.tensors
     }
-    return found | {finding.tensor: finding.severity for finding in reversed(result.findings) if finding.tensor}
+    named = (each for each in reversed(result.findings) if each.tensor)
+    return found | {str(each.tensor): "accepted" if each.accepted else each.severity for each in named}
+
+
+def linked(result: Scan) -> set[str]:
+    return {each.name for each in result.tensors}
+
+
+def legend(result: Scan) -> dict[str, str]:
+    has_accepted = any(each.accepted for each in result.findings)
+    return {state: colour for state, colour in STATES.items() if has_accepted or state != "accepted"}
 
 
 def table(result: Scan) -> Table:
     checks: dict[str | None, list[str]] = {}
     for finding in result.findings:
-        checks.setdefault(finding.tensor, []).append(finding.check)
+        checks.setdefault(finding.tensor, []).append(code_of(finding))
     rows = [
         (
             each.name,
@@ -63,6 +83,12 @@ def table(result: Scan) -> Table:
     return Table("tensors", "Tensors", ("name", "shape", "dtype", *_FIGURES, "coverage", "findings"), rows)
 
 
+def lines(result: Scan) -> Iterator[str]:
+    yield from repr(result).split("\n")
+    yield f"Read {words.size(result.bytes_read)} from {result.source}"
+    yield sentence_of_checked(result.checked)
+
+
 def document(result: Scan) -> Document:
-    fields = ("verdict", "coverage", "nbytes", "pattern", "finished", "findings", "checked", "tensors")
-    return {name: plain(getattr(result, name)) for name in fields}
+    fields = ("coverage", "nbytes", "pattern", "finished", "findings", "tensors")
+    return judgement(result) | {name: plain(getattr(result, name)) for name in fields}

@@ -11,7 +11,8 @@ import jinja2
 
 from inspector.core import words
 from inspector.core.findings import folded
-from inspector.render import compare, facts, health, maps, plots, sections, text, trace, treemap
+from inspector.operations.check.result import sentence_of_checked
+from inspector.render import check, compare, facts, health, maps, plots, sections, text, trace, treemap
 
 
 @cache
@@ -28,9 +29,11 @@ def _environment() -> jinja2.Environment:
         facts=facts,
         maps=maps,
         trace=trace,
+        check=check,
         compare=compare,
         health=health,
         folded=folded,
+        sentence_of_checked=sentence_of_checked,
         plots=plots,
         words=words,
         sections=sections,

@@ -12,14 +12,14 @@ from inspector.core.atomic import atomic_write, refuse_existing
 from inspector.core.findings import Finding, Rule
 from inspector.core.manifest import Table
 from inspector.errors import OutputError
-from inspector.operations.check.result import Check
+from inspector.operations.check.result import Check, Judged
 from inspector.operations.diff.result import Diff
 from inspector.operations.info.overview import Overview
 from inspector.operations.scan.result import Scan
-from inspector.render import check, compare, documents, health, rules, sections, text
+from inspector.render import check, compare, documents, health, markdown, rules, sections, text
 
 OVERVIEW_SUFFIXES = (".html", ".json", ".txt")
-RESULT_SUFFIXES = (".html", ".json", ".csv")
+RESULT_SUFFIXES = check.SUFFIXES_WITH_A_TABLE
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _with_findings(table: Table, findings: Sequence[Finding], name_columns: int)
     rows += [({table.columns[0]: each.tensor}, [each]) for each in findings if each.tensor not in named]
     columns = tuple(dict.fromkeys([*table.columns, "findings", "messages"]))
     filled = (
-        cells | {"findings": [each.check for each in found], "messages": " ".join(text.findings(found))}
+        cells | {"findings": list(map(check.code_of, found)), "messages": " ".join(text.findings(found))}
         for cells, found in rows
     )
     return Table(table.key, table.title, columns, [list(map(cells.get, columns)) for cells in filled])
@@ -108,7 +108,13 @@ def of_rules(chosen: Sequence[Rule]) -> Report:
 
 def of_check(result: Check) -> Report:
     document = documents.document(result.source, result.bytes_read, check.document(result))
-    return Report({".json": lambda: documents.dumps(document)})
+    return Report(
+        {
+            ".html": lambda: _page("Check", result.source, "check", result),
+            ".json": lambda: documents.dumps(document),
+            ".md": lambda: markdown.report("Check", result),
+        }
+    )
 
 
 def of_scan(result: Scan) -> Report:
@@ -119,16 +125,30 @@ def of_scan(result: Scan) -> Report:
                 documents.document(result.source, result.bytes_read, health.document(result))
             ),
             ".csv": lambda: _csv(_with_findings(health.table(result), result.findings, name_columns=1)),
+            ".md": lambda: markdown.report(
+                "Health scan", result, f"Examined {words.percent(result.coverage)} of {words.size(result.nbytes)}"
+            ),
         }
     )
 
 
 def of_diff(result: Diff) -> Report:
-    sources = {"a": result.a, "b": result.b}
     return Report(
         {
             ".html": lambda: _page("Comparison", f"{result.a} and {result.b}", "compare", result),
-            ".json": lambda: documents.dumps(documents.document(sources, result.bytes_read, compare.document(result))),
+            ".json": lambda: documents.dumps(
+                documents.document(result.sources, result.bytes_read, compare.document(result))
+            ),
             ".csv": lambda: _csv(_with_findings(compare.table(result), result.findings, name_columns=2)),
+            ".md": lambda: markdown.report("Comparison", result, result.figures, *compare.largest_changes(result)),
         }
     )
+
+
+def of_judged(result: Judged) -> Report:
+    if isinstance(result, Check):
+        return of_check(result)
+    if isinstance(result, Scan):
+        return of_scan(result)
+    assert isinstance(result, Diff)
+    return of_diff(result)

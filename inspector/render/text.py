@@ -35,7 +35,7 @@ def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: st
 
 
 def findings(found: Iterable[Finding]) -> Iterator[str]:
-    return (f"{finding.severity}: {finding.message}" for finding in found)
+    return (finding.line() for finding in found)
 
 
 def alternatives(others: Sequence[Alternative], files: Sequence[str]) -> Iterator[str]:

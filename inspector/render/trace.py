@@ -48,5 +48,6 @@ def lines(result: TraceDiff) -> Iterator[str]:
 def document(result: TraceDiff) -> Document:
     fields = ("verdict", "differs", "tokens_match", "token_counts", "token_mismatches", "nmse", "outputs")
     return {
-        name: plain(getattr(result, name)) for name in (*fields, "first_divergence", "compared", "findings", "steps")
+        name: plain(getattr(result, name))
+        for name in (*fields, "first_divergence", "compared", "checked", "findings", "steps")
     }

@@ -17,8 +17,10 @@ from inspector.core.job import Job
 from inspector.engine import budget as budgets
 from inspector.errors import UsageError
 from inspector.operations import show
+from inspector.operations.check import checker
 from inspector.operations.diff.comparison import Comparison
 from inspector.operations.scan import scanner
+from inspector.render import check as checks
 from inspector.render import compare, documents, facts
 from inspector.render import health as scans
 from inspector.web.runner import explained
@@ -27,7 +29,7 @@ from inspector.web.visitor import Visitors
 PAGE, _LARGEST_PAGE = 1000, 10_000
 MCP_HEADER = "x-weight-inspector-mcp"
 """Marks a call that came as an MCP tool, whose result Gradio turns into text with `str`."""
-_ARGUMENTS = MappingProxyType({"list_tensors": 4, "tensor_stats": 2, "scan": 5, "diff": 6})
+_ARGUMENTS = MappingProxyType({"list_tensors": 4, "tensor_stats": 2, "check": 1, "scan": 5, "diff": 6})
 Opener = Callable[[str], Checkpoint]
 Work = Callable[[Opener], tuple[Any, documents.Document]]
 
@@ -108,6 +110,19 @@ def register(visitors: Visitors) -> None:
 
         return await serve(request, work, facts.job_command("show", [source, name]))
 
+    async def check(request: gr.Request, source: str) -> dict[str, Any]:
+        """Say whether a model will load and behave as meant. Reads headers, config and tokenizer, so it is quick.
+
+        Args:
+            source: A Hugging Face repo such as owner/name, a Hub URL, or demo.
+        """
+
+        def work(opened: Opener) -> tuple[Any, documents.Document]:
+            result = checker.check(opened(source), visitors.gate.transformers())
+            return result.source, checks.document(result)
+
+        return await serve(request, work, facts.job_command("check", [source]))
+
     async def scan(
         request: gr.Request, source: str, pattern: str = "", budget: str = "", offset: int = 0, limit: int = PAGE
     ) -> dict[str, Any]:
@@ -123,11 +138,11 @@ def register(visitors: Visitors) -> None:
 
         def work(opened: Opener) -> tuple[Any, documents.Document]:
             page, allowed = _pager(offset, limit), budgets.parse(budget)
-            result = scanner.scan(opened(source), str(pattern or ""), allowed)
+            result = scanner.scan(
+                opened(source), str(pattern or ""), allowed, transformers=visitors.gate.transformers()
+            )
             tensors, paging = page(result.tensors)
-            return result.source, scans.document(replace(result, tensors=tensors)) | paging | {
-                "verdict": result.verdict
-            }
+            return result.source, scans.document(replace(result, tensors=tensors)) | paging | checks.judgement(result)
 
         return await serve(request, work, facts.job_command("scan", [source, pattern], budget))
 
@@ -149,10 +164,10 @@ def register(visitors: Visitors) -> None:
             page, allowed = _pager(offset, limit), budgets.parse(budget)
             result = Comparison(opened(a), opened(b), str(pattern or ""), allowed).run()
             pairs, paging = page(result.pairs)
-            whole = {"verdict": result.verdict, "differs": result.differs}
+            whole = checks.judgement(result) | {"differs": result.differs}
             return {"a": result.a, "b": result.b}, compare.document(replace(result, pairs=pairs)) | paging | whole
 
         return await serve(request, work, facts.job_command("diff", [a, b, pattern], budget))
 
-    for endpoint in (list_tensors, tensor_stats, scan, diff):
+    for endpoint in (list_tensors, tensor_stats, check, scan, diff):
         gr.api(endpoint, api_name=endpoint.__name__, concurrency_limit=None)

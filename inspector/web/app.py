@@ -4,6 +4,7 @@ import gradio as gr
 
 from inspector.web import api
 from inspector.web.account import Account
+from inspector.web.checking import Checking
 from inspector.web.compare_tab import CompareTab
 from inspector.web.events import Events
 from inspector.web.health_tab import HealthTab
@@ -35,13 +36,14 @@ def build(visitors: Visitors) -> gr.Blocks:
             with gr.Tab("Overview", id="overview") as tab:
                 OverviewTab(page, bar, tab)
             with gr.Tab("Health", id="health") as tab:
-                health = HealthTab(page, tab)
+                health = HealthTab(page, bar, tab)
             with gr.Tab("Compare", id="compare") as tab:
                 compare = CompareTab(page, tab)
             with gr.Tab("Trace", id="trace") as tab:
                 TraceTab(page, tab)
             with gr.Tab("Storage", id="storage") as tab:
                 StorageTab(page, tab)
+        Checking(page, bar, health.check_drawn)
         page.build_dock()
         Events(blocks, page, Navigation(page, account, bar, tensors, health, compare))
         api.register(visitors)

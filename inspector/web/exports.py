@@ -72,5 +72,6 @@ def report_buttons(
         return task(page, visitor, prepare, where(), command(visitor, "-o", f"report{suffix}"))
 
     for suffix in suffixes:
-        button = gr.Button(f"Download {suffix[1:].upper()}", size="md", scale=0, min_width=145)
+        kind = "Markdown" if suffix == ".md" else suffix[1:].upper()
+        button = gr.Button(f"Download {kind}", size="md", scale=0, min_width=max(145, 110 + 8 * len(kind)))
         page.on([button.click], partial(download, suffix))

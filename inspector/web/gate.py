@@ -1,18 +1,44 @@
 """Who may run what, and when. Heavy jobs wait for one of a few slots; light ones never wait."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from inspector.core import words
 from inspector.core.job import Job
+from inspector.core.manifest import Shape
 from inspector.errors import QuotaError
+from inspector.models.authority import Transformers
+from inspector.models.fit import Fit, Refusal, Undecided
+from inspector.sources.cache import Cache
 from inspector.web.settings import Limits
 
 HEAVY_BYTES = 100_000_000
 _MOST_JOBS = 200
 _HEAVY_WORKERS = 4
 """Every busy thread is one more that a light job may have to wait behind for the interpreter."""
+
+
+class _RationedTransformers(Transformers):
+    """Its child takes some 400 MB, so it lives only while it has one of the server's `slots`."""
+
+    def __init__(self, slots: threading.Semaphore) -> None:
+        super().__init__()
+        self._slots = slots
+
+    def ask(
+        self, config: Mapping[str, Any], shapes: Mapping[str, Shape], base_only: bool, cache: Cache, job: Job
+    ) -> Fit | Refusal | Undecided:
+        if not self._slots.acquire(blocking=False):
+            with job.phase("Waiting for other checks to finish"):
+                while not self._slots.acquire(timeout=0.2):
+                    job.check()
+        try:
+            with self:
+                return super().ask(config, shapes, base_only, cache, job)
+        finally:
+            self._slots.release()
 
 
 class Gate:
@@ -22,6 +48,11 @@ class Gate:
         self._heavy: dict[Job, str] = {}
         self._waiting: dict[Job, str] = {}
         self._lock = threading.Lock()
+        self._loaders = threading.Semaphore(limits.loaders or _MOST_JOBS)
+
+    def transformers(self) -> Transformers:
+        """For one job. It needs no closing."""
+        return _RationedTransformers(self._loaders)
 
     @contextmanager
     def admitted(self, owner: str, job: Job) -> Iterator[None]:

@@ -16,7 +16,7 @@ from inspector.web.runner import Task, Updates
 from inspector.web.visitor import Visitor, Visitors
 
 BLANK = '<i class="wi-blank"></i>'
-_EFFECTS = ("arrived", "address", "download", "upload", "copy", "logout", "tab", "reveal", "highlight")
+_EFFECTS = ("arrived", "address", "download", "upload", "copy", "logout", "tab", "reveal", "highlight", "check")
 _LONGEST_TEXT = 4000
 
 Step = Task | Updates

@@ -35,6 +35,7 @@ class Limits:
     heavy_jobs: int | None = 2
     queue: int | None = 20
     file_minutes: int | None = 60
+    loaders: int | None = 2
 
     @classmethod
     def from_environment(cls, public: bool) -> "Limits":

@@ -10,7 +10,8 @@ from inspector.core import words
 from inspector.core.job import Job
 from inspector.errors import AmbiguousSourceError, InspectorError
 from inspector.operations.info.headline import Headline, headline
-from inspector.render import facts
+from inspector.operations.scan.result import Scan
+from inspector.render import check, facts, health
 from inspector.render.html import render
 from inspector.sources.address import tidy
 from inspector.web.browse import NameIndex
@@ -77,27 +78,58 @@ class SourceBar:
         return Task("open", work, self._failed, facts.job_command("info", [typed]))
 
     def drawn(self, opened: Opened, job: Job) -> Updates:
-        return {self._box: opened.typed} | self.refreshed(opened, job)
+        """For a page that does not show this model yet. That page then asks for its check."""
+        return {self._box: opened.typed} | self.refreshed(opened, job) | self._page.effect(check=True)
 
     def refreshed(self, opened: Opened, job: Job) -> Updates:
         """The summary and the findings, which grow as more headers are read."""
         checkpoint = opened.checkpoint.using(job)
-        line = opened.results["headline"] = headline(checkpoint)
-        notes = render("common", "findings", checkpoint.known_findings(), 4)
+        opened.results["headline"] = headline(checkpoint)
+        opened.results["findings"] = checkpoint.known_findings()
+        return self.standing(opened, job.bytes_read)
+
+    def standing(self, opened: Opened, more_bytes: int = 0) -> Updates:
+        """The same, from what is known already."""
+        checkpoint, found = opened.checkpoint, opened.results["findings"]
+        if opened.check:
+            found = [each for each in opened.check.findings if each.severity != "note" or each in found]
+        notes = render("app", "first_findings", found, opened.check_failure, bool(opened.check))
         if others := checkpoint.alternatives:
             taken = words.some(checkpoint.files.chosen, 1)
             lead = f"Opened {taken}. The source also holds {words.plural(len(others), 'other checkpoint')}."
             notes += render("app", "choices", lead, [(each.source, each.path, each.size) for each in others], False)
-        summary = render("app", "summary", line, opened.bytes_read + job.bytes_read)
-        return {self._summary: summary, self._notes: notes.strip() or BLANK}
+        return {self._summary: _summary(opened, more_bytes), self._notes: notes.strip() or BLANK}
 
     def _summary_line(self, visitor: Visitor) -> Updates:
-        if not (opened := visitor.opened) or not isinstance(line := opened.results.get("headline"), Headline):
+        if not (opened := visitor.opened) or not isinstance(opened.results.get("headline"), Headline):
             return {}
-        return {self._summary: render("app", "summary", line, opened.bytes_read)}
+        return {self._summary: _summary(opened)}
 
     def _failed(self, error: InspectorError) -> Updates:
         if not isinstance(error, AmbiguousSourceError):
             return {self.news: notice(error)}
         options = [(source, source.rpartition("/")[2], size) for source, size in error.choices]
         return {self.news: render("app", "choices", str(error).partition("\n")[0], options, True)}
+
+
+def _summary(opened: Opened, more_bytes: int = 0) -> str:
+    return render("app", "summary", opened.results["headline"], opened.bytes_read + more_bytes, *_verdict(opened))
+
+
+def _verdict(opened: Opened) -> tuple[str, str, str]:
+    """Its few words, its tone, and what a click on it does."""
+    scan, checked = opened.results.get("scan"), opened.check
+    if isinstance(scan, Scan) and scan.finished:
+        # A scan of some tensors may miss a fault that the check has.
+        faults = [sum(map(each.count, ("error", "warning"))) if each else 0 for each in (scan, checked)]
+        if faults[0] > faults[1]:
+            return health.brief(scan), health.tone(scan), "health"
+        if checked and checked.is_clear and health.tone(scan) == "good" and not scan.pattern:
+            return "Loads, and its values are healthy", "good", "health"
+    if checked:
+        return check.brief(checked), check.tone(checked), "health"
+    if opened.check_failure:
+        return "Not checked", "note", "health"
+    if opened.check_is_costly and not opened.is_checking:
+        return f"Check whether it loads: reads {opened.unread_headers:,} headers", "offer", "check-now"
+    return "Checking…", "note", "health"

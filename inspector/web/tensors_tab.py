@@ -180,7 +180,11 @@ class TensorsTab:
 
     def _jump(self, visitor: Visitor, place: Any) -> Iterator[Step]:
         """From a finding, a map or a table in another tab."""
-        link = visitor.require_opened().link() | {"tensor": str(place[0]), "slice": str(place[1])}
+        opened = visitor.require_opened()
+        link = opened.link() | {"tensor": str(place[0]), "slice": str(place[1])}
+        if link["tensor"] not in opened.checkpoint:
+            # Findings name real weights, which may be stored under other names.
+            link.pop("raw", None)
         yield from self.follow(visitor, link)
         yield self._page.show_tab(visitor, "tensors") | self._page.address(visitor)
         yield from self._shown(visitor)

@@ -11,7 +11,8 @@ from typing import Any
 
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core.job import Job
-from inspector.errors import NotFoundError, OutputError, QuotaError, UsageError
+from inspector.errors import InspectorError, NotFoundError, OutputError, QuotaError, UsageError
+from inspector.operations.check.result import Check
 from inspector.sources.access import Access
 from inspector.sources.cache import Cache, ScopedCache
 from inspector.sources.disk_usage import Exports
@@ -27,9 +28,10 @@ _RELOAD_SECONDS = 12
 _TIDY_SECONDS, _EXPIRE_EVERY = 2, 15
 _MOST_VISITORS = 2000
 _LOG_LINES = 200
+_FEW_HEADERS = 8
 LANES_OF_THEIR_OWN = ("compare", "pair", "trace")
 """Jobs that have nothing to do with the open model."""
-LANES_THAT_RESTART = ("open", "view", "overview", "pair", "suggest")
+LANES_THAT_RESTART = ("open", "view", "overview", "pair", "suggest", "check")
 """Jobs that the address alone starts again after a reload."""
 PARAMETERS = ("source", "tensor", "slice", "raw", "tab", "a", "b", "pattern", "budget", "rename", "pair")
 """Ours, in the page's address. Others there may be secrets."""
@@ -51,6 +53,20 @@ class Opened:
     """Its files are no longer those that were opened."""
     results: dict[str, Any] = field(default_factory=dict)
     """Each tab's last result, for its downloads."""
+    check: Check | None = None
+    is_checking: bool = False
+    check_failure: InspectorError | None = None
+    """Ours, not the model's."""
+
+    @property
+    def unread_headers(self) -> int:
+        files = self.checkpoint.files
+        return len(files.shards) - len(files.manifests) - len(files.unreadable)
+
+    @property
+    def check_is_costly(self) -> bool:
+        """It then waits for a click."""
+        return self.unread_headers > _FEW_HEADERS
 
     def link(self) -> dict[str, str]:
         """The query of an address that opens this view. A plain URL loses its secrets on the way."""
@@ -121,6 +137,8 @@ class Visitor:
         self.stop()
         self.jobs.clear()
         self.drawn.clear()
+        if self.opened:
+            self.opened.is_checking, self.opened.check_failure = False, None
         self.turn = 0
         self.was_interrupted = self.whole_shards = self.report_stats = False
 

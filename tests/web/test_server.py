@@ -24,7 +24,7 @@ from tests.appserver import running_app
 from tests.helpers import ROOT, model_files, randn, write
 from tests.web.browser.steps import wait_until
 
-TOOLS = {"list_tensors", "tensor_stats", "scan", "diff"}
+TOOLS = {"list_tensors", "tensor_stats", "check", "scan", "diff"}
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +75,7 @@ def test_the_api_returns_the_clis_json_in_pages(client, run):
         api.predict("demo-damaged", "", "", api_name="/scan")["findings"]
         == run("scan", "demo-damaged", "--json").json["findings"]
     )
+    assert api.predict("demo", api_name="/check") == run("check", "demo", "--json").json
     assert api.predict("demo", "demo-damaged", limit=1, api_name="/diff")["differs"]
 
 
@@ -96,6 +97,7 @@ def test_paths_and_foreign_urls_are_refused_unseen(client, hub, tmp_path):
         for arguments, name in (
             ((source, ""), "/list_tensors"),
             ((source, "w"), "/tensor_stats"),
+            ((source,), "/check"),
             ((source,), "/scan"),
             (("demo", source), "/diff"),
         ):

@@ -15,6 +15,7 @@ from inspector.models import anatomy
 from inspector.operations.diff import awq_rescaling, delta, lineage, pairing, verdicts
 from inspector.operations.diff.measure import Sums, ratio
 from inspector.operations.diff.operand import Match, Operand
+from inspector.operations.diff.result import CHANGED as CHANGED  # The registry of rules finds it here.
 from inspector.operations.diff.result import Diff, Pair
 from inspector.operations.diff.streaming import Differencer
 
@@ -92,6 +93,7 @@ class Comparison:
             config=changes,
             bytes_read=job.bytes_read,
             unchecked=coverage < 1 and not saw_values,
+            pattern=self._pattern,
         )
 
     def _has_equal_hashes(self, match: Match) -> bool:

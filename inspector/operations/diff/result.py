@@ -1,15 +1,26 @@
 """What a comparison found."""
 
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 from inspector.core import words
-from inspector.core.findings import Finding, lines_of
+from inspector.core.findings import Finding, Rule, lines_of
 from inspector.core.manifest import Shape
+from inspector.operations.check.result import Checked, Judged, absent, by_aspect, examined, skipped
 
 Verdict = Literal["identical", "rounded", "changed", "broken"]
 VERDICTS: tuple[Verdict, ...] = ("identical", "rounded", "changed", "broken")
+CHANGED = Rule(
+    "changed",
+    "error",
+    "values",
+    "A pair differs by more than rounding, for no known cause. It is listed as a finding only once it is accepted.",
+    "Training changes a tensor in this way, and a conversion should not.",
+)
+_NEVER_READ = ("shape", "transposed")
+"""Pairs of these causes have no values to set against each other."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,15 @@ class Pair:
     dtype_a: str = ""
     dtype_b: str = ""
     singular_values: tuple[float, ...] | None = None
+    accepted: bool = False
+
+    @property
+    def differs(self) -> bool:
+        return self.verdict in ("changed", "broken") and not self.accepted
+
+    @property
+    def standing(self) -> str:
+        return f"accepted {self.verdict}" if self.accepted else self.verdict or "not read"
 
     @property
     def label(self) -> str:
@@ -50,7 +70,7 @@ class ConfigChange:
 
 
 @dataclass(frozen=True, repr=False)
-class Diff:
+class Diff(Judged):
     """`expected` lists the unpaired tensors that a format drops or adds by design; `only_a` and `only_b` do not.
 
     `coverage` is the share of the bytes of all other tensors that was compared. `unchecked` says that no value was.
@@ -68,11 +88,63 @@ class Diff:
     config: tuple[ConfigChange, ...]
     bytes_read: int
     unchecked: bool = False
+    pattern: str | None = None
+
+    @property
+    def sources(self) -> Mapping[str, str]:
+        return {"a": self.a, "b": self.b}
 
     @property
     def differs(self) -> bool:
-        unequal = any(pair.verdict in ("changed", "broken") for pair in self.pairs)
-        return unequal or bool(self.only_a or self.only_b) or any(each.severity == "error" for each in self.findings)
+        """Each unpaired tensor has an error of its own."""
+        return any(pair.differs for pair in self.pairs) or bool(self.count("error"))
+
+    @property
+    def is_faulty(self) -> bool:
+        return self.differs
+
+    @property
+    def saw_nothing(self) -> bool:
+        return self.unchecked
+
+    @property
+    def acceptable(self) -> tuple[Finding, ...]:
+        changed = (pair for pair in self.pairs if pair.verdict == "changed" and pair.differs)
+        return (*self.findings, *(CHANGED.found(f"{pair.label} has changed.", pair.a) for pair in changed))
+
+    def accepting(self, accepted: Mapping[Finding, Finding]) -> Self:
+        causes = {(finding.check, finding.tensor) for finding in accepted}
+        pairs = (
+            replace(pair, accepted=True) if pair.differs and (pair.cause or CHANGED.code, pair.a) in causes else pair
+            for pair in self.pairs
+        )
+        return replace(super().accepting(accepted), pairs=tuple(pairs))
+
+    @property
+    def checked(self) -> tuple[Checked, ...]:
+        statements = (
+            examined("files", "the headers of both sides were read"),
+            absent("loading", "a comparison asks no loader"),
+            absent("settings", "differences between the configs are listed, not judged"),
+            absent("tokenizer", "not compared"),
+            absent("template", "not compared"),
+            self._of_values(),
+        )
+        return by_aspect(statements, self.findings)
+
+    def _of_values(self) -> Checked:
+        chosen = f" matching `{self.pattern}`" if self.pattern else ""
+        if differing := sum(pair.differs for pair in self.pairs):
+            return Checked("values", "failed", f"{words.plural(differing, 'pair')} changed beyond rounding")
+        # What has no counterpart lowers the coverage too, but is a finding rather than a gap.
+        incomparable = self.only_a or self.only_b or any(pair.cause in _NEVER_READ for pair in self.pairs)
+        if self.unchecked or self._is_sampled or (self.coverage < 1 and not incomparable):
+            return skipped("values", f"{words.percent(self.coverage)} of the bytes{chosen} were compared")
+        return examined("values", f"every pair{chosen} was compared in full")
+
+    @property
+    def _is_sampled(self) -> bool:
+        return any(pair.coverage < 1 and pair.cause not in _NEVER_READ for pair in self.pairs)
 
     @property
     def verdict(self) -> str:
@@ -83,13 +155,19 @@ class Diff:
         unpaired = len(self.only_a) + len(self.only_b)
         tally = f"{words.plural(len(self.pairs), 'pair')}" + (f" ({', '.join(parts)})" if parts else "")
         tally += f", {unpaired:,} unpaired" if unpaired else ", every tensor accounted for"
+        accepted = self.accepted_faults
+        besides = f"; {accepted} accepted" if accepted else ""
         if self.differs:
-            return f"{'Broken' if counts['broken'] else 'Different'}: {tally}."
+            is_broken = any(pair.verdict == "broken" and pair.differs for pair in self.pairs)
+            return f"{'Broken' if is_broken else 'Different'}: {tally}{besides}."
         if self.unchecked:
             way_out = (
                 "The findings say why" if any(each.severity != "note" for each in self.findings) else "Raise the budget"
             )
-            return f"Unchecked: no value was compared in {tally}. {way_out}."
+            return f"Unchecked: no value was compared in {tally}{besides}. {way_out}."
+        if accepted:
+            extent = f" in the {words.percent(self.coverage)} that was compared" if self.coverage < 1 else ""
+            return f"Accepted with {accepted}, and no other difference beyond rounding{extent}: {tally}."
         if self.coverage < 1:
             return (
                 f"No difference beyond rounding in the {words.percent(self.coverage)} that was compared; the rest is "
@@ -99,8 +177,7 @@ class Diff:
 
     @property
     def figures(self) -> str:
-        sampled = any(pair.coverage < 1 and pair.cause not in ("shape", "transposed") for pair in self.pairs)
-        about, how = ("about ", ", sampled") if sampled else ("", "")
+        about, how = ("about ", ", sampled") if self._is_sampled else ("", "")
         error = f"relative error {about}{words.number(self.rel_error, 3)}"
         return f"Compared {words.percent(self.coverage)} of the bytes{how} · {error} over all pairs"
 

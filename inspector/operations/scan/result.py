@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from inspector.core import words
-from inspector.core.findings import Finding, count, lines_of
+from inspector.core.findings import Finding, lines_of
 from inspector.core.manifest import Shape
-from inspector.operations.check.result import Checked, by_aspect, lines_of_checked, unchecked
+from inspector.operations.check.result import Checked, Judged, by_aspect, lines_of_checked
 from inspector.stats.result import Stats
 
 
@@ -21,7 +21,7 @@ class ScannedTensor:
 
 
 @dataclass(frozen=True, repr=False)
-class Scan:
+class Scan(Judged):
     """`coverage` is the share of the chosen tensors' bytes that were examined."""
 
     source: str
@@ -41,10 +41,15 @@ class Scan:
     @property
     def unchecked(self) -> list[str]:
         """The aspects other than values that there were to check, and that could not be."""
-        return [each.aspect for each in unchecked(self.checked) if each.aspect != "values"]
+        return [aspect for aspect in self.gaps if aspect != "values"]
 
-    def count(self, severity: str) -> int:
-        return count(self.findings, severity)
+    @property
+    def sources(self) -> str:
+        return self.source
+
+    @property
+    def saw_nothing(self) -> bool:
+        return not self.saw_values
 
     @property
     def saw_values(self) -> bool:
@@ -56,13 +61,18 @@ class Scan:
         chosen = words.plural(len(self.tensors), "tensor") + (f" matching `{self.pattern}`" if self.pattern else "")
         whole = self.coverage == 1 and self.finished
         extent = chosen if whole else f"the {words.percent(self.coverage)} of the bytes of {chosen} that were examined"
+        accepted = self.accepted_faults
+        besides = f", besides {accepted} accepted" if accepted else ""
         if errors:
             also = f" and {words.plural(warnings, 'warning')}" if warnings else ""
-            return f"Damaged: {words.plural(errors, 'error')}{also} in {extent}."
+            return f"Damaged: {words.plural(errors, 'error')}{also} in {extent}{besides}."
         if self.finished and not self.saw_values:
-            return f"Unchecked: no value was read from the {chosen}. {self._why_unread()}"
+            return f"Unchecked: no value was read from the {chosen}{besides}. {self._why_unread()}"
         if warnings:
-            return f"Suspect: {words.plural(warnings, 'warning')} in {extent}."
+            return f"Suspect: {words.plural(warnings, 'warning')} in {extent}{besides}."
+        if accepted:
+            left = f" Not checked: {words.listed(self.unchecked)}." if self.unchecked else ""
+            return f"Accepted with {accepted}: no other problem in {extent}.{left}"
         if not whole:
             return f"No problem in {extent}; the rest is unchecked."
         if self.unchecked:

@@ -13,8 +13,9 @@ from inspector.engine.driver import Driver
 from inspector.engine.sweep import UNREADABLE_TENSOR
 from inspector.errors import BudgetError, InspectorError, TensorNotFoundError
 from inspector.models import anatomy, vocabulary
+from inspector.models.authority import Transformers
 from inspector.operations.check import checker
-from inspector.operations.check.result import Checked, examined, skipped
+from inspector.operations.check.result import Check, Checked, examined, skipped
 from inspector.operations.scan import archives
 from inspector.operations.scan.checks import CHECKS
 from inspector.operations.scan.evidence import Evidence
@@ -28,16 +29,27 @@ def scan(
     limit: int | None = None,
     announce: Callable[[str], None] | None = None,
     scheduler: Any = None,
+    transformers: Transformers | None = None,
 ) -> Scan:
     """`limit` covers everything that the checkpoint's job has read and will read."""
-    *_, result = Scanner(checkpoint, pattern, limit).run(announce=announce, scheduler=scheduler)
+    *_, result = Scanner(checkpoint, pattern, limit, transformers).run(announce=announce, scheduler=scheduler)
     return result
 
 
 class Scanner:
-    """Reads the headers and runs `check` when made, so that the cost is known before `run`."""
+    """Reads the headers and runs `check` when made, so that the cost is known before `run`.
 
-    def __init__(self, checkpoint: Checkpoint, pattern: str | None = None, limit: int | None = None) -> None:
+    A `check` that was made before is reused.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        pattern: str | None = None,
+        limit: int | None = None,
+        transformers: Transformers | None = None,
+        check: Check | None = None,
+    ) -> None:
         self._checkpoint, self._pattern, self._job = checkpoint, pattern or None, checkpoint.job
         checkpoint.files.source.confirm_unchanged()
         checkpoint.files.read_headers()
@@ -49,7 +61,9 @@ class Scanner:
             raise TensorNotFoundError(f"No tensor of {checkpoint.title} matches `{pattern}`. List the names with `ls`.")
         available = None if limit is None else budget.left_after_headers(limit, self._job.bytes_read)
         with self._job.limited(available and available // 2):
-            self._check = checker.check(checkpoint, listing=None if checkpoint.raw else self._listing)
+            self.check = check or checker.check(
+                checkpoint, transformers, listing=None if checkpoint.raw else self._listing
+            )
         self._available = None if limit is None else max(limit - self._job.bytes_read, 0)
         self._profiles: dict[str, Profile] = {}
         self._failures: list[Finding] = []
@@ -100,7 +114,7 @@ class Scanner:
             vocabulary=self._vocabulary if not self._job.cancelled else lambda: None,
         )
         found = [
-            *self._check.findings,
+            *self.check.findings,
             *(self._listing.findings if self._checkpoint.raw else ()),
             *self._failures,
             *(finding for check in CHECKS for finding in check(evidence)),
@@ -136,11 +150,15 @@ class Scanner:
             total,
             self._job.bytes_read,
             finished,
-            (*(each for each in self._check.statements if each.aspect != "values"), _of_values(coverage, finished)),
+            (
+                *(each for each in self.check.statements if each.aspect != "values"),
+                _of_values(coverage, finished, self._pattern),
+            ),
         )
 
 
-def _of_values(coverage: float, finished: bool) -> Checked:
+def _of_values(coverage: float, finished: bool, pattern: str | None) -> Checked:
+    chosen = f" of the tensors matching `{pattern}`" if pattern else ""
     if coverage == 1 and finished:
-        return examined("values", "every value was read")
-    return skipped("values", f"{words.percent(coverage)} of the bytes were read")
+        return examined("values", f"every value{chosen} was read")
+    return skipped("values", f"{words.percent(coverage)} of the bytes{chosen} were read")

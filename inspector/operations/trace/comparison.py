@@ -10,6 +10,7 @@ from inspector.core.job import Job
 from inspector.errors import UsageError
 from inspector.models import families
 from inspector.models.transformers_version import outdated
+from inspector.operations.check.result import Checked, absent, by_aspect, examined, skipped
 from inspector.operations.diff.dialects import UNKNOWN_ARCHITECTURE
 from inspector.operations.trace import outputs, runs, steps
 from inspector.operations.trace.outputs import TOKENS, Outputs
@@ -63,6 +64,24 @@ class TraceDiff:
     @property
     def differs(self) -> bool:
         return any(finding.severity == "error" for finding in self.findings)
+
+    @property
+    def checked(self) -> tuple[Checked, ...]:
+        unseen = "a trace shows only what a run computed"
+        ids = "only the token ids that the runs were given are compared"
+        basis = self.compared.removesuffix(".").replace("Compared", "compared", 1)
+        statements = (
+            absent("files", unseen),
+            absent("loading", unseen),
+            absent("settings", unseen),
+            absent("tokenizer", "a trace does not list its tokens" if self.tokens_match is None else ids),
+            absent("template", unseen),
+            examined("values", basis),
+        )
+        # A trace that is cut short is no fault of the model, and no pass either.
+        if any(each.check == PARTIAL_TRACE.code for each in self.findings) and not self.differs:
+            return (*statements[:-1], skipped("values", f"a trace is incomplete; {basis}"))
+        return by_aspect(statements, self.findings)
 
     @property
     def verdict(self) -> str:

@@ -152,6 +152,7 @@ wi.effects = {
   async copy(text) {
     if (!(await copied(text))) save(URL.createObjectURL(new Blob([text], { type: "text/plain" })), "copied.txt");
   },
+  check: () => wi.send("check"),
   logout: () => fetch(routeTo("logout"), { redirect: "manual" }),
   // Gradio keeps a hidden copy of each tab for measuring, and moves tabs that do not fit into a menu.
   tab(label) {
