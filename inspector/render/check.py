@@ -25,6 +25,12 @@ def tone_of_aspect(checked: Checked, result: Judged) -> str:
     return "good" if checked.status == "passed" and not tally(own, accepted=True) else "note"
 
 
+def capitalised(reason: str) -> str:
+    """Unless it starts with the name of a file or a library."""
+    first = reason.partition(" ")[0].rstrip(",;")
+    return reason[0].upper() + reason[1:] if first.isalpha() and first not in ("transformers", "diffusers") else reason
+
+
 def code_of(finding: Finding) -> str:
     return f"{finding.check} (accepted)" if finding.accepted else finding.check
 

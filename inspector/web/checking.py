@@ -20,7 +20,7 @@ class Checking:
         self._bar = bar
         self._in_the_tab = in_the_tab
         # The page sends `check` as an event of its own, so that nothing else in the opening waits for it.
-        page.actions.update({"check": self._if_due, "check-now": self._start})
+        page.actions.update({"check": self._if_due, "check-now": lambda visitor, _: self._start(visitor)})
 
     def _if_due(self, visitor: Visitor, _: Any) -> Step:
         opened = visitor.opened
@@ -28,9 +28,9 @@ class Checking:
             return {}
         if opened.check or opened.check_is_costly:
             return self._drawn(opened)
-        return self._start(visitor)
+        return self._start(visitor, unasked=True)
 
-    def _start(self, visitor: Visitor, _: Any = None) -> Step:
+    def _start(self, visitor: Visitor, unasked: bool = False) -> Step:
         opened = visitor.require_opened()
         if "check" in visitor.jobs:
             return {}
@@ -47,7 +47,7 @@ class Checking:
             return self._drawn(opened)
 
         opened.check_failure, opened.is_checking = None, True
-        return Task("check", work, failed, facts.job_command("check", [opened.typed]))
+        return Task("check", work, failed, facts.job_command("check", [opened.typed]), unasked)
 
     def _drawn(self, opened: Opened) -> Updates:
         return self._bar.standing(opened) | self._in_the_tab(opened)

@@ -203,7 +203,8 @@ class Page:
         return {}
 
     def dock(self, visitor: Visitor, resting: str) -> Updates:
-        running = list(visitor.jobs.values())
+        # The check runs beside what the visitor asked for, whose progress matters more.
+        running = [job for _, job in sorted(visitor.jobs.items(), key=lambda each: each[0] != "check")]
         progress = running[-1].progress if running else None
         return {
             self.status: render("app", "status", progress, "" if running else resting),

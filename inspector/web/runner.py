@@ -29,6 +29,8 @@ class Task:
     failed: Callable[[InspectorError], Updates]
     command: str = ""
     """Does the same on the visitor's own machine; offered when a limit is met."""
+    unasked: bool = False
+    """It started by itself, so the dock goes on telling how the visitor's own last job ended."""
 
 
 def explained(error: Exception, way_out: str = "") -> InspectorError:
@@ -91,10 +93,12 @@ async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updat
         outcome = "Stopped" if job.cancelled else "Failed" if message else "Done"
         resting = f"{outcome}: read {words.size(job.bytes_read)} in {time.monotonic() - started:.1f} s"
         visitor.note(resting if not message or job.cancelled else f"Failed: {message}")
+        if not task.unasked or job.cancelled:
+            visitor.resting = resting
         if visitor.opened and task.lane not in LANES_OF_THEIR_OWN:
             visitor.opened.bytes_read += job.bytes_read
             visitor.opened.has_changed |= isinstance(message, ChangedError)
-        yield updates | (task.failed(message) if message else {}) | dock(visitor, resting)
+        yield updates | (task.failed(message) if message else {}) | dock(visitor, visitor.resting)
         job.check()
     finally:
         # Gradio closes this generator when the connection ends, but knows nothing of the thread.

@@ -98,6 +98,8 @@ class Visitor:
         self.typed: dict[str, str] = {}
         self.drawn: set[str] = set()
         """The parts of the page that show their results already."""
+        self.resting = "Ready"
+        """What the dock says while nothing runs."""
         self.was_interrupted = False
         self.turn = 0
         self.unopened: dict[str, str] = {}

@@ -262,6 +262,7 @@ def test_our_failure_gives_no_verdict_and_the_next_try_works(visit, publish, hub
     path = write(tmp_path / "model.safetensors", tensors)
     page = visit(source=publish(model_files(tensors, config)) if failure == "outage" else path, tab="health")
     expect(page.locator("#verdict")).to_contain_text("A full scan reads")
+    expect(page.locator("#checked .wi-verdict")).to_be_visible()
     hub.faults = [403] * 200
     write(path, tensors)
     press(page, "Scan")
