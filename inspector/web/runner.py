@@ -98,7 +98,11 @@ async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updat
         if visitor.opened and task.lane not in LANES_OF_THEIR_OWN:
             visitor.opened.bytes_read += job.bytes_read
             visitor.opened.has_changed |= isinstance(message, ChangedError)
+        had_company = bool(visitor.jobs)
         yield updates | (task.failed(message) if message else {}) | dock(visitor, visitor.resting)
+        if had_company and not visitor.jobs:
+            # The other job ended meanwhile, and its last word may have reached the page before our "Working…".
+            yield dock(visitor, visitor.resting)
         job.check()
     finally:
         # Gradio closes this generator when the connection ends, but knows nothing of the thread.
