@@ -6,7 +6,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-SUITES = ("reading", "statistics", "formats", "quantised", "whole_model", "check", "truth", "scale", "load")
+SUITES = (
+    "reading",
+    "statistics",
+    "formats",
+    "quantised",
+    "whole_model",
+    "check",
+    "truth",
+    "truth_gguf",
+    "scale",
+    "load",
+)
 
 
 def main(names: list[str]) -> None:

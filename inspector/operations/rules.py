@@ -24,6 +24,7 @@ _OTHER_HOMES = (
     "operations.check.tokens",
     "operations.scan.archives",
     "operations.diff.comparison",
+    "operations.diff.result",
     "operations.diff.diagnosis",
     "operations.diff.dialects",
     "operations.diff.pairing",

@@ -73,7 +73,8 @@ class Page:
             content,
             elem_id=name,
             elem_classes=["wi", "wi-key"] if key else "wi",
-            js_on_load=static("panel.js"),
+            # Gradio searches this script whenever any panel is updated, so it only calls the real one.
+            js_on_load="weightInspector.panel(element, trigger)",
             apply_default_css=False,
             **options,
         )

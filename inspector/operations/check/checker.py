@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 
+from inspector.checkpoint.binding import MISSING_SCALE, QUANTISATION
 from inspector.checkpoint.catalog import BAD_CONFIG
 from inspector.checkpoint.checkpoint import Checkpoint, TensorList
 from inspector.core.findings import Aspect, Finding, worst_first
@@ -38,8 +39,14 @@ EXAMINERS: tuple[tuple[Aspect, Examiner], ...] = (
 GUESSES: tuple[Examiner, ...] = (guesses.wrapped, guesses.missing, guesses.missing_ends, shapes.against_config)
 """From the checkpoint's own regularity, where no loader could be asked."""
 
+# What opening the files found, and an examiner has said more about.
+_SUPERSEDES = {
+    BAD_CONFIG.code: BAD_CONFIG.code,
+    quantisation.QUANTISATION_MISMATCH.code: QUANTISATION.code,
+    quantisation.LOST_SCALE.code: MISSING_SCALE.code,
+}
 _NOTHING_TO_CHECK = {
-    "loading": "no config says what loads it",
+    "loading": "nothing says that it is for transformers, llama.cpp or PEFT",
     "tokenizer": "it has no tokenizer",
     "template": "it has no chat template",
 }
@@ -56,8 +63,7 @@ def check(checkpoint: Checkpoint, transformers: Transformers | None = None, list
     statements += [absent(aspect, _NOTHING_TO_CHECK[aspect]) for aspect in ASPECTS if aspect in _NOTHING_TO_CHECK]
     statements.append(skipped("values", "only a scan reads them"))
     found = [each for each in outcomes if isinstance(each, Finding)]
-    # The companions' examiner has said more about these.
-    superseded = {BAD_CONFIG.code} & {each.check for each in found}
+    superseded = {_SUPERSEDES.get(each.check) for each in found}
     found += [each for each in listing.findings if each.check not in superseded]
     checkpoint.files.source.confirm_unchanged()
     return Check(checkpoint.source, worst_first(found), tuple(statements), checkpoint.bytes_read)
@@ -68,12 +74,12 @@ def _outcomes(subject: Subject) -> Iterator[Finding | Checked]:
     for aspect, examiner in EXAMINERS:
         try:
             for outcome in examiner(subject):
-                has_a_loader |= isinstance(outcome, Checked) and (outcome.aspect, outcome.status) == (
-                    "loading",
-                    "passed",
-                )
+                if isinstance(outcome, Checked) and outcome.aspect == "loading":
+                    has_a_loader |= outcome.status == "passed"
                 yield outcome
         except BudgetError:
-            yield skipped(aspect, "the budget is too small for its files")
+            # The template is found through the tokenizer's files.
+            for each in ("tokenizer", "template") if aspect == "tokenizer" else (aspect,):
+                yield skipped(each, "the budget is too small for its files")
     for guess in () if has_a_loader else GUESSES:
         yield from guess(subject)

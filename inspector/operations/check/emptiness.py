@@ -27,7 +27,8 @@ EMPTY_TENSOR = Rule(
 
 
 def examine(subject: Subject) -> Iterator[Finding]:
-    if not subject.tensors and not subject.file_findings:
+    # A file with settings of its own may be a vocabulary, and nothing else.
+    if not subject.tensors and not subject.file_findings and subject.files.settings is None:
         yield NO_TENSORS.found(f"{subject.file_name} holds no tensors.")
     for name, info in subject.tensors.items():
         if 0 in info.shape and not info.problem and re.search(r"(weight|bias|_proj)$", name):

@@ -229,7 +229,7 @@ def _tensors(
     if fit.unexpected:
         labels = [series.label for series in names.series(names.natural_sorted(fit.unexpected))]
         fact = f"{fit.model} of {words.plural(sizes['layers'], 'layer')} has no place for {words.some(labels)}."
-        yield SURPLUS_TENSOR.found(fact, fit.unexpected[0])
+        yield SURPLUS_TENSOR.found(fact, fit.unexpected[0], others=fit.unexpected[1:])
     usual = Counter(map(names.series_of, stored))
     for name, _, required in needs.wanted(sizes, stored):
         if not required and name not in stored and 2 * usual[names.series_of(name)] >= sizes["layers"]:

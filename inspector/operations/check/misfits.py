@@ -161,7 +161,7 @@ def _missing_tensors(missing: Sequence[str], model: str) -> Iterator[Finding]:
         towers = Counter(".".join(name.split(".")[:2]) for name in missing)
         where = words.some([f"{count:,} under {tower}" for tower, count in towers.most_common()])
         fact = f"{len(missing):,} tensors of {model} are missing: {where}."
-        yield MISSING_TENSOR.found(fact, missing[0])
+        yield MISSING_TENSOR.found(fact, missing[0], others=missing[1:])
         return
     for series in all_series:
         first = series.members[0]
@@ -169,7 +169,8 @@ def _missing_tensors(missing: Sequence[str], model: str) -> Iterator[Finding]:
             fact = f"{first} is missing, although the config says that the output head is not tied to the embedding."
             yield MISSING_HEAD.found(fact, first)
         elif len(series.members) > _LISTED:
-            yield MISSING_TENSOR.found(f"{series.label} is missing, {len(series.members):,} tensors in all.", first)
+            fact = f"{series.label} is missing, {len(series.members):,} tensors in all."
+            yield MISSING_TENSOR.found(fact, first, others=series.members[1:])
         else:
             yield from (MISSING_TENSOR.found(f"{name} is missing.", name) for name in series.members)
 
@@ -185,7 +186,7 @@ def _misshapen(fit: Fit) -> Iterator[Finding]:
             continue
         fact = f"{name} has shape {words.shape(found)}, but the config implies {words.shape(expected)}."
         fact += f" So do {more:,} more of {series.label}." if more else ""
-        yield CONFIG_MISMATCH.found(fact, name, remedy=_cause(found, expected))
+        yield CONFIG_MISMATCH.found(fact, name, remedy=_cause(found, expected), others=series.members[1:])
 
 
 def _cause(found: Shape, expected: Shape) -> str | None:
@@ -221,7 +222,9 @@ def _unexpected(fit: Fit, stored: Mapping[str, Shape], config: Mapping[str, obje
         yield CONFIG_MISMATCH.found(fact, severity="warning", remedy=remedy)
     for series in names.series(inside)[: _LISTED * 2]:
         yield UNEXPECTED_TENSOR.found(
-            f"{fit.model} has no place for {series.label}, and ignores it.", series.members[0]
+            f"{fit.model} has no place for {series.label}, and ignores it.",
+            series.members[0],
+            others=series.members[1:],
         )
     if outside:
         labels = [series.label for series in names.series(outside)]

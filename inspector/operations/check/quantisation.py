@@ -86,7 +86,9 @@ def _undeclared(subject: Subject, quantised: Sequence[Bound]) -> Iterator[Findin
     if "model_type" in model and not has_own_code:
         name, parts = certain[0].name, words.listed([part.rpartition(".")[2] for part in certain[0].roles.values()])
         fact = f"{name} is stored as {parts}, but no config declares any quantisation."
-        yield UNDECLARED_QUANTISATION.found(fact + _and_the_others(certain), name)
+        yield UNDECLARED_QUANTISATION.found(
+            fact + _and_the_others(certain), name, others=[each for each in certain if each != name]
+        )
 
 
 def _other_method(subject: Subject, config: Mapping[str, Any], quantised: Sequence[Bound]) -> Finding | None:
@@ -128,7 +130,9 @@ def _contradicted(config: Mapping[str, Any], quantised: Sequence[Bound]) -> Iter
     if wrong and not claims.varies_by_pattern(config):
         name = min(wrong, key=names.natural_key)
         yield QUANTISATION_MISMATCH.found(
-            f"{name} contradicts the config: {wrong[name]}.{_and_the_others(list(wrong))}", name
+            f"{name} contradicts the config: {wrong[name]}.{_and_the_others(list(wrong))}",
+            name,
+            others=wrong.keys() - {name},
         )
 
 
@@ -150,5 +154,7 @@ def _lost_scales(subject: Subject, config: Mapping[str, Any]) -> Iterator[Findin
     ]
     if lost:
         yield LOST_SCALE.found(
-            f"{lost[0]} holds codes of {claim.label}, and has no scale.{_and_the_others(lost)}", lost[0]
+            f"{lost[0]} holds codes of {claim.label}, and has no scale.{_and_the_others(lost)}",
+            lost[0],
+            others=lost[1:],
         )

@@ -15,7 +15,6 @@ from inspector.models import anatomy
 from inspector.operations.diff import awq_rescaling, delta, lineage, pairing, verdicts
 from inspector.operations.diff.measure import Sums, ratio
 from inspector.operations.diff.operand import Match, Operand
-from inspector.operations.diff.result import CHANGED as CHANGED  # The registry of rules finds it here.
 from inspector.operations.diff.result import Diff, Pair
 from inspector.operations.diff.streaming import Differencer
 

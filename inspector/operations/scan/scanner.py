@@ -120,12 +120,9 @@ class Scanner:
             *(finding for check in CHECKS for finding in check(evidence)),
         ]
         if self._pattern:
-            named = set(
-                names.matching(
-                    {finding.tensor for finding in found if finding.tensor} | set(self._chosen), self._pattern
-                )
-            )
-            found = [finding for finding in found if not finding.tensor or finding.tensor in named]
+            concerned = {name for finding in found if finding.tensor for name in (finding.tensor, *finding.others)}
+            named = set(names.matching(concerned | set(self._chosen), self._pattern))
+            found = [each for each in found if not each.tensor or not named.isdisjoint((each.tensor, *each.others))]
         infos = [self._infos[name] for name in self._chosen]
         tensors = tuple(
             ScannedTensor(

@@ -11,6 +11,8 @@ from tests.web.browser.space import OTHER_SITE, running_space
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 QUIET += [f"--host-resolver-rules=MAP {OTHER_SITE} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 QUIET += ["--ignore-certificate-errors"]
+# Each new window would otherwise draw an address bar that nobody sees, in a process of its own.
+QUIET += ["--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI,WebUIReloadButton"]
 PATIENCE_MS = int(os.environ.get("INSPECTOR_TEST_PATIENCE_MS", 60_000))
 
 

@@ -107,10 +107,10 @@ def idle_lora(evidence: Evidence) -> Iterator[Finding]:
     if zero := [name for name, idle in updates.items() if idle]:
         if len(zero) == len(updates):
             message = f"All {len(zero):,} LoRA B matrices are zero, so the adapter changes nothing."
-            yield IDLE_LORA.found(message, zero[0])
+            yield IDLE_LORA.found(message, zero[0], others=zero[1:])
         else:
             message = (
                 f"{len(zero):,} of {len(updates):,} LoRA B matrices are zero, such as {zero[0]}: "
                 "those layers were not trained."
             )
-            yield IDLE_LORA.found(message, zero[0], severity="note", remedy="")
+            yield IDLE_LORA.found(message, zero[0], others=zero[1:], severity="note", remedy="")
