@@ -9,7 +9,7 @@ from tests.requirements import PROJECT, ROOT, by_name, pinned, providers
 
 OURS = {"inspector", "tests", "benchmarks", "surface"}
 # Each says in its docstring what its own environment needs.
-RUN_APART = {"make_cases.py", "make_families.py", "make_rslora.py", "fuzz.py"}
+RUN_APART = {"make_cases.py", "make_families.py", "make_rslora.py", "adapter_cases.py", "fuzz.py"}
 PLAIN = by_name(PROJECT["dependencies"])
 EXTRAS = by_name(line for lines in PROJECT["optional-dependencies"].values() for line in lines)
 FULL, LIGHT, DEV = (pinned(f"requirements{kind}.txt") for kind in ("", "-light", "-dev"))

@@ -131,10 +131,14 @@ class Checkpoint(Mapping[str, Tensor]):
 
     @property
     def has_all_files(self) -> bool:
-        """False for one shard of many, and where a file could not be read."""
+        """False for one shard of many, and where a file, or a tensor that the index names, could not be read."""
+        return self.opened_all_files and all(each.check != MISSING_TENSOR.code for each in self.catalog.findings)
+
+    @property
+    def opened_all_files(self) -> bool:
         catalog = self.catalog
         lone_shard = any(len(all_shards(file)) > len(catalog.sets) for file in catalog.sets)
-        lost = any(finding.check in (TRUNCATED.code, MISSING_TENSOR.code) for finding in catalog.findings)
+        lost = any(finding.check == TRUNCATED.code for finding in catalog.findings)
         return not (catalog.failures or lone_shard or lost)
 
     def known_info(self, name: str) -> TensorInfo | None:

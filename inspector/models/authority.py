@@ -20,7 +20,7 @@ from inspector.models.fit import Fit, Refusal, Undecided
 from inspector.sources.cache import Cache
 
 _SECONDS = 120
-_ANSWERS_VERSION = 1
+_ANSWERS_VERSION = 2
 """Raise this when meta_loader.py would answer differently, so that cached answers are dropped."""
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "HF_DEACTIVATE_ASYNC_LOAD": "1", "TQDM_DISABLE": "1"}
 

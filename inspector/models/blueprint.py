@@ -103,6 +103,8 @@ def _is_ordinary(config: Config, blueprint: Blueprint) -> bool:
         and all(config.get(key) in (None, "float32", "float16", "bfloat16") for key in ("dtype", "torch_dtype"))
         and all(_is_ordinary_rope(config.get(key)) for key in ("rope_scaling", "rope_parameters"))
         and not config.get("add_cross_attention")
+        and isinstance(labels := config.get("id2label") or {}, dict)
+        and all(key.isdecimal() for key in labels)
         and not any(isinstance(value, str) and _NOT_TEXT.fullmatch(value) for value in config.values())
     )
 
@@ -113,4 +115,5 @@ def _is_ordinary_rope(rope: Any) -> bool:
     if rope and all(isinstance(each, dict) for each in rope.values()):
         return all(map(_is_ordinary_rope, rope.values()))
     needed = _ROPE_KEYS.get(str(rope.get("rope_type", rope.get("type", "default"))))
-    return needed is not None and all(type(rope.get(key)) in (int, float) for key in needed)
+    numbers = (*(needed or ()), *rope.keys() & {"rope_theta", "partial_rotary_factor"})
+    return needed is not None and all(type(rope.get(key)) in (int, float) for key in numbers)

@@ -15,6 +15,15 @@ from typing import Any
 
 _MEMORY_BYTES = 4 << 30
 _NEVER_PASSED_ON = ("auto_map", "custom_pipelines", "quantization_config", "configuration_files", "fusion_config")
+_TASKS = {
+    "ForCausalLM": "CAUSAL_LM",
+    "LMHeadModel": "CAUSAL_LM",
+    "ForMaskedLM": "MASKED_LM",
+    "ForSequenceClassification": "SEQUENCE_CLASSIFICATION",
+    "ForTokenClassification": "TOKEN_CLASSIFICATION",
+    "ForQuestionAnswering": "QUESTION_ANSWERING",
+    "ForImageClassification": "IMAGE_CLASSIFICATION",
+}
 _OUR_LIMITS = (ImportError, MemoryError, OSError, RecursionError)
 
 
@@ -32,10 +41,20 @@ def _defused(config: Any) -> Any:
 def _model_class(config: Any, base_only: bool) -> Any:
     import transformers
 
-    named = getattr(transformers, str((config.architectures or [""])[0]), None)
+    name = str((config.architectures or [""])[0])
+    named: Any = getattr(transformers, name, None)
     is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
-    if is_model and not base_only:
-        return named
+    if not base_only:
+        if is_model and any(type(each) is named.config_class for each in (config, *vars(config).values())):
+            return named
+        # The Auto classes go by the model type. Of a stale name, only the task still tells.
+        for ending, task in _TASKS.items():
+            if name.endswith(ending) and type(config) in (
+                classes := getattr(transformers, f"MODEL_FOR_{task}_MAPPING")
+            ):
+                return classes[type(config)]
+        if is_model and not (name.endswith("Model") and type(config) in transformers.MODEL_MAPPING):
+            return named
     if type(config) not in transformers.MODEL_MAPPING:
         raise ImportError(f"it has no class {(config.architectures or [config.model_type])[0]}")
     base = transformers.MODEL_MAPPING[type(config)]
@@ -100,6 +119,8 @@ def _load(model: Any, shapes: dict[str, list[int]]) -> dict[str, Any]:
 
 def _answer(request: dict[str, Any]) -> dict[str, Any]:
     def said(error: Exception) -> str:
+        if isinstance(error, KeyError):
+            return f"it does not know, or does not find, {str(error)[:300]}"
         return " ".join(str(error).split())[:300] or type(error).__name__
 
     try:

@@ -19,6 +19,7 @@ _OTHER_HOMES = (
     "checkpoint.shard_index",
     "checkpoint.binding",
     "engine.sweep",
+    "operations.check.generation",
     "operations.check.misfits",
     "operations.check.templates",
     "operations.check.tokens",

@@ -101,5 +101,5 @@ def _files(tensors: dict[str, Array]) -> Iterator[tuple[str, bytes]]:
         path = f"model-{number:05}-of-{len(halves):05}.safetensors"
         weight_map.update(dict.fromkeys(half, path))
         yield path, save({name: tensors[name] for name in half}, {"description": "synthetic"})
-    yield "model.safetensors.index.json", json.dumps({"weight_map": weight_map}).encode()
+    yield "model.safetensors.index.json", json.dumps({"metadata": {}, "weight_map": weight_map}).encode()
     yield "config.json", json.dumps(_CONFIG).encode()

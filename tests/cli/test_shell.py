@@ -151,7 +151,8 @@ def test_a_report_never_replaces_a_file_of_the_model(tmp_path, run, name):
         outcome = run(*verb, tmp_path, "-o", tmp_path / name, "--force")
         assert (outcome.status, f"the source's own {name}" in outcome.err) == (2, True)
     assert contents(tmp_path) == before
-    assert run("scan", tmp_path, "-o", tmp_path / "r.json", "--force").status == 0
+    assert run("report", tmp_path, "-o", tmp_path / "r.json", "--force").status != 2
+    assert (tmp_path / "r.json").read_bytes().startswith(b"{")
 
 
 @pytest.mark.parametrize("name", ["__metadata__", "half\ud800"], ids=["reserved", "not UTF-8"])

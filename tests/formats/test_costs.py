@@ -18,7 +18,7 @@ from inspector.core import limits
 from inspector.errors import LimitError, OutputError
 from inspector.formats import onnx
 from inspector.formats.pytorch import unpickle
-from inspector.operations.scan.checks import structure
+from inspector.operations.check import guesses
 from inspector.sources import spool
 from tests.helpers import ROOT, assert_same, assert_stats, deflated, onnx_model, randn, torch_bytes, write
 
@@ -128,7 +128,7 @@ def test_layers_with_a_role_each_are_not_compared_in_pairs(tmp_path, monkeypatch
             compared.append(other)
             return super().__lt__(other)
 
-    monkeypatch.setattr(structure, "frozenset", Roles, raising=False)
+    monkeypatch.setattr(guesses, "frozenset", Roles, raising=False)
     tensors = {f"layers.{n}.{role}": torch.ones(1) for n in range(300) for role in ("shared", f"own{n}")}
     assert inspector.scan(write(tmp_path / "m.safetensors", tensors)).findings == ()
     assert len(compared) == 300

@@ -20,7 +20,11 @@ TOY = formats.Format(
     lambda head: head.startswith(b"TOY!"),
     parse_toy,
     settings=lambda manifest: {"model_type": "plaything", "hidden_size": 8, "vocab_size": 40},
-    tokens=lambda reader: {token: f"word{token}" for token in range(40) if token != 9},
+    tokenizer=lambda reader: {
+        "origin": "toy",
+        "consumer": "toys",
+        "texts": {n: f"word{n}" for n in range(40) if n != 9},
+    },
     implied_head="top.weight",
 )
 

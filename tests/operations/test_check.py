@@ -114,6 +114,7 @@ FAULTS = {
         "warning",
         EMBEDDING,
     ),
+    "cast to integers": (lambda t, c: t.update({UP: t[UP].to(torch.int8)}), "integer-weight", "error", "I8"),
     "eos outside": (lambda t, c: c.update(eos_token_id=[2, 300]), "id-outside-vocabulary", "warning", "300"),
 }
 
@@ -163,6 +164,79 @@ def test_json_is_read_as_strictly_as_transformers_reads_it(tmp_path, run, name, 
         outcome = run(verb, folder, "--json")
         assert [each["check"] for each in outcome.json["findings"]] == ["bad-config"]
         assert outcome.status == (not truth.loads(folder, "llama"))
+
+
+def configured(**changes):
+    return lambda files: files | {"config.json": json.dumps(tiny_llama()[1] | changes).encode()}
+
+
+def generating(**settings):
+    return lambda files: files | {"generation_config.json": json.dumps(settings).encode()}
+
+
+def moved(name, **more):
+    return lambda files: {name: files.pop("model.safetensors")} | files | more
+
+
+def indexed(*stale, **metadata):
+    shard = "model-00001-of-00001.safetensors"
+    index = {"weight_map": dict.fromkeys([*tiny_llama()[0], *stale], shard), **metadata}
+    return moved(shard, **{"model.safetensors.index.json": json.dumps(index).encode()})
+
+
+FOLDERS = {
+    "another family's type": configured(model_type="qwen2", architectures=["LlamaForCausalLM"]),
+    "another family's class": configured(architectures=["Qwen2ForCausalLM"]),
+    "a misspelt class without its head": configured(architectures=["LLaMAForCausalLM"], tie_word_embeddings=False),
+    "theta as text": configured(rope_parameters={"rope_type": "default", "rope_theta": "1e4"}),
+    "an empty quantisation": configured(quantization_config={}),
+    "float8": configured(dtype="float8_e4m3fn", torch_dtype=None),
+    "labels without numbers": configured(id2label={"a": "b"}),
+    "weights elsewhere": configured(transformers_weights="other.safetensors"),
+    "several greedy answers": generating(num_return_sequences=3),
+    "several sampled answers": generating(num_return_sequences=3, do_sample=True),
+    "more answers than beams": generating(num_return_sequences=3, num_beams=2),
+    "an unknown cache": generating(cache_implementation="fast"),
+    "an old cache": generating(cache_implementation="hybrid"),
+    "no new tokens": generating(max_new_tokens=0),
+    "no config": lambda files: generating(eos_token_id=2)({"model.safetensors": files["model.safetensors"]}),
+    "a broken params.json": lambda files: files | {"params.json": b"{"},
+    "safetensors called .bin": moved("pytorch_model.bin"),
+    "an index without metadata": indexed(),
+    "a stale name in the index": indexed("model.layers.0.self_attn.rotary_emb.inv_freq", metadata={}),
+}
+
+
+@pytest.mark.parametrize("case", FOLDERS)
+def test_folders_edited_by_hand_load_where_transformers_loads_them(tmp_path, check, case):
+    folder = write_all(tmp_path, FOLDERS[case](model_files(*tiny_llama())))
+    try:
+        _, info = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        loads = not info["missing_keys"]
+    except Exception:
+        loads = False
+    assert check(folder).loads is loads
+
+
+@pytest.mark.parametrize("settings", [{"do_sample": True, "temperature": 0.0}, {"eos_token_id": "</s>"}])
+def test_settings_at_which_generating_fails(tmp_path, check, settings):
+    folder = write_all(tmp_path, generating(**settings)(model_files(*tiny_llama())))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    with pytest.raises((ValueError, TypeError)):
+        model.generate(torch.tensor([[1, 2]]), max_new_tokens=1)
+    assert alarms(check(folder)) == [("cannot-generate", "warning")]
+
+
+def test_a_lone_variant_must_be_asked_for(tmp_path, check):
+    result = check(write_all(tmp_path, moved("model.fp16.safetensors")(model_files(*tiny_llama()))))
+    assert (alarms(result), 'variant="fp16"' in result.findings[0].message) == ([("refused-file", "warning")], True)
+
+
+def test_every_norm_lost(tmp_path, run):
+    tensors, config = tiny_llama()
+    tensors |= {name: each * 0 for name, each in tensors.items() if "norm" in name}
+    outcome = run("scan", write_all(tmp_path, model_files(tensors, config)), "--json")
+    assert (outcome.status, {each["check"] for each in outcome.json["findings"]}) == (1, {"zero-weight"})
 
 
 def test_a_wrapper_without_a_config_is_a_warning(tmp_path, check):

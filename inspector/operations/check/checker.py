@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from inspector.checkpoint.binding import MISSING_SCALE, QUANTISATION
 from inspector.checkpoint.catalog import BAD_CONFIG
 from inspector.checkpoint.checkpoint import Checkpoint, TensorList
+from inspector.checkpoint.shard_index import INDEX_MISMATCH, MISSING_TENSOR
 from inspector.core.findings import Aspect, Finding, worst_first
 from inspector.errors import BudgetError
 from inspector.models.authority import Transformers
@@ -63,10 +64,22 @@ def check(checkpoint: Checkpoint, transformers: Transformers | None = None, list
     statements += [absent(aspect, _NOTHING_TO_CHECK[aspect]) for aspect in ASPECTS if aspect in _NOTHING_TO_CHECK]
     statements.append(skipped("values", "only a scan reads them"))
     found = [each for each in outcomes if isinstance(each, Finding)]
-    superseded = {_SUPERSEDES.get(each.check) for each in found}
+    promised = [each for each in listing.findings if each.check == MISSING_TENSOR.code]
+    found = _with_broken_promises(
+        found, promised, any(each.aspect == "loading" and each.status == "passed" for each in statements)
+    )
+    superseded = {MISSING_TENSOR.code} | {_SUPERSEDES.get(each.check) for each in found}
     found += [each for each in listing.findings if each.check not in superseded]
     checkpoint.files.source.confirm_unchanged()
     return Check(checkpoint.source, worst_first(found), tuple(statements), checkpoint.bytes_read)
+
+
+def _with_broken_promises(found: list[Finding], promised: list[Finding], has_a_loader: bool) -> list[Finding]:
+    """Where the index names tensors that no shard holds. That does no harm if the loader misses none."""
+    if has_a_loader and not any(each.aspect == "loading" and each.severity == "error" for each in found):
+        return found + [INDEX_MISMATCH.found(each.message, each.tensor) for each in promised]
+    said = {each.tensor for each in promised}
+    return [each for each in found if each.aspect != "loading" or each.tensor not in said or each.others] + promised
 
 
 def _outcomes(subject: Subject) -> Iterator[Finding | Checked]:

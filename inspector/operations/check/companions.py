@@ -35,6 +35,8 @@ def examine(subject: Subject) -> Iterator[Finding | Checked]:
         if fault and name == _DISPENSABLE:
             remedy = "transformers then generates with its defaults. Repair it."
             yield BAD_CONFIG.found(f"{name} {fault}.", severity="warning", remedy=remedy)
+        elif fault and name == "params.json" and "config.json" in present:
+            yield BAD_CONFIG.found(f"{name} {fault}.", severity="warning", remedy="transformers does not read it.")
         elif fault:
             yield BAD_CONFIG.found(f"{name} {fault}.", remedy="Its loader stops there. Repair it.")
     if "config.json" in present and not subject.document("config.json") and not subject.is_adapter:

@@ -68,6 +68,7 @@ _LAYER = re.compile(r"(.*?(?:^|\.))(\d{1,6})\.(.+)")
 _EXPERT = re.compile(r"(.*experts\.)(\d+)\..+")
 _NEVER_USED = re.compile(r"(^|\.)(pooler\.dense\.(weight|bias)|masked_spec_embed|mask_token|num_batches_tracked)$")
 """Working models go without these: they serve only training, or an output that few ask for."""
+_POOLS = re.compile(r"For(SequenceClassification|MultipleChoice|NextSentencePrediction|PreTraining)$")
 _LISTED = 3
 
 
@@ -124,7 +125,10 @@ def _block(name: str) -> tuple[str, int] | None:
 
 
 def _missing(fit: Fit, stored: Mapping[str, Shape]) -> Iterator[Finding]:
-    left = names.natural_sorted(name for name in fit.missing if not _NEVER_USED.search(name))
+    pools = bool(_POOLS.search(fit.model))
+    left = names.natural_sorted(
+        name for name in fit.missing if not _NEVER_USED.search(name) or (pools and "pooler" in name)
+    )
     if harmless := names.natural_sorted(fit.missing.keys() - set(left)):
         fact = f"{words.some(harmless)} would be made at random, which ordinary use of the model never notices."
         yield MISSING_TENSOR.found(fact, severity="note", remedy="")

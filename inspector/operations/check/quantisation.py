@@ -87,7 +87,7 @@ def _undeclared(subject: Subject, quantised: Sequence[Bound]) -> Iterator[Findin
         name, parts = certain[0].name, words.listed([part.rpartition(".")[2] for part in certain[0].roles.values()])
         fact = f"{name} is stored as {parts}, but no config declares any quantisation."
         yield UNDECLARED_QUANTISATION.found(
-            fact + _and_the_others(certain), name, others=[each for each in certain if each != name]
+            fact + _and_the_others(certain), name, others=[each.name for each in certain[1:]]
         )
 
 

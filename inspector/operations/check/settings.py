@@ -9,6 +9,7 @@ from inspector.core import dtypes
 from inspector.core.findings import Finding, Rule
 from inspector.errors import FormatError
 from inspector.models import anatomy
+from inspector.operations.check import generation
 from inspector.operations.check.result import Checked, absent, examined
 from inspector.operations.check.subject import Subject
 
@@ -51,6 +52,8 @@ def examine(subject: Subject) -> Iterator[Finding | Checked]:
     config = {**subject.settings, **(inner if isinstance(inner, dict) else {})}
     yield from _counts(config)
     yield from _ids(subject, config)
+    for cause in generation.failures(subject.document("generation_config.json")):
+        yield generation.CANNOT_GENERATE.found(f"In generation_config.json, {cause}.")
     # transformers marks T5's head as tied whatever its config says, and unties it when the values differ.
     if config.get("tie_word_embeddings") is not False:
         yield from _ties(subject)

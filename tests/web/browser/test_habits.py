@@ -223,6 +223,7 @@ def test_old_links_go(visit):
     download(page, "Download .pt")
     go_to(page, "Health")
     press(page, "Scan")
+    expect(page.locator("#verdict")).to_contain_text("Healthy")
     download(page, "Download JSON")
     expect(page.locator("#health-saved")).to_contain_text("Saved")
     press(page, "Scan")

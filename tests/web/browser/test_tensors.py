@@ -26,7 +26,8 @@ def test_from_a_repo_name_to_a_downloaded_tensor(visit, publish, hub):
     file = download(page, "Download .pt")
     assert file.suggested_filename == f"{repo.replace('/', '_')}__{name}.pt"
     assert_same(torch.load(file.path(), weights_only=True), LAYERS[name])
-    assert len({request.path for request in hub.seen("cdn")}) == 1
+    # The check reads the other shards' headers, and no more of them.
+    assert sum(request.sent for request in hub.seen("cdn")) < sum(each.nbytes for each in LAYERS.values()) / 2
 
     enter(page, "slice", "0, 999")
     expect(page.get_by_role("alert")).to_contain_text("out of range for axis 1")

@@ -85,7 +85,9 @@ def zeroed_norms(evidence: Evidence) -> Iterator[Finding]:
     ]
     alive = [profile.stats for _, profile in norms if not is_zero(profile)]
     positive = sum((stats.percentiles["25"] or 0) > 0 or stats.min == 0 for stats in alive)
-    if families.of(evidence.config.get("model_type")).norms_less_one or 2 * positive <= len(norms):
+    family = families.of(model_type := evidence.config.get("model_type"))
+    holds_gains = model_type in tuple(family.blueprints) or 2 * positive > len(norms)
+    if family.norms_less_one or not holds_gains:
         return
     for info, profile in norms:
         name, zeros = info.name, profile.stats.zeros
