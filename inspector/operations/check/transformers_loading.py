@@ -41,7 +41,7 @@ INTEGER_WEIGHT = Rule(
     "integer-weight",
     "error",
     "loading",
-    "A weight matrix holds integers, and has neither scales nor a config that declares quantisation.",
+    "A weight holds integers, and has neither scales nor a config that declares quantisation.",
     "The loader fails, or takes the integers for the weights.",
     "A plain cast is no quantisation. Save the original floats, or use a quantiser.",
 )
@@ -206,7 +206,7 @@ def _integers(subject: Subject, config: Mapping[str, Any], fit: Fit) -> Iterator
     cast = {
         name
         for name, info in subject.tensors.items()
-        if name.endswith(".weight") and len(info.shape) > 1 and not info.scheme and _INTEGERS.fullmatch(info.dtype)
+        if name.endswith(".weight") and not info.scheme and _INTEGERS.fullmatch(info.dtype)
     }
     if cast := cast - set(fit.unexpected):
         first, *others = names.natural_sorted(cast)
