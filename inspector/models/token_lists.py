@@ -1,16 +1,34 @@
 """The files that list a vocabulary: tokenizer.json, vocab.json, vocab.txt and SentencePiece models."""
 
 import json
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain, filterfalse
 from typing import Any
 
 from inspector.checkpoint.files import CheckpointFiles
 from inspector.errors import FormatError
+from inspector.models.tokenizer import quoted
 
 FULL_FILE = "tokenizer.json"
 _FILES = (FULL_FILE, "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
 _PIECE, _PIECE_TEXT, _PIECE_KIND, _MARKER_KINDS = 1, 1, 3, (2, 3, 4)
+# For each stage of tokenizer.json: the key of a Sequence's steps, and the types that tokenizers 0.23 has.
+_STAGES = {
+    "model": ("", "BPE Unigram WordLevel WordPiece"),
+    "normalizer": (
+        "normalizers",
+        "Bert BertNormalizer ByteLevel Lowercase NFC NFD NFKC NFKD Nmt Precompiled Prepend Replace Strip StripAccents",
+    ),
+    "pre_tokenizer": (
+        "pretokenizers",
+        "BertPreTokenizer ByteLevel CharDelimiterSplit Digits FixedLength Metaspace Punctuation Split UnicodeScripts "
+        "Whitespace WhitespaceSplit",
+    ),
+    "post_processor": ("processors", "BertProcessing ByteLevel RobertaProcessing TemplateProcessing"),
+    "decoder": ("decoders", "BPEDecoder ByteFallback ByteLevel CTC Fuse Metaspace Replace Strip WordPiece"),
+}
 
 
 @dataclass(frozen=True)
@@ -20,6 +38,9 @@ class TokenList:
     markers: frozenset[int] = frozenset()
     prefix: tuple[int, ...] | None = None
     """None where tokenizer_config.json decides."""
+    kind: str | None = None
+    unknown_parts: tuple[str, ...] = ()
+    lacks_merges: bool = False
 
 
 def read(files: CheckpointFiles) -> TokenList | None:
@@ -77,7 +98,70 @@ def _full(document: dict[str, Any]) -> TokenList:
         raise FormatError(f"{FULL_FILE} holds no vocabulary.")
     listed = ((member(each, "id"), member(each, "content")) for each in items(document.get("added_tokens")))
     added = {token: text for token, text in listed if type(token) is int and isinstance(text, str)}
-    return TokenList(FULL_FILE, texts | added, frozenset(added), _prefix(document.get("post_processor")))
+    model = document["model"]
+    kind = _kind(model)
+    is_bpe = kind == "BPE" and isinstance(vocabulary, dict)
+    if is_bpe:
+        _verify_merges(model)
+    return TokenList(
+        FULL_FILE,
+        texts | added,
+        frozenset(added),
+        _prefix(document.get("post_processor")),
+        kind=kind,
+        unknown_parts=tuple(_unknown_parts(document)),
+        lacks_merges=is_bpe and not model.get("merges") and _needs_merges(texts, added),
+    )
+
+
+def _kind(model: dict[str, Any]) -> str | None:
+    if isinstance(named := model.get("type"), str):
+        return named
+    # Older files name no type.
+    if isinstance(model["vocab"], list):
+        return "Unigram"
+    return "BPE" if "merges" in model else "WordPiece" if "max_input_chars_per_word" in model else None
+
+
+def _verify_merges(model: dict[str, Any]) -> None:
+    """Both halves of each merge, and what they make, must be tokens. There are many, so the loops stay in C."""
+    if not (merges := items(model.get("merges"))):
+        return
+    try:
+        if isinstance(merges[0], str):
+            merges = merges[1:] if merges[0].startswith("#version") else merges
+            halves = " ".join(merges).split(" ") if merges else []
+        else:
+            halves = list(chain.from_iterable(merges))
+        rights = halves[1::2]
+        if prefix := model.get("continuing_subword_prefix"):
+            rights = [right[len(prefix) :] for right in rights]
+        needed = chain(set(halves), map(operator.add, halves[::2], rights))
+        outside = min(filterfalse(model["vocab"].__contains__, needed), default=None)
+        are_pairs = len(halves) == 2 * len(merges)
+    except (TypeError, KeyError):
+        outside, are_pairs = None, False
+    if not are_pairs:
+        raise FormatError(f"{FULL_FILE} has a merge that is not a pair of tokens.")
+    if outside is not None:
+        raise FormatError(f"A merge in {FULL_FILE} needs {quoted(str(outside))}, which its vocabulary lacks.")
+
+
+def _needs_merges(texts: Mapping[int, str], added: Mapping[int, str]) -> bool:
+    """A vocabulary of characters, or of bytes such as <0x0A>, has none by design."""
+    longer = sum(len(text) > 1 and text[0] not in "<[" for token, text in texts.items() if token not in added)
+    return longer > len(texts) / 2
+
+
+def _unknown_parts(document: dict[str, Any]) -> Iterator[str]:
+    for stage, (key, known) in _STAGES.items():
+        steps = [document.get(stage)]
+        while steps:
+            step = steps.pop()
+            if (kind := member(step, "type")) == "Sequence" and key:
+                steps += items(step.get(key) if step else None)
+            elif isinstance(kind, str) and kind not in known.split():
+                yield f"the {stage} {quoted(kind)}"
 
 
 def _prefix(post_processor: Any) -> tuple[int, ...]:

@@ -32,6 +32,14 @@ class Tokenizer:
     """For ordinary chats, by origin."""
     named_templates: Mapping[str, str] = field(default_factory=dict)
     """For tools, documents and the like, by origin."""
+    kind: str | None = None
+    """The algorithm that the vocabulary is for, such as BPE."""
+    named_class: tuple[str, str] | None = None
+    """The class that reads the vocabulary, and its algorithm, if that is known."""
+    unknown_parts: tuple[str, ...] = ()
+    lacks_merges: bool = False
+    lacks_vocabulary: bool = False
+    """It needs a file with a vocabulary, and there is none in any form."""
 
     # What each origin claims, whether or not the consumer listens to it.
     claimed_texts: Mapping[str, Mapping[str, str]] = field(default_factory=dict)

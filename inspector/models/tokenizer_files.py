@@ -16,6 +16,15 @@ _CONFIG, _GENERATION = "config.json", "generation_config.json"
 _TEMPLATE, _PROCESSOR_TEMPLATE = "chat_template.jinja", "chat_template.json"
 _TEMPLATE_FOLDER, _MOST_TEMPLATES = "additional_chat_templates", 16
 _DECODER_ONLY = re.compile("CausalLM|LMHead")
+_MAIN_ROLES = ("bos_token", "eos_token", "pad_token")
+_ANY_VOCABULARY = re.compile(r"vocab|tiktoken|tekken|\.(model|spm|tokenizer)$|^tokenizer\.", re.IGNORECASE)
+_NEEDS_NO_VOCABULARY = re.compile("ByT5|Canine|Perceiver|Dia|Esmc|Rag")
+_CLASSES = {
+    "BPE": "Bart CLIP CodeGen CodeLlama Cohere Deberta GPT2 GPTNeoX Gemma Llama Nllb Qwen2 Qwen3_5 Roberta Whisper",
+    "Unigram": "Albert BigBird Camembert DebertaV2 MBart MBart50 Pegasus RemBert T5 XGLM XLMRoberta XLNet",
+    "WordPiece": "Bert DistilBert Electra Funnel MPNet MobileBert",
+}
+"""These build their own algorithm around the vocabulary, whichever tokenizer.json names."""
 
 
 def load(files: CheckpointFiles) -> Tokenizer | None:
@@ -28,6 +37,7 @@ def load(files: CheckpointFiles) -> Tokenizer | None:
     listed = token_lists.read(files)
     if not (listed or settings or usual or named):
         return None
+    lacks_vocabulary = not listed and _lacks_vocabulary(files, settings)
     is_full = listed and listed.file == token_lists.FULL_FILE
     # A repo's own class may add tokens to a bare list, or renumber it.
     if not listed or (settings.get("auto_map") and not is_full):
@@ -40,6 +50,8 @@ def load(files: CheckpointFiles) -> Tokenizer | None:
     roles = claimed_texts[_SETTINGS] | ({} if is_modern else claimed_texts[_ROLES])
     added = claimed_tokens[_SETTINGS if is_modern else _ADDED]
     texts = {**added, **listed.texts} if is_full else {**listed.texts, **added} if listed.texts else {}
+    appended = _appended(texts, roles, [settings] if is_modern else [settings, _document(files, _ROLES)])
+    texts |= appended
     role_texts = set(roles.values())
     role_ids = {text: token for token, text in texts.items() if text in role_texts}
     bos = role_ids.get(roles.get("bos_token", ""))
@@ -50,13 +62,18 @@ def load(files: CheckpointFiles) -> Tokenizer | None:
         origin=listed.file,
         consumer="transformers",
         texts=texts,
-        markers=listed.markers.union(added, role_ids.values()),
+        markers=listed.markers.union(added, appended, role_ids.values()),
         roles=roles,
         prefix=by_settings if listed.prefix is None else listed.prefix,
         stops=_stops(files, claimed_ids[stops_file].get("eos_token", ()), texts),
         stops_origin=f"eos_token_id in {stops_file}",
         templates=usual,
         named_templates=named,
+        kind=listed.kind,
+        named_class=_named_class(settings, _document(files, _CONFIG)),
+        unknown_parts=listed.unknown_parts,
+        lacks_merges=listed.lacks_merges,
+        lacks_vocabulary=lacks_vocabulary,
         claimed_texts=claimed_texts,
         claimed_ids=claimed_ids,
         claimed_tokens=claimed_tokens if is_full else {},
@@ -82,6 +99,33 @@ def templates(files: CheckpointFiles) -> tuple[dict[str, str], dict[str, str]]:
 def continues_text(config: Mapping[str, Any]) -> bool:
     """Other generators may answer in tokens of their own, such as those of sound."""
     return bool(_DECODER_ONLY.search(str(config.get("architectures"))))
+
+
+def _lacks_vocabulary(files: CheckpointFiles, settings: Mapping[str, Any]) -> bool:
+    if not settings or settings.get("auto_map") or _NEEDS_NO_VOCABULARY.match(str(settings.get("tokenizer_class"))):
+        return False
+    paths = files.source.listing(posixpath.dirname(files.beside(_SETTINGS)))
+    return not any(_ANY_VOCABULARY.search(posixpath.basename(path)) for path in paths)
+
+
+def _named_class(settings: Mapping[str, Any], config: Mapping[str, Any]) -> tuple[str, str] | None:
+    if settings.get("auto_map"):
+        return None
+    name = str(settings.get("tokenizer_class") or config.get("tokenizer_class"))
+    stem = name.removesuffix("Fast").removesuffix("Tokenizer")
+    return next(((name, kind) for kind, stems in _CLASSES.items() if stem in stems.split()), None)
+
+
+def _appended(texts: Mapping[int, str], roles: Mapping[str, str], documents: list[Mapping[str, Any]]) -> dict[int, str]:
+    """transformers gives the next free ids to special tokens that the vocabulary lacks."""
+    keys = ("extra_special_tokens", "additional_special_tokens")
+    listed = [member(each, "content") or each for found in documents for key in keys for each in items(found.get(key))]
+    wanted = [text for text in (*roles.values(), *listed) if isinstance(text, str) and text]
+    # A main role without a token is a fault of its own.
+    absent = set(wanted).difference(map(roles.get, _MAIN_ROLES), texts.values())
+    if not (texts and absent):
+        return {}
+    return dict(enumerate((text for text in dict.fromkeys(wanted) if text in absent), max(texts) + 1))
 
 
 def _document(files: CheckpointFiles, name: str) -> Mapping[str, Any]:

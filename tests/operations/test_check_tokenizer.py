@@ -80,6 +80,13 @@ def statuses(result):
     return tuple(each.status for each in result.checked if each.aspect in ("tokenizer", "template"))
 
 
+def with_merges(merges):
+    document = tokenizer_json()
+    vocabulary = {{"w30": "w", "w31": "7"}.get(text, text): n for text, n in document["model"]["vocab"].items()}
+    return {"tokenizer.json": document | {"model": {"type": "BPE", "vocab": vocabulary, "merges": merges}}}
+
+
+NOVEL = {"type": "Novel"}
 ONLY_LAST = looping("<|turn|>{{ m.content }}{{ '</s>' if loop.last else '<|over|>' }}")
 OPENERS_ONLY = looping("{{ '<|user|>' if m.role == 'user' else '<|turn|>' }}{{ m.content }}")
 PARTS_ONLY = looping("{% for part in m.content %}{{ part.text + ' ' }}{% endfor %}<|over|>")
@@ -88,7 +95,29 @@ CASES = {
     "sound": (documents(), []),
     "stops only in the last turn": (documents(ONLY_LAST, [EOS]), []),
     "stops at the next turn's opening": (documents(OPENERS_ONLY, [EOS, USER]), []),
-    "takes only lists of parts": (documents(PARTS_ONLY), []),
+    "takes only lists of parts": (documents(PARTS_ONLY), ["template-fails"]),
+    "a processor's takes only parts": (
+        documents() | {"chat_template.json": {"chat_template": PARTS_ONLY}},
+        ["template-fails:note"],
+    ),
+    "a multimodal model's takes only parts": (
+        documents(PARTS_ONLY, config={"image_token_id": USER}),
+        ["template-fails:note"],
+    ),
+    "reads the first part": (documents(TEMPLATE.replace("m.content", "m.content[0]['text']")), ["template-fails"]),
+    "drops the answer": (documents(looping("{{ m.content if m.role == 'user' }}<|over|>")), ["template-fails"]),
+    "extra special tokens": (documents(roles={"extra_special_tokens": ["<|tool|>"]}), ["tokens-past-rows"]),
+    "additional special tokens": (documents(roles={"additional_special_tokens": ["<|x|>"]}), ["tokens-past-rows"]),
+    "extra tokens that it has": (documents(roles={"extra_special_tokens": ["<|over|>"]}), []),
+    "another kind of class": (documents(roles={"tokenizer_class": "BertTokenizerFast"}), ["wrong-tokenizer-class"]),
+    "no vocabulary": (documents() | {"tokenizer.json": None}, ["no-vocabulary"]),
+    "a vocabulary in another form": (documents() | {"tokenizer.json": None, "spm.model": b"\n"}, []),
+    "bytes need no vocabulary": (documents(roles={"tokenizer_class": "ByT5Tokenizer"}) | {"tokenizer.json": None}, []),
+    "no merges": (documents() | with_merges([]), ["no-merges"]),
+    "an unknown step": (
+        documents() | {"tokenizer.json": tokenizer_json() | {"decoder": {"type": "Sequence", "decoders": [NOVEL]}}},
+        ["unknown-tokenizer-part"],
+    ),
     "uses transformers' extensions": (documents("{{ strftime_now('%Y') }}" + EXTENDED), []),
     "does not generate": (documents(config={"architectures": ["LlamaModel"]}) | {GENERATION: None}, []),
     "a file replaces the template": (documents("{% if") | {"chat_template.jinja": TEMPLATE.encode()}, []),
@@ -116,7 +145,7 @@ CASES = {
     ),
     "a named template needs tools": (
         documents([{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": "{{ tools[0].a }}"}]),
-        [],
+        ["template-fails:note"],
     ),
     "the processor's": (documents() | {"chat_template.json": {"chat_template": "{{"}}, ["template-syntax"]),
 }
@@ -158,6 +187,12 @@ def test_a_turn_runs_on_exactly_where_generate_does(tmp_path, generation, config
         ({"chat_template.jinja": b"{{ messages | nonesuch }}"}, "template-syntax"),
         ({"chat_template.jinja": b"{{ raise_exception('No') }}"}, "template-fails"),
         ({"chat_template.jinja": b"{{ sep_token + messages[0].content }}"}, "template-fails"),
+        ({"chat_template.jinja": b"{{ tools | length }}" + TEMPLATE.encode()}, "template-fails"),
+        (with_merges([["w", "7"]]), None),
+        (with_merges(["w 7"]), None),
+        (with_merges(["w 8"]), "bad-tokenizer:error"),
+        (with_merges([["7", "w"]]), "bad-tokenizer:error"),
+        (with_merges(["w7"]), "bad-tokenizer:error"),
         ({"tokenizer.model": LFS, "chat_template.jinja": EXTENDED.encode()}, None),
     ],
 )
@@ -181,6 +216,21 @@ def test_faults_are_those_at_which_transformers_stops(tmp_path, changes, code):
 def test_a_base_model_may_carry_a_chat_template(tmp_path, publish, hub, name, code):
     hub.add(f"owner/{name}", as_files(documents(stops=[EOS])))
     assert found(saved(tmp_path, documents(stops=[EOS]), name)) == found(f"owner/{name}") == [code]
+
+
+@pytest.mark.parametrize(
+    ("name", "severity"),
+    [("smol-pt-br", ""), ("my-knowledge-base-bot", ""), ("tiny-pt", ":note"), ("Tiny-Base-v0.1-Q4_K_M", ":note")],
+)
+def test_only_the_end_of_a_name_tells_a_base_model(tmp_path, name, severity):
+    assert found(saved(tmp_path, documents(stops=[EOS]), name)) == ["turn-end-ignored" + severity]
+
+
+@pytest.mark.parametrize("closer", ["", "<|over|>"])
+def test_a_template_that_closes_no_turn_is_to_be_repaired_first(tmp_path, closer):
+    folder = saved(tmp_path, documents(TEMPLATE.replace("<|over|>", closer), [EOS]))
+    (finding,) = (each for each in inspector.check(folder).findings if each.check == "turn-end-ignored")
+    assert ("Repair the template first" in str(finding)) == (not closer)
 
 
 @pytest.mark.parametrize(

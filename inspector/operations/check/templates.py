@@ -1,7 +1,7 @@
 """The chat template, judged by what it makes of a short conversation."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from inspector.core import words
@@ -24,7 +24,8 @@ TEMPLATE_FAILS = Rule(
     "template-fails",
     "warning",
     "template",
-    "The chat template fails on an ordinary conversation, runs past the sandbox's limits, or leaves the question out.",
+    "The chat template fails on a plain conversation, runs past the sandbox's limits, or leaves a message out. "
+    "A note for a named template, and where a multimodal model or a GGUF takes another form of conversation.",
     "The model loads, and chats with it fail.",
     "Repair it, or copy the original model's.",
 )
@@ -58,14 +59,19 @@ _GAP_CHARACTERS = 500
 _LOOKS_SPECIAL = re.compile(r"<[|\uff5c][^\s<>]{1,40}[|\uff5c]>|</?s>|<(?:bos|eos|start_of_turn|end_of_turn)>")
 _ROLE_NAME = re.compile(r"<\|(system|user|assistant|human|bot|prompt|prompter|answer)\|>", re.IGNORECASE)
 _NAMED_TUNED = re.compile(r"instruct|chat|(?<![a-z])(it|sft|dpo)(?![a-z])", re.IGNORECASE)
-_NAMED_BASE = re.compile(r"(?<![a-z])(base|pt|pretrain(ed)?)(?![a-z])", re.IGNORECASE)
+_NAME_TAG = (
+    r"v?\d+|[it]?q\d(_[kmsxln]+)*|(bf|fp?|nf|int|mxfp|nvfp)\d+|\d+-?bits?|w\d+a\d+|i1|of"
+    r"|gguf|awq|gptq|bnb|mlx|exl\d|hf|safetensors"
+)
+_NAMED_BASE = re.compile(rf"[-_](base|pt)([-_.]({_NAME_TAG}))*(@.*)?$", re.IGNORECASE)
+_OTHER_SENSES = re.compile(r"(vision|visual|image|audio|video|speech)_(config|token)|mm_vision_tower")
 
 
 def examine(subject: Subject, tokenizer: Tokenizer, sandbox: TemplateSandbox) -> Iterator[Finding | Checked]:
     cases = list(_cases(tokenizer))
     requests: dict[str, Request] = {origin: (source, cases) for origin, source in tokenizer.templates.items()}
-    # A named template needs tools or documents of a shape that only its makers know, so it is only parsed.
-    requests |= {origin: (source, []) for origin, source in tokenizer.named_templates.items()}
+    # A named template needs tools or documents of a shape that only its makers know, so little is asked of it.
+    requests |= {origin: (source, cases[:2]) for origin, source in tokenizer.named_templates.items()}
     if not requests:
         return
     if (trials := sandbox.render(list(requests.values()))) is None:
@@ -74,10 +80,14 @@ def examine(subject: Subject, tokenizer: Tokenizer, sandbox: TemplateSandbox) ->
     for origin, trial in zip(requests, trials, strict=True):
         if trial.syntax_error:
             yield TEMPLATE_SYNTAX.found(f"The template in {origin} does not parse: {quoted(trial.syntax_error, 200)}.")
+        elif origin in tokenizer.named_templates:
+            if fault := _fault(*trial.renderings):
+                remedy = "That is usual in a named template, which may need tools or documents."
+                yield TEMPLATE_FAILS.found(_on_plain(origin, fault), severity="note", remedy=remedy)
         elif trial.renderings:
             yield from _conversation(subject, tokenizer, origin, trial.renderings)
     if not tokenizer.templates:
-        yield skipped("template", "it has only named templates, which are parsed but not rendered")
+        yield skipped("template", "it has only named templates, whose tools and documents are not known")
 
 
 def _cases(tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
@@ -95,14 +105,16 @@ def _cases(tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
 def _conversation(
     subject: Subject, tokenizer: Tokenizer, origin: str, renderings: Sequence[Rendering]
 ) -> Iterator[Finding | Checked]:
-    pairs = zip(renderings[::2], renderings[1::2], strict=True)
-    working = [(ended.text, going_on.text) for ended, going_on in pairs if _FOLLOW_UP in going_on.text]
-    # A template that prints a list of parts as it is has only seemed to take that form.
-    working = [pair for pair in working if f"'text': '{_FOLLOW_UP}'" not in pair[1]]
+    pairs = list(zip(renderings[::2], renderings[1::2], strict=True))
+    working = [(ended.text, going_on.text) for ended, going_on in pairs if not _fault(ended, going_on)]
+    if fault := _fault(*pairs[0]):
+        # A processor passes lists of parts, and llama.cpp fits the conversation to the template.
+        if working and (_is_multimodal(subject, origin) or tokenizer.consumer != "transformers"):
+            remedy = "It works with lists of parts, or with a system message and a list of tools."
+            yield TEMPLATE_FAILS.found(_on_plain(origin, fault), severity="note", remedy=remedy)
+        else:
+            yield TEMPLATE_FAILS.found(_on_plain(origin, fault))
     if not working:
-        failure = renderings[1].failure
-        fault = f"fails: {quoted(failure, 200)}" if failure else "leaves out the user's message"
-        yield TEMPLATE_FAILS.found(f"On an ordinary conversation, the template in {origin} {fault}.")
         return
     ended, going_on = working[0]
     yield from _doubled_bos(tokenizer, going_on)
@@ -118,17 +130,54 @@ def _conversation(
     else:
         # gpt-oss ends only the last turn with its stop token, and GLM stops at the opening of the next.
         if tokenizer.stops.isdisjoint(last[:1] + between):
-            yield _turn_end_ignored(subject, tokenizer, (last or between)[0])
+            end = (last or between)[0]
+            opens = _opens_turns(tokenizer, end, going_on, is_alone=not last and len(between) == 1)
+            yield _turn_end_ignored(subject, tokenizer, end, opens)
         yield examined("template", f"it renders a conversation, and {tokenizer.consumer} stops at the turn's end")
+
+
+def _fault(ended: Rendering, going_on: Rendering) -> str | None:
+    if failure := going_on.failure or ended.failure:
+        return f"fails: {quoted(failure, 200)}"
+    for role, text in _TURNS:
+        # A template that prints a list of parts as it is has only seemed to take that form.
+        if text not in going_on.text or f"'text': '{text}'" in going_on.text:
+            return f"leaves out the {role}'s message"
+    return None
+
+
+def _on_plain(origin: str, fault: str) -> str:
+    return f"On a plain conversation, the template in {origin} {fault}."
+
+
+def _is_multimodal(subject: Subject, origin: str) -> bool:
+    """Only a processor reads chat_template.json."""
+    parts = (subject.settings, subject.settings.get("thinker_config"))
+    keys = (key for part in parts if isinstance(part, Mapping) for key in part)
+    return origin == "chat_template.json" or any(map(_OTHER_SENSES.match, keys))
+
+
+def _opens_turns(tokenizer: Tokenizer, token: int, chat: str, is_alone: bool) -> bool:
+    """`is_alone`: no other marker stands between two turns, and none after the last."""
+    start, text = chat.partition(_QUESTION)[0].lstrip(), tokenizer.texts[token]
+    after_bos = start.removeprefix(tokenizer.roles.get("bos_token", "")).lstrip()
+    return start.startswith(text) or after_bos.startswith(text) or (is_alone and text in start)
 
 
 def _markers_after_answer(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.markers_in(text.partition(_ANSWER)[2].partition(_FOLLOW_UP)[0][:_GAP_CHARACTERS])
 
 
-def _turn_end_ignored(subject: Subject, tokenizer: Tokenizer, end: int) -> Finding:
+def _turn_end_ignored(subject: Subject, tokenizer: Tokenizer, end: int, opens: bool) -> Finding:
     fact = f"The template ends a turn with {tokenizer.label(end)}, but {tokens.stopping(tokenizer)}."
     remedy = f"{end} to {tokenizer.stops_origin}."
+    if opens:
+        fact = f"The template has no token to end a turn: {tokenizer.label(end)} opens the next, and "
+        return TURN_END_IGNORED.found(
+            f"{fact}{tokens.stopping(tokenizer)}.",
+            severity="note" if _seems_a_base_model(subject, tokenizer, end) else None,
+            remedy=f"Repair the template first. Only if the model was trained without an end of turn, add {remedy}",
+        )
     is_early_gemma = (
         subject.settings.get("model_type") in ("gemma", "gemma2") and tokenizer.texts[end] == "<end_of_turn>"
     )

@@ -14,7 +14,8 @@ BAD_TOKENIZER = Rule(
     "bad-tokenizer",
     "error",
     "tokenizer",
-    "The file that holds the vocabulary is a Git LFS pointer, is not valid JSON, or is otherwise damaged.",
+    "The file that holds the vocabulary is a Git LFS pointer, is not valid JSON, merges tokens that it lacks, "
+    "or is otherwise damaged.",
     "The tokenizer does not load.",
     "Download it again; in a clone, run `git lfs pull`.",
 )

@@ -44,6 +44,38 @@ UNDEFINED_SPECIAL_TOKEN = Rule(
     "transformers makes up a new token for it, and llama.cpp takes a default. The model was trained on neither.",
     "Name a token that the vocabulary has.",
 )
+NO_VOCABULARY = Rule(
+    "no-vocabulary",
+    "warning",
+    "tokenizer",
+    "The tokenizer's settings are there, but no file with its vocabulary is.",
+    "The tokenizer does not load, or knows only its special tokens.",
+    "Copy tokenizer.json from the original model.",
+)
+NO_MERGES = Rule(
+    "no-merges",
+    "warning",
+    "tokenizer",
+    "A BPE tokenizer has a vocabulary of longer pieces, and no merges with which to make them.",
+    "Text is split into single characters, on which the model was not trained.",
+    "Copy tokenizer.json from the original model.",
+)
+UNKNOWN_TOKENIZER_PART = Rule(
+    "unknown-tokenizer-part",
+    "warning",
+    "tokenizer",
+    "A step in tokenizer.json is of an unknown type.",
+    "The tokenizer does not load, unless a newer release of the tokenizers library has that type.",
+    "Try the newest tokenizers. If that fails too, copy tokenizer.json from the original model.",
+)
+WRONG_TOKENIZER_CLASS = Rule(
+    "wrong-tokenizer-class",
+    "warning",
+    "tokenizer",
+    "The tokenizer_class is for another algorithm than the one in tokenizer.json.",
+    "transformers may build that class around the vocabulary, and then fails or gives other ids than in training.",
+    "Name the original model's class, or PreTrainedTokenizerFast, which takes tokenizer.json as it is.",
+)
 
 _MAIN_ROLES = ("bos_token", "eos_token", "pad_token")
 _PLACEHOLDER = re.compile(r"[<\[].{0,40}(image|img|audio|video|vision|mask).{0,40}[>\]]", re.IGNORECASE)
@@ -51,6 +83,7 @@ _PLACEHOLDER = re.compile(r"[<\[].{0,40}(image|img|audio|video|vision|mask).{0,4
 
 
 def examine(subject: Subject, tokenizer: Tokenizer) -> Iterator[Finding | Checked]:
+    yield from _construction(tokenizer)
     yield from _disagreeing_texts(tokenizer)
     if not tokenizer.texts:
         yield skipped("tokenizer", "its vocabulary is absent, or in a form that only its own code reads")
@@ -64,6 +97,21 @@ def examine(subject: Subject, tokenizer: Tokenizer) -> Iterator[Finding | Checke
     yield from _against_rows(subject, tokenizer, rows)
     count = words.plural(len(tokenizer.texts), "token")
     yield examined("tokenizer", f"{count} against {words.plural(rows, 'row')}, and the special tokens")
+
+
+def _construction(tokenizer: Tokenizer) -> Iterator[Finding]:
+    origin = tokenizer.origin
+    if tokenizer.lacks_vocabulary:
+        yield NO_VOCABULARY.found(f"There is a {origin}, but no tokenizer.json or other vocabulary beside it.")
+    if tokenizer.lacks_merges:
+        yield NO_MERGES.found(f"{origin} has no merges, so it splits text into single characters.")
+    if tokenizer.unknown_parts:
+        yield UNKNOWN_TOKENIZER_PART.found(f"Unknown in {origin}: {words.some(list(tokenizer.unknown_parts))}.")
+    if tokenizer.kind and tokenizer.named_class:
+        name, kind = tokenizer.named_class
+        if kind != tokenizer.kind:
+            fact = f"The tokenizer_class {name} is for {kind}, but the model in {origin} is {quoted(tokenizer.kind)}."
+            yield WRONG_TOKENIZER_CLASS.found(fact)
 
 
 def _rows(subject: Subject, tokenizer: Tokenizer) -> int | None:
