@@ -20,6 +20,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("hub") and not os.environ.get("INSPECTOR_TEST_HUB"):
             item.add_marker(pytest.mark.skip(reason="reads the real Hub; set INSPECTOR_TEST_HUB=1"))
+        if item.get_closest_marker("journey") and not os.environ.get("INSPECTOR_TEST_BROWSER"):
+            item.add_marker(pytest.mark.skip(reason="a long visit in the browser; set INSPECTOR_TEST_BROWSER=1"))
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from safetensors.torch import save
 from tests.helpers import assert_same, model_files, randn, tiny_llama, write
 from tests.web.browser.steps import back, download, enter, field, figure, go_to, paste, press, sign_in, upload
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.journey]
 UP, NORM, EMBEDDING = "model.layers.1.mlp.up_proj.weight", "model.norm.weight", "model.embed_tokens.weight"
 
 

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from tests.helpers import DATA
 from tests.web.browser.steps import figure
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.journey]
 LOG = DATA / "conversion/llama-bf16.eval-callback.log"
 
 

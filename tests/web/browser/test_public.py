@@ -28,7 +28,7 @@ from tests.web.browser.steps import (
     window,
 )
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.journey]
 TENSORS = {"first": randn(30, 20), "second": randn(9, seed=1)}
 NO_STORAGE = (
     "Object.defineProperty(window, 'sessionStorage', { get() { throw new DOMException('', 'SecurityError') } })"
