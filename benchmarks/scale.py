@@ -77,7 +77,7 @@ def _giant(hub: FakeHub, folder: Path) -> Iterator[Row]:
 
     def names_on_screen() -> None:
         model = Checkpoint.open("bench/giant", Access(endpoint=hub.endpoint, cache=Cache(limit=0)), inspector.Job())
-        render("app", "names", NameIndex(model.names).page("", 0), model.known_info, model.has_quantised_weights)
+        render("app", "names", NameIndex(model.names).page("", 0), model.known_info, model.has_quantised_weights, None)
         headline(model)
         model.known_findings()
 
