@@ -1,39 +1,13 @@
 """The registry of rules. `python -m inspector.operations.rules` writes the manual's page from it."""
 
-import sys
 from importlib import import_module
 from pathlib import Path
 
 from inspector.core import names
 from inspector.core.findings import SEVERITIES, Rule
 from inspector.errors import UsageError
-from inspector.formats import FORMATS
-from inspector.operations.check.checker import EXAMINERS
-from inspector.operations.scan.checks import CHECKS
 
-# The modules of formats, examiners and checks are found through their own registries.
-_OTHER_HOMES = (
-    "formats.checks",
-    "checkpoint.checkpoint",
-    "checkpoint.catalog",
-    "checkpoint.shard_index",
-    "checkpoint.binding",
-    "engine.sweep",
-    "operations.check.generation",
-    "operations.check.misfits",
-    "operations.check.templates",
-    "operations.check.tokens",
-    "operations.scan.archives",
-    "operations.diff.comparison",
-    "operations.diff.result",
-    "operations.diff.diagnosis",
-    "operations.diff.dialects",
-    "operations.diff.pairing",
-    "operations.diff.lora",
-    "operations.diff.awq_rescaling",
-    "operations.trace.comparison",
-    "operations.trace.outputs",
-)
+_PACKAGE = Path(__file__).parent.parent
 _INTRODUCTION = """# Rules
 
 Every finding has the code of one of these rules in its `check` field. `weight-inspector rules CODE` adds why it matters
@@ -51,12 +25,11 @@ or optimiser state. Its *bulk* is the larger magnitude of its 1st and 99th perce
 
 
 def all_rules() -> tuple[Rule, ...]:
-    """Worst first, then by code."""
-    homes = [import_module(f"inspector.{home}") for home in _OTHER_HOMES]
-    homes += [
-        sys.modules[each.__module__]
-        for each in (*CHECKS, *(examiner for _, examiner in EXAMINERS), *(kind.parse for kind in FORMATS))
-    ]
+    """Worst first, then by code. A rule is registered by being a constant of a module."""
+    # Importing every module to look would load torch, Numba and Gradio.
+    files = [path for path in _PACKAGE.rglob("*.py") if b" = Rule(" in path.read_bytes()]
+    parts = (path.relative_to(_PACKAGE.parent).with_suffix("").parts for path in files)
+    homes = [import_module(".".join(each).removesuffix(".__init__")) for each in parts]
     found = {value for home in homes for value in vars(home).values() if isinstance(value, Rule)}
     return tuple(sorted(found, key=lambda rule: (SEVERITIES.index(rule.severity), rule.code)))
 
