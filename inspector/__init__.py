@@ -166,6 +166,7 @@ def diff(
     *,
     rename: Mapping[str, str] | Iterable[str] = (),
     singular_values: int = 0,
+    weights_only: bool = False,
     fail_on: str | None = None,
     accept: str | Iterable[str] = (),
     policy: str | PathLike[str] | None = None,
@@ -178,7 +179,7 @@ def diff(
 
     job, limit, renames = job or Job(), _budget.parse(budget), parse_renames(rename)
     chosen = _policy(fail_on, accept, policy)
-    comparison = Comparison(_opened(a, job), _opened(b, job), pattern, limit, renames)
+    comparison = Comparison(_opened(a, job), _opened(b, job), pattern, limit, renames, weights_only)
     return _judged(comparison.run(singular_values, scheduler=client), chosen)
 
 

@@ -37,6 +37,7 @@ def diff(
     singular_values: Annotated[
         int, typer.Option(min=0, max=256, help="This many, for the ten most changed deltas.")
     ] = 0,
+    weights_only: Annotated[bool, typer.Option("--weights-only", help="Judge the tensors alone.")] = False,
     fail_on: FailOnOption = None,
     accept: AcceptOption = None,
     policy: PolicyOption = None,
@@ -58,6 +59,6 @@ def diff(
             )
         second = open_checkpoint(b, job, raw)
         release.protect(first, second)
-        comparison = Comparison(first, second, pattern, limit, renames)
+        comparison = Comparison(first, second, pattern, limit, renames, weights_only)
         result = comparison.run(singular_values, announce=lambda line: warn([line]), scheduler=scheduler)
     release.conclude(result, job, rendering.lines, rendering.document)

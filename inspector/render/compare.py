@@ -116,6 +116,7 @@ def document(result: Diff) -> Document:
         "only_b",
         "expected",
         "config",
+        "template_diff",
         "pairs",
     )
     return judgement(result) | {name: plain(getattr(result, name)) for name in fields}

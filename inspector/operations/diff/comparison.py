@@ -12,8 +12,9 @@ from inspector.engine import budget
 from inspector.engine.driver import Driver
 from inspector.errors import BudgetError
 from inspector.models import anatomy
-from inspector.operations.diff import awq_rescaling, delta, lineage, pairing, verdicts
-from inspector.operations.diff.measure import Sums, ratio
+from inspector.operations.diff import delta, pairing, review, verdicts
+from inspector.operations.diff.companions import comparer
+from inspector.operations.diff.measure import Sums
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.result import Diff, Pair
 from inspector.operations.diff.streaming import Differencer
@@ -49,9 +50,10 @@ class Comparison:
         pattern: str | None = None,
         limit: int | None = None,
         renames: Sequence[tuple[str, str]] = (),
+        weights_only: bool = False,
     ) -> None:
         self._a, self._b, self._job, self._limit = a, b.using(a.job), a.job, limit
-        self._pattern, self._renames = pattern or None, renames
+        self._pattern, self._renames, self._weights_only = pattern or None, renames, weights_only
         self._link = link_for(a, b)
         self._findings: list[Finding] = []
         self._sums: dict[int, Sums] = {}
@@ -66,8 +68,8 @@ class Comparison:
             side.files.source.confirm_unchanged()
             # All headers come first, so that a budget too small for them can name the least that works.
             side.listing(self._pattern if 1 in map(len, sides) and len(side) > 1 else None)
-        changes = tuple(lineage.config_changes(*sides))
         with job.limited(None if self._limit is None else budget.left_after_headers(self._limit, job.bytes_read)):
+            companions = comparer.compare(*sides, self._weights_only, self._pattern)
             paired = pairing.pair(*sides, self._pattern, self._renames)
             self.matches = sorted(paired.matches, key=lambda match: names.natural_key(f"{match.a.name} {match.a.part}"))
             unread = {number for number, match in enumerate(self.matches) if self._has_equal_hashes(match)}
@@ -86,13 +88,15 @@ class Comparison:
             only_a=tuple(paired.only_a),
             only_b=tuple(paired.only_b),
             expected=tuple(paired.expected),
-            rel_error=self._overall_error(pairs),
+            rel_error=review.overall_error(pairs, self._sums),
             coverage=coverage,
-            findings=worst_first(findings),
-            config=changes,
+            findings=worst_first([*companions.findings, *findings]),
+            config=companions.changes,
             bytes_read=job.bytes_read,
             unchecked=coverage < 1 and not saw_values,
             pattern=self._pattern,
+            statements=companions.statements,
+            template_diff=companions.template_diff,
         )
 
     def _has_equal_hashes(self, match: Match) -> bool:
@@ -121,10 +125,8 @@ class Comparison:
         with job.phase("Judging the differences", whole=True):
             judged = list(job.map(judge, range(len(matches)), self._link.workers if self._link.waits else 1))
             pairs = [pair for pair, _ in judged]
-            self._findings += [finding for _, finding in judged if finding]
-            if awq_rescaling.applies(matches, pairs):
-                awq_rescaling.unfold(matches, pairs, self._sums, job, self._link.workers)
-                self._findings.append(awq_rescaling.NOTE)
+            found = {number: finding for number, (_, finding) in enumerate(judged) if finding}
+            self._findings += review.review(matches, pairs, self._sums, found, job, self._link.workers)
         return pairs
 
     def _cache_topic(self) -> str | None:
@@ -151,13 +153,6 @@ class Comparison:
                 "of the overall error."
             )
             yield EQUAL_HASHES.found(message)
-
-    def _overall_error(self, pairs: Sequence[Pair]) -> float | None:
-        """A sampled pair stands for all of itself, so its sums are scaled up."""
-        measured = [(sums, pairs[number].coverage) for number, sums in self._sums.items() if sums.count]
-        if not measured:
-            return 0.0 if pairs and all(pair.verdict == "identical" for pair in pairs) else None
-        return ratio(sum(sums.dd / share for sums, share in measured), sum(sums.aa / share for sums, share in measured))
 
     def _coverage(self, pairs: Sequence[Pair], paired: pairing.Pairing) -> float:
         costs = [max(match.nbytes, 1) for match in self.matches]

@@ -48,6 +48,8 @@ def heads_of(key: str, sides: Sequence[Side]) -> int | None:
 
 def translate(sides: Sequence[Side]) -> list[Finding]:
     """Bring both sides to GGUF's names, and to transformers' values."""
+    if sides[0].dialect == sides[1].dialect:
+        return []
     architecture = next((str(side.config.get("model_type")) for side in sides if side.dialect == "gguf"), "llama")
     family, findings = families.of(architecture), []
     if family.gguf != architecture:

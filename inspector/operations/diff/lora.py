@@ -1,6 +1,6 @@
 """A LoRA adapter, seen as the base model with its update applied."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from inspector.core.job import Job
 from inspector.core.views import Remembered
 from inspector.core.windows import Window, whole
 from inspector.models import adapters, naming
-from inspector.operations.diff.operand import Computed, Operand, as_float64
+from inspector.operations.diff.operand import Computed, Match, Operand, as_float64
 from inspector.operations.diff.side import Side
 
 ADAPTER_SCALE = Rule(
@@ -54,6 +54,16 @@ def caveats(adapter: Side) -> Iterator[Finding]:
             "adapter_config.json gives no lora_alpha, or asks for DoRA, which is not applied."
         )
         yield ADAPTER_SCALE.found(message)
+
+
+def apply(sides: Sequence[Side]) -> tuple[list[Match], list[Finding]]:
+    """Where one side is an adapter, takes the pairs of the base's tensors and what it makes of them."""
+    is_adapter = [adapters.is_adapter(side.left) for side in sides]
+    if is_adapter[0] == is_adapter[1]:
+        return [], []
+    which = is_adapter.index(True)
+    matches = [Match(*(pair if which else pair[::-1])) for pair in take_pairs(sides[1 - which], sides[which])]
+    return matches, list(caveats(sides[which])) if matches else []
 
 
 def take_pairs(base: Side, adapter: Side) -> list[tuple[Operand, Operand]]:

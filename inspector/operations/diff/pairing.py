@@ -10,7 +10,7 @@ from inspector.checkpoint.checkpoint import Checkpoint, link_for
 from inspector.core import names, words
 from inspector.core.findings import Finding, Rule
 from inspector.errors import FormatError, MissingFileError, TensorNotFoundError
-from inspector.models import adapters, anatomy, naming
+from inspector.models import anatomy, naming
 from inspector.operations.diff import dialects, fused, lookalikes, lora
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.side import Side
@@ -66,18 +66,16 @@ class _Pairer:
         self._sides = (a, b)
         self._result = Pairing()
         self._pattern = pattern
-        everything = a.all.keys() | b.all.keys()
-        self._chosen = set(names.matching(everything, pattern))
-        if pattern and not self._chosen:
-            raise TensorNotFoundError(f"No tensor of either checkpoint matches `{pattern}`. List the names with `ls`.")
+        self._chosen: set[str] = set()
 
     def run(self) -> Pairing:
         a, b = self._sides
-        is_adapter = [adapters.is_adapter(side.left) for side in self._sides]
-        if is_adapter[0] != is_adapter[1]:
-            self._apply_adapter(is_adapter.index(True))
-        if a.dialect != b.dialect:
-            self._result.findings += dialects.translate(self._sides)
+        matches, findings = lora.apply(self._sides)
+        self._result = Pairing(matches, findings=findings + dialects.translate(self._sides))
+        self._chosen = set(names.matching(a.all.keys() | b.all.keys(), self._pattern))
+        if self._pattern and not self._chosen:
+            message = f"No tensor of either checkpoint matches `{self._pattern}`. List the names with `ls`."
+            raise TensorNotFoundError(message)
         self._by_name()
         self._experts()
         self._fused()
@@ -106,12 +104,6 @@ class _Pairer:
                 return
             self._sides[votes.index((count, prefix))].rekey(partial(naming.without, prefix))
             self._take_equal_keys()
-
-    def _apply_adapter(self, which: int) -> None:
-        adapter, base = self._sides[which], self._sides[1 - which]
-        self._result.matches += [Match(*(pair if which else pair[::-1])) for pair in lora.take_pairs(base, adapter)]
-        if self._result.matches:
-            self._result.findings += lora.caveats(adapter)
 
     def _experts(self) -> None:
         apart = [
@@ -164,7 +156,7 @@ class _Pairer:
                 unused_scale = names.is_auxiliary(name) and "weight_scale" not in name
                 if (_BY_DESIGN.search(name) and is_mask) or unused_scale or (plumbing and info.numel <= 1 << 14):
                     del side.left[key]
-                    self._result.expected.append(name)
+                    side.expected.append(name)
 
     def _by_values(self) -> None:
         a, b = self._sides
@@ -184,7 +176,8 @@ class _Pairer:
         if guessed := sum(match.how == lookalikes.HOW for match in matches):
             message = f"{words.plural(guessed, 'tensor')} had no counterpart by name, and paired by size and values."
             result.findings.append(PAIRED_BY_VALUES.found(message))
-        return Pairing(matches, only_a, only_b, names.natural_sorted(set(result.expected) & chosen), result.findings)
+        expected = names.natural_sorted({name for side in self._sides for name in side.expected} & chosen)
+        return Pairing(matches, only_a, only_b, expected, result.findings)
 
 
 def _unpaired(side: Side, chosen: set[str]) -> list[str]:

@@ -28,6 +28,7 @@ class Pair:
     """`verdict` is None if nothing of the pair was read. `part` names the piece of a fused or stacked tensor.
 
     `constant` is the factor or offset of a broken pair; `changed`, the share of values that differ.
+    `partner` is the tensor of A whose values a swapped one holds, and `region` the slice where a fault lies.
     """
 
     a: str
@@ -48,6 +49,8 @@ class Pair:
     dtype_b: str = ""
     singular_values: tuple[float, ...] | None = None
     accepted: bool = False
+    partner: str | None = None
+    region: str | None = None
 
     @property
     def differs(self) -> bool:
@@ -89,6 +92,8 @@ class Diff(Judged):
     bytes_read: int
     unchecked: bool = False
     pattern: str | None = None
+    statements: tuple[Checked, ...] = ()
+    template_diff: str = ""
 
     @property
     def sources(self) -> Mapping[str, str]:
@@ -125,9 +130,7 @@ class Diff(Judged):
         statements = (
             examined("files", "the headers of both sides were read"),
             absent("loading", "a comparison asks no loader"),
-            absent("settings", "differences between the configs are listed, not judged"),
-            absent("tokenizer", "not compared"),
-            absent("template", "not compared"),
+            *self.statements,
             self._of_values(),
         )
         return by_aspect(statements, self.findings)

@@ -10,12 +10,16 @@ from inspector.operations.diff.operand import Operand
 
 @dataclass
 class Side:
-    """`left` holds the operands still unpaired, under the name that the next step should see."""
+    """`left` holds the operands still unpaired, under the name that the next step should see.
+
+    `expected` names those that need no partner, and `all` has every one by its stored name.
+    """
 
     checkpoint: Checkpoint
     left: dict[str, Operand]
 
     def __post_init__(self) -> None:
+        self.expected: list[str] = []
         self.all = {operand.name: operand for operand in self.left.values()}
         self.config = anatomy.settings(self.checkpoint)
         self.family = families.of(self.config.get("model_type"))
