@@ -41,8 +41,8 @@ class Progress:
 
 
 class _Worker(threading.local):
-    endings: tuple[Future[None], ...] = ()
-    """One for each `Job.map` that this thread works for. It is done once that map has no more use for the work."""
+    endings: tuple[threading.Event, ...] = ()
+    """One for each `Job.map` that this thread works for. It is set once that map has no more use for the work."""
 
 
 class Job:
@@ -81,7 +81,7 @@ class Job:
         self._cancelled.set()
 
     def check(self) -> None:
-        if self._cancelled.is_set() or any(ending.done() for ending in self._worker.endings):
+        if self._cancelled.is_set() or any(map(threading.Event.is_set, self._worker.endings)):
             raise CancelledError("Stopped before the work was finished.")
 
     def sleep(self, seconds: float) -> None:
@@ -170,7 +170,10 @@ class Job:
                 yield work(item)
             return
         ending: Future[None] = Future()
-        endings = (*self._worker.endings, ending)
+        # Every read asks whether to go on, and asking a future takes its lock.
+        ended = threading.Event()
+        ending.add_done_callback(lambda _: ended.set())
+        endings = (*self._worker.endings, ended)
         pool = ThreadPoolExecutor(workers, thread_name_prefix="inspector")
         pending: deque[Future[Result]] = deque()
 

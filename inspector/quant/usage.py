@@ -60,13 +60,16 @@ class UsageCounter:
             self._non_finite |= damaged
 
     def usage(self, flushed: float | None, job: Job) -> CodeUsage:
-        codes: dict[float, int] = {}
-        if read_levels := self._weight.core.levels:
-            for level, count in zip(read_levels(job).tolist(), self._counts.tolist(), strict=False):
-                if math.isfinite(level):
-                    codes[level + 0.0] = codes.get(level + 0.0, 0) + count
-        ordered, total = tuple(sorted(codes.items())), int(self._counts.sum())
-        # Symmetric integer schemes stop at -127, one short of their lowest code.
-        clipped = sum(count for level, count in ordered if level in (ordered[0][0], ordered[-1][0], -ordered[-1][0]))
+        read_levels, total = self._weight.core.levels, int(self._counts.sum())
+        levels = read_levels(job)[: len(self._counts)] if read_levels else np.empty(0)
+        finite = np.isfinite(levels)
+        # Adding zero makes one level of 0 and -0.
+        distinct, places = np.unique(levels[finite] + 0.0, return_inverse=True)
+        counts = np.zeros(len(distinct), np.int64)
+        np.add.at(counts, places, self._counts[: len(levels)][finite])
+        ordered, clipped = tuple(zip(distinct.tolist(), counts.tolist(), strict=True)), 0
+        if ordered:
+            # Symmetric integer schemes stop at -127, one short of their lowest code.
+            clipped = int(counts[(distinct == distinct[0]) | (np.abs(distinct) == abs(distinct[-1]))].sum())
         low, high = (self._low, self._high) if self._low <= self._high else (None, None)
         return CodeUsage(low, high, self._zero, self._non_finite, ordered, clipped / total if total else None, flushed)

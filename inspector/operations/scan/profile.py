@@ -34,6 +34,9 @@ _MOST_ROWS, _MOST_RUNS = 1 << 22, 2000
 _ENOUGH_SAMPLED_ROWS = 8
 _ESTIMATED = ("count", "min", "max", "mean", "std", "nan", "inf", "zeros", "sparsity", "l2", "percentiles", "histogram")
 _NO_VALUES = Stats(0, l2=0.0)
+_ENCODER = json.JSONEncoder(
+    check_circular=False, default=lambda part: part.tobytes().hex() if type(part) is array else vars(part)
+)
 
 Runs = tuple[tuple[int, int], ...]
 """Stretches of rows or columns, each from its first to one past its last."""
@@ -72,9 +75,7 @@ class Profile:
 
     def to_bytes(self) -> bytes:
         """A histogram's arrays go as hex, because printing 65 floats takes longer than all the rest."""
-        return json.dumps(
-            self, default=lambda part: part.tobytes().hex() if type(part) is array else vars(part)
-        ).encode()
+        return _ENCODER.encode(self).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Profile":
@@ -165,7 +166,8 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
         )
         if self._has_columns:
             stack = chunk.view(f"u{chunk.itemsize}")[(None,) * (3 - chunk.ndim)]
-            if (zero := zero_columns(stack, magnitude_mask(self._values.dtype))) is not None:
+            zero = zero_columns(stack, magnitude_mask(self._values.dtype)) if peak[0] else np.ones((1, 1), bool)
+            if zero is not None:
                 partial.zero_columns.append((window, zero))
         if self._row_axes == 2 and window[2].start == 0:
             partial.first_column.append((window[:2], chunk[:, :, 0].copy()))
@@ -203,6 +205,8 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
         faint: Runs = ()
         if anatomy.is_token_table(tensor.info) and len(alive := rows[rows > 0]):
             faint = _runs((rows >= 0) & (rows <= _FAINT * np.percentile(alive, 75)))
+        # A matrix of nothing but zeros has a rule of its own.
+        has_zero_columns = merged.zero_columns and (stats.zeros < stats.count or tensor.ndim == 1)
         profile = Profile(
             stats,
             coverage,
@@ -211,7 +215,7 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
             faint,
             zlib.crc32(rows.data, merged.checksum),
             stretches=crc.joined(self._stretches),
-            zero_columns=self._zero_columns(merged) if merged.zero_columns else (),
+            zero_columns=self._zero_columns(merged) if has_zero_columns else (),
             fraction=merged.fraction,
         )
         if self._row_axes == 2 and merged.rows:
@@ -240,8 +244,11 @@ def _largest_fraction(chunk: Array, window: Window) -> Fraction | None:
 
 
 def _runs(mask: Array) -> Runs:
-    if not mask.any():
+    if not np.count_nonzero(mask):
         return ()
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
-    longest = edges[np.sort(np.argsort(edges[:, 0] - edges[:, 1], kind="stable")[:_MOST_RUNS])]
-    return tuple(map(tuple, longest.tolist()))
+    padded = np.zeros(len(mask) + 2, bool)
+    padded[1:-1] = mask
+    edges = (padded[1:] != padded[:-1]).nonzero()[0].reshape(-1, 2)
+    if len(edges) > _MOST_RUNS:
+        edges = edges[np.sort(np.argsort(edges[:, 0] - edges[:, 1], kind="stable")[:_MOST_RUNS])]
+    return tuple(map(tuple, edges.tolist()))
