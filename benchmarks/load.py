@@ -85,6 +85,11 @@ def run(folder: Path) -> Iterator[Row]:
         for each in visitors:
             each.client.close()
         time.sleep(20)
+        # The server's thread pool ends its idle threads only when it is next used.
+        last = _Visitor(VISITORS + 1, hub, server.url)
+        last.ask()
+        last.client.close()
+        time.sleep(2)
         after = _state(server.pid)
     times = [seconds for each in visitors for seconds in each.times]
     failures, slow = sum(each.failures for each in visitors) + scans.count(False), float(np.percentile(times, 95))

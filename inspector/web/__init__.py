@@ -1,6 +1,7 @@
 """The web app."""
 
 import json
+import os
 import sys
 import threading
 from contextlib import suppress
@@ -22,6 +23,8 @@ from inspector.web.visitor import PARAMETERS, Visitors
 def _share_the_process() -> None:
     # A small request takes the interpreter's lock hundreds of times, and by default waits 5 ms for it each time.
     sys.setswitchinterval(0.001)
+    # After every event Gradio sums up its last 10,000 with pandas, for a monitoring page that is switched off.
+    os.environ.setdefault("GRADIO_ANALYTICS_CACHE_FREQUENCY", str(sys.maxsize))
     with suppress(ImportError, ValueError, OSError):
         import resource
 
