@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from inspector.cli.console import Force, Json, running, say, say_json, warn
+from inspector.cli.console import FAILED, Force, Json, running, say, say_json, warn
 from inspector.core import words
 from inspector.errors import UsageError
 from inspector.operations import edges
@@ -31,6 +31,9 @@ def record(
     tokens: Annotated[
         str | None, typer.Option("--tokens", "--token-ids", help="Ids instead of a prompt: 1,261,318.")
     ] = None,
+    weights: Annotated[
+        str | None, typer.Option(help="Run with this checkpoint's real values, such as a quantised GGUF's.")
+    ] = None,
     embeddings: Annotated[bool, typer.Option("--embeddings", help="Save embeddings instead of logits.")] = False,
     pattern: Annotated[str | None, typer.Option(help="Record only the activations whose names match.")] = None,
     show: Annotated[
@@ -48,10 +51,11 @@ def record(
         write(ggml.lines(edges.of_array(name, values)))
 
     request = forward.Request(
-        model, output.expanduser(), prompt, _token_ids(tokens), embeddings, pattern, trust_remote_code, force
+        model, output.expanduser(), prompt, _token_ids(tokens), embeddings, pattern, trust_remote_code, force, weights
     )
     with running() as job:
         result = forward.record(request, job, print_tensor if show else None)
+    warn(rendering.of_borrowing(result.weights) if result.weights else [])
     if as_json:
         say_json(model, job, documents.plain(result))
     else:
@@ -69,11 +73,13 @@ def compare(
     tolerance: Annotated[float | None, typer.Option(min=0, help="The relative error that precision explains.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Name the first step at which two runs differ. Exits with 1 if they do."""
+    """Name the first step at which two runs differ. Exits with 1 if they do, and 2 if the trace cannot decide."""
     with running() as job:
         result = comparison.compare(a, b, Access(), job, tolerance)
     if as_json:
         say_json({"a": result.a, "b": result.b}, job, rendering.document(result))
     else:
         say(rendering.lines(result))
+    if result.undecided:
+        raise typer.Exit(FAILED)
     raise typer.Exit(1 if result.differs else 0)

@@ -100,7 +100,7 @@ def test_a_cut_log_never_reads_as_clean(recorded, tmp_path):
     text = LOG.read_text()
     result = inspector.compare_traces(recorded, write(tmp_path / "l", text[: text.index("norm-1")].encode()))
     assert {finding.check for finding in result.findings} == {"partial-trace"}
-    assert "the rest is unchecked" in result.verdict
+    assert result.undecided
 
 
 def test_a_missing_bos_gets_its_hint_and_an_old_transformers_its_warning(tmp_path, run):

@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core import optional
 from inspector.core.atomic import atomic_write, refuse_existing
 from inspector.core.job import Job
 from inspector.errors import SourceError, UsageError
 from inspector.models.transformers_version import outdated
+from inspector.operations.trace.provenance import Borrowing
 from inspector.operations.trace.recorder import FILE, Recorder
+from inspector.operations.trace.weights import Borrowed, borrow
 from inspector.sources import address
 from inspector.sources.access import Access
 
@@ -24,11 +27,12 @@ class Recording:
     files: tuple[Path, ...]
     tokens: tuple[int, ...]
     activations: int
+    weights: Borrowing | None = None
 
 
 @dataclass(frozen=True)
 class Request:
-    """Either `prompt` or `tokens` is given."""
+    """Either `prompt` or `tokens` is given. With `weights`, the model runs on that checkpoint's real values."""
 
     model: str
     folder: Path
@@ -38,6 +42,7 @@ class Request:
     pattern: str | None = None
     trust_remote_code: bool = False
     force: bool = False
+    weights: str | None = None
 
 
 def record(request: Request, job: Job, on_tensor: Callable[[str, Any], None] | None = None) -> Recording:
@@ -53,11 +58,13 @@ def record(request: Request, job: Job, on_tensor: Callable[[str, Any], None] | N
     ]
     for path in paths:
         refuse_existing(path, request.force)
-    declared = None
+    declared, borrowed = None, None
+    if request.weights is not None:
+        borrowed = borrow(*(Checkpoint.open(each, Access(), job) for each in (request.model, request.weights)))
     try:
         with job.phase(f"Loading {request.model}"):
             declared = transformers.PretrainedConfig.get_config_dict(where, **options)[0].get("transformers_version")
-            model, tokens = _load(transformers, where, options, request)
+            model, tokens = _load(transformers, where, options, request, borrowed)
         with job.phase(f"Running {len(tokens)} tokens"):
             recorder, output = _run(model, tokens, request, on_tensor)
     except UsageError:
@@ -80,11 +87,13 @@ def record(request: Request, job: Job, on_tensor: Callable[[str, Any], None] | N
         ),
     )
     about = {"transformers_version": declared or "", "recorded_with": transformers.__version__}
+    borrowing = borrowed.borrowing if borrowed else None
+    about |= borrowing.metadata() if borrowing else {}
     recorder.save(request.folder, force=request.force, **about)
     for path, content in zip(paths, contents, strict=False):
         with atomic_write(path, force=request.force) as file:
             file.write(content)
-    return Recording(request.model, tuple(paths), tuple(tokens), len(recorder.tensors))
+    return Recording(request.model, tuple(paths), tuple(tokens), len(recorder.tensors), borrowing)
 
 
 def _location(model: str) -> tuple[str, dict[str, Any]]:
@@ -96,12 +105,19 @@ def _location(model: str) -> tuple[str, dict[str, Any]]:
     raise UsageError(f"{model} cannot be run. Name a transformers model: a Hub repo, or a folder with its config.")
 
 
-def _load(transformers: Any, where: str, options: dict[str, Any], request: Request) -> tuple[Any, list[int]]:
+def _load(
+    transformers: Any, where: str, options: dict[str, Any], request: Request, borrowed: Borrowed | None
+) -> tuple[Any, list[int]]:
     import torch
 
     transformers.logging.disable_progress_bar()
     kind = transformers.AutoModel if request.embeddings else transformers.AutoModelForCausalLM
-    model, loading = kind.from_pretrained(where, dtype=torch.float32, output_loading_info=True, **options)
+    if borrowed:
+        model, loading = _with_weights(
+            kind, transformers.AutoConfig.from_pretrained(where, **options), borrowed, options
+        )
+    else:
+        model, loading = kind.from_pretrained(where, dtype=torch.float32, output_loading_info=True, **options)
     if missing := sorted(name for name in loading["missing_keys"] if "pooler" not in name):
         raise UsageError(
             f"{request.model} lacks {missing[0]}, which would run with random values. "
@@ -116,6 +132,21 @@ def _load(transformers: Any, where: str, options: dict[str, Any], request: Reque
     if not tokens or not all(0 <= token < vocabulary for token in tokens):
         raise UsageError(f"The input needs at least one token, and ids from 0 to {vocabulary - 1}.")
     return model.eval(), tokens
+
+
+def _with_weights(kind: Any, config: Any, borrowed: Borrowed, options: dict[str, Any]) -> tuple[Any, Any]:
+    """The values go in under their stored names, so that transformers renames and stacks them as it does a file's."""
+    import torch
+
+    with torch.device("meta"):
+        empty = kind.from_config(config, trust_remote_code=options["trust_remote_code"])
+    stored = {name: torch.from_numpy(values) for name, values in borrowed.tensors.items()}
+    model, loading = type(empty).from_pretrained(
+        None, config=empty.config, state_dict=stored, dtype=torch.float32, output_loading_info=True
+    )
+    if borrowed.head is not None and (head := model.get_output_embeddings()) is not None:
+        head.weight = torch.nn.Parameter(torch.from_numpy(borrowed.head))
+    return model, loading
 
 
 def _run(

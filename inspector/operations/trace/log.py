@@ -17,7 +17,8 @@ _NODE = re.compile(r"\s*(.{1,200}?) = \((\w+)\) +(\w+)\((.*)\) = \{(\d{1,9}), (\
 _SOURCE = re.compile(r"([\w.]+)\.(weight|bias)\{")
 _NUMBER = r"-?(?:\d+[.,]\d+|nan(?:\(ind\))?|inf)"
 _ROW = re.compile(rf"\[((?:\s*(?:{_NUMBER}|\.\.\.),?)+)\s*\],")
-_SUM = re.compile(rf"sum = ({_NUMBER})")
+# A sum has six decimals, so one with fewer at the very end of a log was cut.
+_SUM = re.compile(rf"sum = ({_NUMBER})(?:(?=\s)|(?<=[.,]\d{{6}})|(?<!\d))")
 _LOG_LINE = re.compile(r"(?:^\d+|\d)\.\d\d\.\d{3}\.\d{3} [A-Z] [^\n]*\n?", re.MULTILINE)
 _TOKEN_COUNT = re.compile(r"number of input tokens = (\d+)")
 _TOKEN = re.compile(r"(?:[\d.]+ [A-Z] )?\s+(\d{1,9})\s*")
@@ -35,15 +36,31 @@ class Node:
     total: float | None = None
 
     @property
+    def starts_a_pass(self) -> bool:
+        return (self.weight, self.operation) == ("token_embd", "GET_ROWS")
+
+    @property
     def is_whole(self) -> bool:
         return self.total is not None and len(self.printed) == math.prod(map(len, shown_indices(self.shape)))
 
 
 @dataclass(frozen=True)
 class Log:
+    """`nodes` are the whole ones of the last pass. `is_cut` if a node was begun after the last of them."""
+
     nodes: list[Node]
     tokens: tuple[int, ...] | None
     damaged: int
+    is_cut: bool = False
+
+    @property
+    def positions(self) -> int | None:
+        """How many tokens that pass ran."""
+        return self.nodes[0].shape[2] if self.nodes and self.nodes[0].starts_a_pass else None
+
+    def reaches_its_end(self, wants_embeddings: bool) -> bool:
+        endings = ("result_output", "result_embd", *(["result_norm"] if wants_embeddings else []))
+        return not self.is_cut and any(node.name.startswith(endings) for node in self.nodes)
 
 
 def shown_indices(shape: Shape) -> list[range | list[int]]:
@@ -73,7 +90,7 @@ def _number(text: str) -> float:
 def parse(data: bytes) -> Log:
     text = _COLOUR.sub("", decode(data)).replace("\xa0", " ")
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    nodes = []
+    nodes, is_cut = [], False
     for block in _PREFIX.split(text)[1:]:
         # stderr's lines land in the middle of stdout's when both go to one file.
         block = _LOG_LINE.sub("", block)
@@ -84,11 +101,13 @@ def parse(data: bytes) -> Log:
             node.printed = [_number(number) for row in _ROW.findall(body) for number in re.findall(_NUMBER, row)]
             node.total = _number(total[1]) if (total := _SUM.search(body)) else None
             nodes.append(node)
+        is_cut = not (header and node.is_whole)
     # A warm-up run comes first, so only the last pass through the model counts.
-    starts = [place for place, node in enumerate(nodes) if (node.weight, node.operation) == ("token_embd", "GET_ROWS")]
+    starts = [place for place, node in enumerate(nodes) if node.starts_a_pass]
     start = max(starts, default=0)
     whole = [node for node in nodes[start:] if node.is_whole]
-    return Log(whole, _tokens(text), sum(bool(node.weight) and not node.is_whole for node in nodes[start:]))
+    damaged = sum(bool(node.weight) and not node.is_whole for node in nodes[start:])
+    return Log(whole, _tokens(text), damaged, is_cut)
 
 
 def _tokens(text: str) -> tuple[int, ...] | None:

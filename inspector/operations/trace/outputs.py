@@ -33,11 +33,15 @@ POOLING = Rule(
 )
 
 TOP = 10
+_SHIFT = 50
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """`nmse` is the mean squared error over A's variance; `kl` is KL(A ‖ B) in nats."""
+    """`nmse` is the mean squared error over A's variance; `kl` is KL(A ‖ B) in nats.
+
+    `centred_nmse` leaves out a shift of all logits together, which changes no probability.
+    """
 
     kind: str
     nmse: float
@@ -46,6 +50,12 @@ class Outputs:
     kl: float | None = None
     top_1: bool | None = None
     top_k: float | None = None
+    centred_nmse: float | None = None
+
+    @property
+    def error(self) -> float:
+        """Rounding shifts all logits some forty times more than it moves them apart, so a shift counts for less."""
+        return self.nmse if self.centred_nmse is None else max(self.nmse / _SHIFT, self.centred_nmse)
 
 
 def token_findings(a: Sequence[int], b: Sequence[int]) -> tuple[list[int], list[Finding]]:
@@ -87,7 +97,7 @@ def _aligned_embeddings(a: Array, b: Array, tokens: int) -> tuple[Array, Array, 
     return a, b, " and ".join(how)
 
 
-def compare(a: Array, b: Array, embeddings: bool, tokens: int, limit: float) -> tuple[Outputs | None, list[Finding]]:
+def compare(a: Array, b: Array, embeddings: bool, tokens: int) -> tuple[Outputs | None, list[Finding]]:
     kind, findings = "embeddings" if embeddings else "logits", []
     with np.errstate(all="ignore"):
         if embeddings:
@@ -100,15 +110,16 @@ def compare(a: Array, b: Array, embeddings: bool, tokens: int, limit: float) -> 
             )
             return None, [OUTPUTS.found(message)]
         nmse = ratio(float(((a - b) ** 2).mean()), float(a.var())) ** 2 if np.isfinite(a - b).all() else np.nan
-        ranking = () if embeddings else _ranking(a, b)
-        result = Outputs(kind, nmse, float(np.abs(a - b).max()), float(_unit(a) @ _unit(b)), *ranking)
-    if not nmse <= limit:
-        message = (
-            f"The {kind} differ: their NMSE is {words.number(nmse, 3)}, and precision explains up to "
-            f"{words.number(limit, 2)}."
-        )
-        findings.append(OUTPUTS.found(message))
-    return result, findings
+        of_logits = () if embeddings else (*_ranking(a, b), ratio(float((a - b).var()), float(a.var())) ** 2)
+        return Outputs(kind, nmse, float(np.abs(a - b).max()), float(_unit(a) @ _unit(b)), *of_logits), findings
+
+
+def difference(ends: Outputs, limit: float) -> str:
+    apart = f" ({words.number(ends.centred_nmse, 3)} without their common shift)" if ends.centred_nmse else ""
+    return (
+        f"The {ends.kind} differ: their NMSE is {words.number(ends.nmse, 3)}{apart}, and precision explains up to "
+        f"{words.number(limit, 2)}."
+    )
 
 
 def _ranking(a: Array, b: Array) -> tuple[float, bool, float]:

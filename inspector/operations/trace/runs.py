@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,14 @@ from inspector.core.dtypes import Array
 from inspector.core.job import Job
 from inspector.errors import FormatError, LimitError, UsageError
 from inspector.operations.trace.log import Log, parse
+from inspector.operations.trace.provenance import Borrowing, borrowing_in
 from inspector.operations.trace.recorder import FILE
 from inspector.sources import SourceLike, open_source
 from inspector.sources.access import Access
 from inspector.sources.base import Source
 
 _OUTPUT = re.compile(r"(pytorch|llamacpp)-.*(?<!-tokens)\.bin")
+_QUANTISED = re.compile(r"llamacpp.*[-_.]([it]?q[1-8]_[a-z0-9]|(mx|nv)fp4).*", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,10 +33,16 @@ class Run:
     is_embedding: bool = False
     activations: Checkpoint | None = None
     log: Log | None = None
+    named_quantised: bool = False
+    """llama-debug names its files after the GGUF, whose name usually gives its type."""
 
     @property
     def about(self) -> Mapping[str, Any]:
         return self.activations.files.manifests[0].metadata if self.activations else {}
+
+    @cached_property
+    def borrowing(self) -> Borrowing | None:
+        return borrowing_in(self.about, self.source)
 
 
 def _read(source: Source, path: str, job: Job) -> bytes:
@@ -82,4 +91,5 @@ def load(given: SourceLike, prefer: str, access: Access, job: Job) -> Run:
     if output and source.has(tokens_path, job):
         tokens = tuple(_numbers(source, tokens_path, "<i4", job).tolist())
     values = _numbers(source, output, "<f4", job).astype(float) if output else None
-    return Run(address, tokens or None, values, "-embeddings" in output, activations, parsed)
+    named_quantised = bool(_QUANTISED.fullmatch(posixpath.basename(output)))
+    return Run(address, tokens or None, values, "-embeddings" in output, activations, parsed, named_quantised)

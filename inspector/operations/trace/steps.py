@@ -31,13 +31,17 @@ _ROTATED = re.compile(r"\.(\d+)\.\w+\.([qk])_after_rope$")
 
 @dataclass(frozen=True)
 class Step:
-    """`name` is the recorded module's, where there is one; `node` is ggml's. `values` is how many were compared."""
+    """`name` is the recorded module's, where there is one; `node` is ggml's. `values` is how many were compared.
+
+    `weight` is GGUF's name for the weight that the node takes.
+    """
 
     layer: int | None
     name: str
     node: str | None
     error: float
     values: int
+    weight: str | None = None
 
 
 def recorded_order(activations: Checkpoint) -> list[str]:
@@ -90,7 +94,9 @@ def between_logs(a: Log, b: Log) -> Iterator[Step]:
     for key, node in _node_keys(a).items():
         if (other := theirs.get(key)) and other.shape == node.shape:
             error = _relative(np.array(node.printed), np.array(other.printed), rounding=2 * _PRINT_ROUNDING)
-            yield Step(_layer(key), key, node.name, error, len(node.printed))
+            if math.isfinite(node.total or 0) != math.isfinite(other.total or 0):
+                error = math.inf
+            yield Step(_layer(key), key, node.name, error, len(node.printed), node.weight)
 
 
 def architecture_of(about: Mapping[str, Any]) -> str:
@@ -113,6 +119,13 @@ def _module_keys(activations: Checkpoint, architecture: str) -> dict[str, str]:
     return keyed
 
 
+def keys_of(trace: Log | Checkpoint | None) -> list[str]:
+    """The steps that it could be compared on, under names that logs and recordings share."""
+    if isinstance(trace, Checkpoint):
+        return list(_module_keys(trace, architecture_of(trace.files.manifests[0].metadata)))
+    return list(_node_keys(trace)) if trace else []
+
+
 def against_log(activations: Checkpoint, log: Log) -> Iterator[Step]:
     about = activations.files.manifests[0].metadata
     architecture = architecture_of(about)
@@ -131,13 +144,27 @@ def against_log(activations: Checkpoint, log: Log) -> Iterator[Step]:
         # In the last layer llama.cpp drops every token but the last.
         rows = rows[-1:] if rows.shape[1] == math.prod(node.shape) else rows
         if rows.size == math.prod(node.shape):
-            yield Step(_layer(key), name, node.name, _against_node(rows, node), len(node.printed))
+            error = max(_of_corners(rows, node), _of_sum(rows, node, key == "output"))
+            yield Step(_layer(key), name, node.name, error, len(node.printed), key if key == "output" else node.weight)
 
 
-def _against_node(rows: Array, node: Node) -> float:
-    shown = corners(rows.reshape(node.shape))
+def _of_corners(rows: Array, node: Node) -> float:
     # A handful of corner values can all be small by chance, so the error is held against a usual value at least.
-    error = _relative(shown, np.array(node.printed), float(np.median(np.abs(rows))), _PRINT_ROUNDING)
-    # Older builds sum only what they print. Rounding errors add up over the values, and in step over the tokens.
-    off = min(abs(float(total) - (node.total or 0)) for total in (rows.sum(), shown.sum()))
-    return max(error, ratio(off**2, 25 * len(rows) * float((rows**2).sum()) + 1e-6) if math.isfinite(off) else 0)
+    usual = float(np.median(np.abs(rows)))
+    return _relative(corners(rows.reshape(node.shape)), np.array(node.printed), usual, _PRINT_ROUNDING)
+
+
+def _of_sum(rows: Array, node: Node, are_logits: bool) -> float:
+    """The relative error that it takes to move the sum so far."""
+    if not np.isfinite(rows).all():
+        return 0
+    if not math.isfinite(logged := node.total or 0):
+        return math.inf
+    # Older builds sum only what they print.
+    off = min(abs(float(total) - logged) for total in (rows.sum(), corners(rows.reshape(node.shape)).sum()))
+    squares = float((rows**2).sum())
+    if are_logits:
+        # The rows of a head share a large mean, so the least error in its input shifts every logit the same way.
+        return ratio(off**2, rows.size * squares + 1e-6)
+    # Errors add up by chance over the values, in step over the tokens, and in step for what a row's values share.
+    return ratio(off**2, len(rows) * (25 * squares + float((rows.sum(axis=1) ** 2).sum())) + 1e-6)

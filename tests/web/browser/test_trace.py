@@ -22,3 +22,16 @@ def test_two_uploaded_traces(visit, tmp_path):
         expect(page.locator(f"#trace-{side.lower()} input")).not_to_have_value("")
     press(page, "Compare traces")
     expect(page.locator(".wi-verdict")).to_contain_text("diverge in layer 1, at blk.1.ffn_up")
+
+
+def test_a_tolerance_settles_what_rounding_leaves_open(visit):
+    page = visit()
+    go_to(page, "Trace")
+    page.locator("#trace-a input").fill(str(DATA / "released/trace"))
+    page.locator("#trace-b input").fill(str(DATA / "conversion/llama-q4_k_m.eval-callback.log"))
+    press(page, "Compare traces")
+    expect(page.locator(".wi-verdict.warning")).to_contain_text("cannot decide")
+    for typed, outcome in (("much", ".wi-notice.error"), ("0.9", ".wi-verdict.good")):
+        page.get_by_label("Tolerance").fill(typed)
+        page.get_by_label("Tolerance").press("Enter")
+        expect(page.locator(f"#trace {outcome}")).to_contain_text(typed)
