@@ -7,6 +7,7 @@ from functools import cached_property
 from inspector.core import names
 from inspector.models.blueprint import Blueprint
 from inspector.models.gguf_needs import GgufNeeds
+from inspector.models.transforms import Drop, Tower, Transform
 
 PERMUTATION = "Q/K permutation"
 
@@ -35,6 +36,11 @@ class Family:
     gate_up_interleaved: bool = False
     blueprints: Mapping[str, Blueprint] = field(default_factory=dict)  # By model type.
     gguf_needs: GgufNeeds | None = None  # On the first record of each GGUF architecture.
+    renames: tuple[tuple[str, str], ...] = ()  # A regex and its replacement, where the gguf package knows no name.
+    transforms: tuple[Transform, ...] = ()  # All else that the converter does, in order.
+    drops: tuple[Drop, ...] = ()
+    drops_mtp: bool = False  # The converter may leave out the layers that predict further tokens.
+    tower: Tower | None = None
 
     def role_of(self, tensor: str) -> Role | None:
         if not self.roles or not tensor.endswith((".weight", ".bias")) or "*" in tensor:

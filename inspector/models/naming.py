@@ -8,11 +8,20 @@ from typing import Any
 from inspector.core.names import counters
 from inspector.errors import UsageError
 from inspector.models import families
+from inspector.models.family import Family
+from inspector.models.transforms import Tower
 
 _ANYWHERE = re.compile(r"(^|(?<=\.))(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.")
 _WRAPPERS = re.compile(r"^((module|state_dict|model_state_dict|model|base_model)\.)+")
 _NATIVE = re.compile(r"layers\.\d+\.attention\.wq\.weight$")
 _RENAMED_ENDINGS = {".gamma": ".weight", ".beta": ".bias"}
+_TEXT_MODEL = re.compile(r"(language|text)_model\.")
+_RESPELLINGS = (
+    (r"e_score_correction_bias$", "e_score_correction.bias"),
+    (r"\.dt_bias$", ".dt_proj.bias"),
+    (r"^layers\.(\d+)\.(eh_proj|enorm|hnorm|embed_tokens)\.", r"blk.\1.nextn.\2."),
+    (r"^layers\.(\d+)\.shared_head\.", r"blk.\1.nextn.shared_head_"),
+)
 
 
 def parse_renames(rules: Iterable[str] | Mapping[str, str]) -> list[tuple[str, str]]:
@@ -67,23 +76,49 @@ def is_native(names: Iterable[str]) -> bool:
     return any(map(_NATIVE.search, names))
 
 
-def gguf_namer(architecture: str, names: Iterable[str]) -> Callable[[str], str | None]:
-    """By the family's roles, and otherwise by the `gguf` package's table, made for as many layers as `names` have."""
-    import gguf
-
-    family = families.of(architecture)
-    layers = 1 + max((layer for name in names for layer in counters(name)[:1]), default=0)
-    known: dict[str, Any] = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
-    table = gguf.get_tensor_name_map(known.get(architecture, gguf.MODEL_ARCH.LLAMA), min(layers, 1024))
+def gguf_namer(architecture: str, names: Iterable[str], family: Family | None = None) -> Callable[[str], str | None]:
+    """By the family's roles and renames, and otherwise by the `gguf` package's table."""
+    family = family or families.of(architecture)
+    lookup, renames = _table(architecture, names), (*family.renames, *_RESPELLINGS)
 
     def translate(name: str) -> str | None:
         if role := family.role_of(name):
             return role.gguf.replace("*", "{}").format(*counters(name)) + name[name.rindex(".") :]
-        bare = plain(name.replace("language_model.", ""))
+        bare = _respelt(plain(_TEXT_MODEL.sub("", name)), renames)
+        if bare.startswith(("blk.", "cls.output.")):
+            return bare
         mixtral = f"model.{bare}".replace(".mlp.", ".block_sparse_moe.")
-        for candidate in (f"model.{bare}", bare, mixtral, bare.partition(".")[2]):
-            if found := table.get_name(candidate, try_suffixes=(".weight", ".bias")):
-                return str(found)
-        return None
+        return lookup(f"model.{bare}", bare, mixtral, bare.partition(".")[2])
 
     return translate
+
+
+def mmproj_namer(tower: Tower, names: Iterable[str]) -> Callable[[str], str | None]:
+    # The table numbers a projector's modules as it does layers.
+    lookup = _table("clip", [*names, "mm.2"])
+
+    def translate(name: str) -> str | None:
+        bare = _respelt(plain(name), tower.renames)
+        return bare if bare.startswith(("v.", "mm.")) else lookup(bare, f"model.{bare}")
+
+    return translate
+
+
+def _respelt(name: str, renames: Iterable[tuple[str, str]]) -> str:
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _table(architecture: str, names: Iterable[str]) -> Callable[..., str | None]:
+    """Gives the GGUF name of the first candidate that has one. It is made for as many layers as `names` have."""
+    import gguf
+
+    layers = 1 + max((layer for name in names for layer in counters(name)[:1]), default=0)
+    known: dict[str, Any] = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
+    table = gguf.get_tensor_name_map(known.get(architecture, gguf.MODEL_ARCH.LLAMA), min(layers, 1024))
+
+    def lookup(*candidates: str) -> str | None:
+        return next(filter(None, (table.get_name(each, (".weight", ".bias")) for each in candidates)), None)
+
+    return lookup

@@ -2,11 +2,21 @@
 
 from fnmatch import fnmatchcase
 
-from inspector.models.families import gpt2, llama_like
+from inspector.models.families import encoders, gpt2, hybrids, joined_qkv, llama_like, mixtures
 from inspector.models.family import Family
 
 # The first that fits is taken.
-FAMILIES = (gpt2.FAMILY, *llama_like.FAMILIES)
+FAMILIES = (
+    gpt2.FAMILY,
+    *llama_like.FAMILIES,
+    *joined_qkv.FAMILIES,
+    *mixtures.FAMILIES,
+    *hybrids.FAMILIES,
+    *encoders.FAMILIES,
+    Family(None, ("*gemma*", "*nemotron*", "qwen3_next*", "qwen3_5*"), norms_less_one=True),
+    Family(None, ("gpt_oss*",), experts_transposed=True, gate_up_interleaved=True),
+    Family(None, ("llama4*",), experts_transposed=True),
+)
 
 
 def of(model_type: object) -> Family:

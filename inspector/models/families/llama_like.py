@@ -1,7 +1,8 @@
 """Llama, and the families that differ from it only in their names and a switch or two."""
 
-from inspector.models.families import decoders, in_llama_cpp
+from inspector.models.families import decoders, in_llama_cpp, towers
 from inspector.models.family import Family, Role
+from inspector.models.transforms import Tokens, Transform
 
 _BASE = (
     Role("model.embed_tokens", "token_embd", ("vocab_size", "hidden_size")),
@@ -25,6 +26,10 @@ _GEMMA2 = (
     Role("model.layers.*.pre_feedforward_layernorm", "blk.*.ffn_norm", ("hidden_size",)),
     *_MLP,
 )
+_RERANKER = tuple(
+    Transform("a reranker's rows for yes and no", rf"^{table}\.", (Tokens(("yes", "no")),), "cls.output.", kept)
+    for table, kept in (("output", False), ("token_embd", True))
+)
 FAMILIES = (
     Family(
         "llama",
@@ -35,15 +40,22 @@ FAMILIES = (
         gguf_needs=in_llama_cpp.LLAMA,
     ),
     Family("llama", ("mixtral",), (*_BASE, _MLP_NORM), permutes_qk=True, blueprints={"mixtral": decoders.MIXTRAL}),
-    Family("mistral3", ("mistral3",), permutes_qk=True, gguf_needs=in_llama_cpp.MISTRAL3),
-    Family("granite", ("granite",), permutes_qk=True, gguf_needs=in_llama_cpp.GRANITE),
-    Family("granitemoe", ("granitemoe",), permutes_qk=True, gguf_needs=in_llama_cpp.GRANITE),
+    Family(
+        "mistral3", ("mistral3", "ministral3"), permutes_qk=True, gguf_needs=in_llama_cpp.MISTRAL3, tower=towers.PIXTRAL
+    ),
     Family("smollm3", ("smollm3",), permutes_qk=True, gguf_needs=in_llama_cpp.SMOLLM3),
     Family("arcee", ("arcee",), permutes_qk=True, gguf_needs=in_llama_cpp.ARCEE),
     Family("olmo", ("olmo",), permutes_qk=True, gguf_needs=in_llama_cpp.OLMO),
     Family("deepseek", ("deepseek",), permutes_qk=True),
     Family("qwen2", ("qwen2",), _LLAMA, blueprints={"qwen2": decoders.QWEN2}, gguf_needs=in_llama_cpp.QWEN2),
-    Family("qwen3", ("qwen3",), _LLAMA, blueprints={"qwen3": decoders.QWEN3}, gguf_needs=in_llama_cpp.QWEN3),
+    Family(
+        "qwen3",
+        ("qwen3",),
+        _LLAMA,
+        blueprints={"qwen3": decoders.QWEN3},
+        gguf_needs=in_llama_cpp.QWEN3,
+        transforms=_RERANKER,
+    ),
     Family("qwen2moe", ("qwen2_moe",), _LLAMA, gguf_needs=in_llama_cpp.QWEN2_MOE),
     Family(
         "qwen3moe",
@@ -53,14 +65,20 @@ FAMILIES = (
         gguf_needs=in_llama_cpp.QWEN3_MOE,
     ),
     Family("phi3", ("phi3",), gguf_needs=in_llama_cpp.PHI3),
-    Family("olmo2", ("olmo2",), gguf_needs=in_llama_cpp.OLMO2),
+    Family("olmo2", ("olmo2", "olmo3"), gguf_needs=in_llama_cpp.OLMO2),
     Family("olmoe", ("olmoe",), gguf_needs=in_llama_cpp.OLMOE),
-    Family("bert", ("bert",), gguf_needs=in_llama_cpp.BERT),
     Family("ernie4_5", ("ernie4_5",), gguf_needs=in_llama_cpp.ERNIE4_5),
     Family("seed_oss", ("seed_oss",), gguf_needs=in_llama_cpp.SEED_OSS),
     Family("starcoder2", ("starcoder2",), gguf_needs=in_llama_cpp.STARCODER2),
     *(Family(name, (name,)) for name in ("exaone4", "stablelm")),
     Family("command-r", ("cohere",)),
+    Family("cohere2", ("cohere2",)),
+    Family("chatglm", ("glm",)),
+    Family("glm4", ("glm4",)),
+    Family("hunyuan-dense", ("hunyuan_v1_dense",)),
+    Family("qwen2vl", ("qwen2_vl", "qwen2_vl_text"), tower=towers.QWEN2),
+    Family("qwen2vl", ("qwen2_5_vl", "qwen2_5_vl_text"), tower=towers.QWEN2_5),
+    Family("qwen3vl", ("qwen3_vl", "qwen3_vl_text"), transforms=_RERANKER, tower=towers.QWEN3),
     Family("phi2", ("phi",), gguf_needs=in_llama_cpp.PHI2),
     Family(
         "gemma",
@@ -85,10 +103,11 @@ FAMILIES = (
         norms_less_one=True,
         blueprints={"gemma3_text": decoders.GEMMA3},
         gguf_needs=in_llama_cpp.GEMMA3,
+        tower=towers.GEMMA3,
     ),
+    Family("gemma-embedding", ("gemma3_text",), norms_less_one=True),
     Family("nemotron", ("nemotron",), norms_less_one=True, gguf_needs=in_llama_cpp.NEMOTRON),
-    Family(None, ("*gemma*", "*nemotron*", "qwen3_next*", "qwen3_5*"), norms_less_one=True),
-    Family(None, ("deepseek_v3",), blueprints={"deepseek_v3": decoders.DEEPSEEK_V3}),
-    Family(None, ("gpt_oss*",), experts_transposed=True, gate_up_interleaved=True),
-    Family(None, ("llama4*",), experts_transposed=True),
+    # These wrap any language model, which is converted as its own family is.
+    Family(None, ("llava",), tower=towers.PIXTRAL),
+    Family(None, ("idefics3", "smolvlm"), tower=towers.IDEFICS3),
 )

@@ -10,7 +10,7 @@ from inspector.operations.diff.operand import Operand
 _ROLES = {"w1": "gate", "w2": "down", "w3": "up"}
 _ONE_EXPERT = re.compile(r"(\d+)\.\w+\.experts\.(\d+)\.(w[123]|gate|up|down)(?:_proj)?\.(weight|bias)$")
 _ALL_EXPERTS = re.compile(
-    r"(\d+)\.(?:ffn_|\w+\.(?:experts|switch_mlp)\.)(gate_up|gate|up|down)_(exps|proj)(?:[._](weight|bias))?$"
+    r"(\d+)\.(?:ffn_|(?:\w+\.)?(?:experts|switch_mlp)\.)(gate_up|gate|up|down)_(exps|proj)(?:[._](weight|bias))?$"
 )
 _GRANITE = re.compile(r"\.(input|output)_linear\.weight$")
 _MOST_EXPERTS = 4096
@@ -38,17 +38,26 @@ def _usual(name: str) -> str:
     return f"{name[: match.start()]}.experts.{'gate_up' if match[1] == 'input' else 'down'}_proj"
 
 
+def has_plain_stacks(operands: Mapping[str, Operand]) -> bool:
+    """Whether the shapes prove that stacked experts are [out, in]. Qwen3-VL's are saved both ways."""
+    for name, gate_up in operands.items():
+        if name.endswith(".experts.gate_up_proj") and (down := operands.get(name.replace("gate_up_", "down_"))):
+            return len(down.shape) == 3 and gate_up.shape[1:] == (2 * down.shape[2], down.shape[1])
+    return False
+
+
 def experts(name: str, operand: Operand, family: Family) -> Iterator[tuple[str, Operand]]:
     """Each matrix of each expert under one key, however it is stored. Nothing for other tensors."""
     if one := _ONE_EXPERT.search(name):
         yield f"{one[1]}.{one[2]}.{_ROLES.get(one[3], one[3])}.{one[4]}", operand
     elif (stack := _ALL_EXPERTS.search(_usual(name))) and operand.shape[1:] and operand.shape[0] <= _MOST_EXPERTS:
         layer, role, kind, ending = stack.groups()
-        if kind == "proj" and len(operand.shape) == 3 and family.experts_transposed:
+        # MLX makes a linear module of each stack, [out, in] like any other. Only a bare parameter is [in, out].
+        if not ending and len(operand.shape) == 3 and family.experts_transposed:
             operand = operand.transposed("experts stored [in, out]")
         half = operand.shape[1] // 2
         halves = {"gate": slice(half), "up": slice(half, None)}
-        if family.gate_up_interleaved:
+        if family.gate_up_interleaved and kind == "proj":
             halves = {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
         for expert in range(operand.shape[0]):
             matrix = operand.sliced(expert, "stacked experts", f"expert {expert}")

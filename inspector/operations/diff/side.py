@@ -1,10 +1,12 @@
 """One checkpoint while its tensors are being paired."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.models import anatomy, families, naming
+from inspector.models.family import Family
+from inspector.operations.diff import fused
 from inspector.operations.diff.operand import Operand
 
 
@@ -22,11 +24,22 @@ class Side:
         self.expected: list[str] = []
         self.all = {operand.name: operand for operand in self.left.values()}
         self.config = anatomy.settings(self.checkpoint)
-        self.family = families.of(self.config.get("model_type"))
+        self.adopt(families.of(self.config.get("model_type")))
         self.format = self.checkpoint.files.format
         self.dialect = self.format.dialect
         if self.dialect == "transformers" and naming.is_native(self.left):
             self.dialect = "native"
+
+    def adopt(self, family: Family) -> None:
+        """Take it for this side's family, as far as the shapes agree."""
+        is_plain = family.experts_transposed and fused.has_plain_stacks(self.all)
+        self.family = replace(family, experts_transposed=False) if is_plain else family
+
+    def set_aside(self, keys: Iterable[str]) -> list[str]:
+        """These need no partner. Returns their stored names."""
+        stored = [self.left.pop(key).name for key in list(keys)]
+        self.expected += stored
+        return stored
 
     def rekey(self, change: Callable[[str], str | None]) -> None:
         """A name keeps its key where the new one would clash."""
