@@ -167,19 +167,26 @@ def diff(
     rename: Mapping[str, str] | Iterable[str] = (),
     singular_values: int = 0,
     weights_only: bool = False,
+    base: Checkpoint | SourceLike | None = None,
+    max_error: float | None = None,
     fail_on: str | None = None,
     accept: str | Iterable[str] = (),
     policy: str | PathLike[str] | None = None,
     client: Any = None,
     job: Job | None = None,
 ) -> Diff:
-    """Compare two checkpoints on their real values. Errors are relative to `a`; the rest is as for `scan`."""
+    """Compare two checkpoints on their real values. Errors are relative to `a`; the rest is as for `scan`.
+
+    With a `base`, the result's `survival` says how much of `a`'s change from it `b` carries; `a` may be an adapter.
+    No pair's relative error may be above `max_error`, and a changed pair within it is tolerated.
+    """
     from inspector.models.naming import parse_renames
     from inspector.operations.diff.comparison import Comparison
 
     job, limit, renames = job or Job(), _budget.parse(budget), parse_renames(rename)
     chosen = _policy(fail_on, accept, policy)
-    comparison = Comparison(_opened(a, job), _opened(b, job), pattern, limit, renames, weights_only)
+    first, second, origin = _opened(a, job), _opened(b, job), None if base is None else _opened(base, job)
+    comparison = Comparison(first, second, pattern, limit, renames, weights_only, origin, max_error)
     return _judged(comparison.run(singular_values, scheduler=client), chosen)
 
 

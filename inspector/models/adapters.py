@@ -1,12 +1,24 @@
-"""LoRA adapters under the names of PEFT, diffusers, kohya and MLX."""
+"""The parts of adapters, under the names of PEFT, diffusers, kohya and MLX."""
 
-import math
 import re
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
+PEFT_PREFIX = "base_model.model."
+PEFT_FACTOR = re.compile(r".+\.lora_([AB](\.default)?\.weight|embedding_[AB](\.default)?)")
 _FACTOR = re.compile(r"(.+)[._]lora(?:_linear_layer)?[._](embedding_)?([ABab]|down|up)(?:\.[\w-]+)?(?:\.weight)?")
-_KOHYA = re.compile(r"lora_(unet|te\d?|transformer)_")
+KOHYA = re.compile(r"lora_(unet|te\d?|transformer)_")
+_TOKEN_TABLE = re.compile(r"embed|head|\.(wte|shared)\.")
+_EXTRA = re.compile(
+    r"(.+?)\.(?:token_adapter\.)?(lora_magnitude_vector|ia3_l|trainable_tokens_delta|lora_B(?=(?:\.default)?\.bias$))"
+    r"(?:\.default)?(?:\.weight|\.bias)?"
+)
+_EXTRA_KINDS = {
+    "lora_magnitude_vector": "magnitude",
+    "ia3_l": "gain",
+    "trainable_tokens_delta": "tokens",
+    "lora_B": "bias",
+}
 
 
 class Factor(NamedTuple):
@@ -22,8 +34,15 @@ def factor(name: str) -> Factor | None:
     return Factor(match[1], match[3] in ("B", "b", "up"), bool(match[2])) if match else None
 
 
+def extra(name: str) -> tuple[str, str] | None:
+    """The module and the kind of a part that is no factor: `magnitude`, `gain`, `tokens` or `bias`."""
+    may_be = "lora_" in name or "ia3_l" in name or "trainable_tokens" in name
+    match = _EXTRA.fullmatch(name) if may_be else None
+    return (match[1], _EXTRA_KINDS[match[2]]) if match else None
+
+
 def is_part(name: str) -> bool:
-    return bool(factor(name) or _KOHYA.match(name))
+    return bool(factor(name) or KOHYA.match(name) or extra(name))
 
 
 def starts_at_zero(name: str) -> bool:
@@ -32,22 +51,17 @@ def starts_at_zero(name: str) -> bool:
 
 def is_adapter(names: Collection[str]) -> bool:
     """Updates without the model that they update. PEFT may save the embedding and the head along with them."""
-    wrapped = (name for name in names if ".base_layer." in name and "embed" not in name and "head" not in name)
+    wrapped = (
+        name
+        for name in names
+        if ".base_layer." in name and not (name.endswith(".bias") or is_part(name) or _TOKEN_TABLE.search(name))
+    )
     return any(map(is_part, names)) and not any(wrapped)
 
 
 def pairs(names: Collection[str]) -> dict[str, tuple[str, str]]:
     """For each module, the names of its down and up factors."""
-    found = {name: each for name in names if (each := factor(name))}
+    found = {name: each for name in names if (each := factor(name)) and not extra(name)}
     ups = {each.module: name for name, each in found.items() if each.is_up}
     downs = {each.module: name for name, each in found.items() if not each.is_up}
     return {module: (down, ups[module]) for module, down in downs.items() if module in ups}
-
-
-def scaling(config: Mapping[str, Any], module: str, rank: int) -> float | None:
-    alpha, overrides = config.get("lora_alpha"), config.get("alpha_pattern")
-    for pattern, value in overrides.items() if isinstance(overrides, dict) else ():
-        alpha = value if f".{module}".endswith("." + pattern.replace("\\", "").lstrip("^")) else alpha
-    if not isinstance(alpha, int | float) or not rank:
-        return None
-    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)

@@ -12,7 +12,7 @@ import jinja2
 from inspector.core import words
 from inspector.core.findings import folded
 from inspector.operations.check.result import sentence_of_checked
-from inspector.render import check, compare, facts, health, maps, plots, sections, text, trace, treemap
+from inspector.render import check, compare, facts, health, maps, plots, sections, survival, text, trace, treemap
 
 
 @cache
@@ -37,6 +37,7 @@ def _environment() -> jinja2.Environment:
         plots=plots,
         words=words,
         sections=sections,
+        survival=survival,
         treemap_tiles=treemap.tiles,
     )
     environment.filters.update(

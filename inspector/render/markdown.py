@@ -1,13 +1,15 @@
 """A verdict as Markdown, for a CI job's summary or a discussion on the Hub."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from inspector.core import words
 from inspector.core.findings import folded
+from inspector.core.manifest import Table
 from inspector.operations.check.result import Judged
+from inspector.render.sections import cells, heading
 
-_MOST_FINDINGS, _LONGEST_TEXT = 60, 800
+_MOST_FINDINGS, _LONGEST_TEXT, _MOST_ROWS, _LONGEST_DIFF = 60, 800, 20, 4000
 """Together they keep a report within the size of a comment."""
 _WORD = re.compile(r"\(?`[^`]+`[.,:;?)]*(?!\S)|(?:\[[\d, ]+\]|\S)+")
 _PUNCTUATED = re.compile(r"(\(?)(.+?)([.,:;?)]*)")
@@ -41,14 +43,34 @@ def _cell(text: str) -> str:
     return re.sub(r"(\\*)\|", r"\1\1\\|", prose(text))
 
 
-def report(title: str, result: Judged, *figures: str) -> str:
-    return "\n".join(_lines(title, result, figures))
+def report(title: str, result: Judged, *figures: str, sections: Sequence[str] = ()) -> str:
+    return "\n\n".join(["\n".join(_lines(title, result, figures)), *filter(None, sections)])
+
+
+def table(content: Table) -> str:
+    """A section, or nothing if there are no rows."""
+    rows = [[_cell(text) for text in row] for row in cells(content, _MOST_ROWS)]
+    lines = [
+        f"| {' | '.join(row)} |" for row in [list(map(heading, content.columns)), ["---"] * len(content.columns), *rows]
+    ]
+    more = f"\n\nAnd {len(content.rows) - _MOST_ROWS:,} more, in the JSON." if len(content.rows) > _MOST_ROWS else ""
+    return "\n".join([f"### {content.title}", "", *lines]) + more if rows else ""
+
+
+def text_diff(title: str, text: str) -> str:
+    """A section, in a fence that nothing in `text` can close."""
+    shown = "\n".join(words.printable(line, keep="\t") for line in text[:_LONGEST_DIFF].splitlines())
+    fence = "`" * max(max(map(len, re.findall("`+", shown)), default=0) + 1, 3)
+    more = "\n\nThe rest is in the JSON." if len(text) > _LONGEST_DIFF else ""
+    return f"### {title}\n\n{fence}diff\n{shown}\n{fence}{more}" if text else ""
 
 
 def _lines(title: str, result: Judged, figures: tuple[str, ...]) -> Iterator[str]:
     yield from (f"## {title}", "", f"**Verdict:** {prose(result.verdict)}", "")
     sources = result.sources
-    labelled = {"Source": sources} if isinstance(sources, str) else {side.upper(): sources[side] for side in sources}
+    labelled = (
+        {"Source": sources} if isinstance(sources, str) else {side.capitalize(): sources[side] for side in sources}
+    )
     yield from (f"- {label}: {code(source)}" for label, source in labelled.items())
     yield from (f"- {prose(line)}" for line in figures)
     yield f"- Gate: **{'passed' if result.passes else 'failed'}**, with `--fail-on {result.fail_on}`"

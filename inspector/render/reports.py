@@ -16,7 +16,7 @@ from inspector.operations.check.result import Check, Judged
 from inspector.operations.diff.result import Diff
 from inspector.operations.info.overview import Overview
 from inspector.operations.scan.result import Scan
-from inspector.render import check, compare, documents, health, markdown, rules, sections, text
+from inspector.render import check, compare, documents, health, markdown, rules, sections, survival, text
 
 OVERVIEW_SUFFIXES = (".html", ".json", ".txt")
 RESULT_SUFFIXES = check.SUFFIXES_WITH_A_TABLE
@@ -140,9 +140,16 @@ def of_diff(result: Diff) -> Report:
                 documents.document(result.sources, result.bytes_read, compare.document(result))
             ),
             ".csv": lambda: _csv(_with_findings(compare.table(result), result.findings, name_columns=2)),
-            ".md": lambda: markdown.report("Comparison", result, result.figures, *compare.largest_changes(result)),
+            ".md": lambda: _diff_as_markdown(result),
         }
     )
+
+
+def _diff_as_markdown(result: Diff) -> str:
+    tables = [survival.table(result), compare.places(result), compare.settings(result)]
+    parts = [*map(markdown.table, tables), markdown.text_diff("Chat template", result.template_diff)]
+    figures = filter(None, [result.figures, *compare.largest_changes(result), compare.hint(result)])
+    return markdown.report("Comparison", result, *figures, sections=parts)
 
 
 def of_judged(result: Judged) -> Report:

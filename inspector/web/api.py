@@ -29,7 +29,7 @@ from inspector.web.visitor import Visitors
 PAGE, _LARGEST_PAGE = 1000, 10_000
 MCP_HEADER = "x-weight-inspector-mcp"
 """Marks a call that came as an MCP tool, whose result Gradio turns into text with `str`."""
-_ARGUMENTS = MappingProxyType({"list_tensors": 4, "tensor_stats": 2, "check": 1, "scan": 5, "diff": 6})
+_ARGUMENTS = MappingProxyType({"list_tensors": 4, "tensor_stats": 2, "check": 1, "scan": 5, "diff": 9})
 Opener = Callable[[str], Checkpoint]
 Work = Callable[[Opener], tuple[Any, documents.Document]]
 
@@ -147,7 +147,16 @@ def register(visitors: Visitors) -> None:
         return await serve(request, work, facts.job_command("scan", [source, pattern], budget))
 
     async def diff(
-        request: gr.Request, a: str, b: str, pattern: str = "", budget: str = "", offset: int = 0, limit: int = PAGE
+        request: gr.Request,
+        a: str,
+        b: str,
+        pattern: str = "",
+        budget: str = "",
+        offset: int = 0,
+        limit: int = PAGE,
+        base: str = "",
+        weights_only: bool = False,
+        max_error: str = "",
     ) -> dict[str, Any]:
         """Compare two checkpoints on their real values, across formats. The verdict and findings cover all pages.
 
@@ -158,16 +167,23 @@ def register(visitors: Visitors) -> None:
             budget: The most to read from both together, such as 20MB. Empty reads everything.
             offset: The first pair of the page; pass the last reply's next_offset.
             limit: The most pairs on the page.
+            base: What a was fine-tuned from. The reply's survival is then the share of a's change that b carries.
+            weights_only: Judge the tensors alone, without settings, tokenizer and chat template.
+            max_error: The largest relative error that a pair may have, such as 0.01. Empty for no limit.
         """
 
         def work(opened: Opener) -> tuple[Any, documents.Document]:
             page, allowed = _pager(offset, limit), budgets.parse(budget)
-            result = Comparison(opened(a), opened(b), str(pattern or ""), allowed).run()
+            first, second, origin = opened(a), opened(b), opened(base) if base else None
+            result = Comparison(
+                first, second, str(pattern or ""), allowed, (), bool(weights_only), origin, max_error
+            ).run()
             pairs, paging = page(result.pairs)
             whole = checks.judgement(result) | {"differs": result.differs}
-            return {"a": result.a, "b": result.b}, compare.document(replace(result, pairs=pairs)) | paging | whole
+            return result.sources, compare.document(replace(result, pairs=pairs)) | paging | whole
 
-        return await serve(request, work, facts.job_command("diff", [a, b, pattern], budget))
+        options = compare.options(str(base or ""), bool(weights_only), "" if max_error is None else str(max_error))
+        return await serve(request, work, facts.job_command("diff", [a, b, pattern], budget, *options))
 
     for endpoint in (list_tensors, tensor_stats, check, scan, diff):
         gr.api(endpoint, api_name=endpoint.__name__, concurrency_limit=None)

@@ -1,6 +1,6 @@
 """The Compare tab: two sources, their verdict, and one pair up close."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from inspector.core.job import Job
 from inspector.engine import budget
 from inspector.errors import InspectorError, UsageError
 from inspector.models.naming import parse_renames
-from inspector.operations.diff import delta
+from inspector.operations.diff import delta, error_limit
 from inspector.operations.diff.comparison import Comparison
 from inspector.operations.diff.lineage import suggested_base
 from inspector.operations.diff.operand import Match
@@ -26,7 +26,9 @@ from inspector.web.page import BLANK, Page, Step, notice
 from inspector.web.runner import Task, Updates
 from inspector.web.visitor import Visitor
 
-FIELDS = ("a", "b", "pattern", "budget", "rename")
+FIELDS = ("a", "b", "base", "pattern", "budget", "rename", "max_error")
+"""The text boxes. The address has these, and `weights_only` if that is ticked."""
+_IN_ADDRESS = (*FIELDS, "weights_only")
 _PLOTTED_BYTES = 100_000_000
 _SINGULAR_VALUES = 16
 
@@ -41,13 +43,19 @@ class _Compared:
 class CompareTab:
     def __init__(self, page: Page, tab: gr.Tab) -> None:
         self._page = page
-        sides = ("A: the original or base", "B: the conversion or fine-tune")
+        sides = ("A: the original, or the fine-tune to look for", "B: the conversion, merge or fine-tune")
         self._boxes = source_boxes(page, "compare", sides, _command, lambda: self._verdict)
+        self._boxes.append(page.box("compare-base", "Base of A, to see whether its fine-tune survived", remember=True))
         with gr.Row(elem_classes="inline"):
-            hints = ("All tensors, or a pattern", "Budget, e.g. 20MB", "Renames: OLD=NEW …")
+            hints = ("All tensors, or a pattern", "Budget, e.g. 20MB", "Renames: OLD=NEW …", "Max error, e.g. 0.01")
             self._boxes += [
-                page.box(f"compare-{name}", hint, remember=True) for name, hint in zip(FIELDS[2:], hints, strict=True)
+                page.box(f"compare-{name}", hint, remember=True) for name, hint in zip(FIELDS[3:], hints, strict=True)
             ]
+            self._weights_only = page.output(
+                gr.Checkbox(
+                    label="Weights only", container=False, scale=0, min_width=120, elem_id="compare-weights-only"
+                )
+            )
             start = gr.Button("Compare", variant="primary", size="md", scale=0, min_width=100)
         self._verdict = page.panel("compare-verdict", self._invitation())
         with gr.Column(elem_classes="wi-when"):
@@ -58,11 +66,12 @@ class CompareTab:
             self._pair = page.panel("pair")
             self._views = page.panel("compare-views")
             self._table = page.panel("compare-table", key=True)
-        page.on([start.click, *(box.submit for box in self._boxes)], self.compare, self._boxes)
+        page.on([start.click, *(box.submit for box in self._boxes)], self.compare, [*self._boxes, self._weights_only])
         page.actions.update(
             pair=self._show_pair, singular=lambda visitor, link: self._show_pair(visitor, link, True), delta=self._delta
         )
         page.actions["compare-table"] = lambda visitor, place: self._ranked(self._compared(visitor).result, place)
+        page.actions["use-base"] = self._use_base
         page.add_tab(tab, self._shown)
 
     def _invitation(self) -> str:
@@ -71,7 +80,8 @@ class CompareTab:
 
     def _shown(self, visitor: Visitor) -> Step:
         if isinstance(compared := visitor.results.get("compared"), _Compared):
-            return self._drawn(compared.result) if visitor.must_draw("compare") else {}
+            is_ticked = {self._weights_only: bool(compared.typed["compare-weights_only"])}
+            return self._drawn(compared.result) | is_ticked if visitor.must_draw("compare") else {}
         opened = visitor.opened
         if not opened or "compare" in visitor.jobs or not visitor.must_draw("suggestion"):
             return {}
@@ -79,26 +89,38 @@ class CompareTab:
         def work(job: Job) -> Iterator[Updates]:
             base = suggested_base(opened.checkpoint.using(job))
             ours = {"", *visitor.results.get("suggested", ())}
-            if {visitor.typed.get("compare-a", ""), visitor.typed.get("compare-b", "")} <= ours:
-                sources = visitor.results["suggested"] = (base, opened.typed) if base else (opened.typed, "")
+            if {visitor.typed.get(f"compare-{name}", "") for name in FIELDS[:3]} <= ours:
+                sources = visitor.results["suggested"] = (base, opened.typed, "") if base else (opened.typed, "", "")
                 yield self._page.fill_boxes(visitor, dict(zip(self._boxes, sources, strict=False)))
 
         return Task("suggest", work, lambda error: {})
 
     def follow(self, visitor: Visitor, link: Mapping[str, str]) -> Iterator[Step]:
         """From the address."""
-        wanted, shown = ([each.get(name, "") for name in FIELDS] for each in (link, visitor.comparison))
+        wanted, shown = ([each.get(name, "") for name in _IN_ADDRESS] for each in (link, visitor.comparison))
         if wanted != shown or "compared" not in visitor.results:
-            yield self._page.fill_boxes(visitor, dict(zip(self._boxes, wanted, strict=True)))
+            yield self._filled(visitor, wanted)
             yield self.compare(visitor, *wanted)
         if "compared" in visitor.results:
             visitor.comparison = {name: value for name, value in visitor.comparison.items() if name != "pair"}
             yield self._shown(visitor)
             yield self._show_pair(visitor, [link["pair"]]) if link.get("pair") else {self._pair: BLANK}
 
+    def _filled(self, visitor: Visitor, values: Sequence[str]) -> Updates:
+        *texts, weights_only = values
+        boxes = self._page.fill_boxes(visitor, dict(zip(self._boxes, texts, strict=True)))
+        return boxes | {self._weights_only: bool(weights_only)}
+
+    def _use_base(self, visitor: Visitor, base: Any) -> Iterator[Step]:
+        typed = {**self._compared(visitor).typed, "compare-base": str(base)}
+        values = [typed[f"compare-{name}"] for name in _IN_ADDRESS]
+        yield self._filled(visitor, values)
+        yield self.compare(visitor, *values)
+
     def compare(self, visitor: Visitor, *values: Any) -> Task:
-        a, b, pattern, limit, renames = texts = [str(value or "").strip() for value in values]
-        typed = {f"compare-{name}": text for name, text in zip(FIELDS, texts, strict=True)}
+        texts = [*(str(value or "").strip() for value in values[:-1]), "1" if values[-1] else ""]
+        a, b, base, pattern, limit, renames, max_error, weights_only = texts
+        typed = {f"compare-{name}": text for name, text in zip(_IN_ADDRESS, texts, strict=True)}
 
         def work(job: Job) -> Iterator[Updates]:
             visitor.results.pop("compared", None)
@@ -106,18 +128,17 @@ class CompareTab:
             waiting = render("common", "empty", "Comparing…", "The log below shows how far it is.")
             yield {self._verdict: waiting} | dict.fromkeys((self._table, self._views, self._pair, self._saved), BLANK)
             require_both(a, b)
-            options = (pattern, budget.parse(limit), parse_renames(renames.split()))
-            first, second = (Checkpoint.open(source, visitor.access, job) for source in (a, b))
-            comparison = Comparison(first, second, *options)
+            options = (pattern, budget.parse(limit), parse_renames(renames.split()), bool(weights_only))
+            largest = error_limit.parse(max_error)
+            opened = [Checkpoint.open(source, visitor.access, job) for source in (a, b, base) if source]
+            comparison = Comparison(opened[0], opened[1], *options, opened[2] if base else None, largest)
             result = comparison.run()
             job.check()
             visitor.results["compared"] = _Compared(typed, result, comparison.matches)
-            shown = [
-                tidy(given) if each.files.source.commit else each.source for given, each in ((a, first), (b, second))
-            ]
-            visitor.comparison = {
-                name: value for name, value in zip(FIELDS, (*shown, pattern, limit, renames), strict=True) if value
-            }
+            shown = dict(zip(_IN_ADDRESS, texts, strict=True))
+            for name, each in zip(FIELDS, opened, strict=False):
+                shown[name] = tidy(shown[name]) if each.files.source.commit else each.source
+            visitor.comparison = {name: value for name, value in shown.items() if value}
             visitor.drawn.add("compare")
             yield self._drawn(result) | self._page.address(visitor)
 
@@ -125,7 +146,7 @@ class CompareTab:
 
     def _drawn(self, result: Diff) -> Updates:
         return {
-            self._verdict: render("compare", "verdict", result),
+            self._verdict: render("compare", "verdict", result, True),
             self._views: render("compare", "views", result).strip() or BLANK,
         } | self._ranked(result, (None, False, 0))
 
@@ -188,6 +209,9 @@ class CompareTab:
 
 
 def _command(typed: Mapping[str, str], *options: str) -> str:
-    a, b, pattern, limit, renames = (typed.get(f"compare-{name}", "").strip() for name in FIELDS)
+    a, b, base, pattern, limit, renames, max_error, weights_only = (
+        typed.get(f"compare-{name}", "").strip() for name in _IN_ADDRESS
+    )
+    options = (*compare.options(base, bool(weights_only), max_error), *options)
     renaming = [f"--rename={each}" for each in renames.split()]
     return facts.job_command("diff", [a or "A", b or "B", pattern], limit, *renaming, *options)

@@ -1,58 +1,24 @@
 """Would a LoRA adapter load: do its factors fit each other, its config and its base?"""
 
 import math
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from inspector.checkpoint.shard_index import MISSING_TENSOR
 from inspector.core import names, words
-from inspector.core.findings import Finding, Rule
+from inspector.core.findings import Finding
 from inspector.core.manifest import Shape
 from inspector.models import adapters, anatomy, lora_config
+from inspector.models.adapter_rules import ADAPTER_BASE, ADAPTER_CONFIG, ADAPTER_RANK, ADAPTER_TARGETS, labels
 from inspector.models.fit import Refusal, Undecided
 from inspector.operations.check import adapter_base
 from inspector.operations.check.adapter_base import BaseModel
 from inspector.operations.check.result import Checked, examined, skipped
 from inspector.operations.check.subject import Subject
 
-ADAPTER_CONFIG = Rule(
-    "adapter-config",
-    "error",
-    "loading",
-    "adapter_config.json is missing, or PEFT cannot use it. A warning if its alpha is missing or zero.",
-    "The config says which modules are adapted, and how strongly.",
-    "Restore the config that was saved with these weights.",
-)
-ADAPTER_RANK = Rule(
-    "adapter-rank",
-    "error",
-    "loading",
-    "A LoRA's two factors disagree on their rank, with each other or with the config.",
-    "The loader refuses them.",
-    "The files come from different runs, or were resized or saved in pieces. Save the adapter again.",
-)
-ADAPTER_TARGETS = Rule(
-    "adapter-targets",
-    "error",
-    "loading",
-    "PEFT would use none of an adapter's updates, by their names or its targets. A warning if it is only some.",
-    "PEFT carries on, and the model answers as if it had not been trained.",
-    "Check that the config belongs to these weights.",
-)
-ADAPTER_BASE = Rule(
-    "adapter-base",
-    "error",
-    "loading",
-    "An adapter's shapes do not fit the base that it names. A warning if only the number of tokens differs.",
-    "PEFT refuses the adapter on that base.",
-    "It was trained on another model. Correct base_model_name_or_path.",
-)
-
-_PREFIX = "base_model.model."
+_PREFIX = adapters.PEFT_PREFIX
 _CONFIG = "adapter_config.json"
 _MAGNITUDE = ".lora_magnitude_vector"
-_PEFT_FACTOR = re.compile(r".+\.lora_([AB](\.default)?\.weight|embedding_[AB](\.default)?)")
 _BEYOND_US = ("target_parameters", "layer_replication", "megatron_config", "use_bdlora")
 _WITHOUT_HEAD = (None, "FEATURE_EXTRACTION")
 
@@ -81,10 +47,6 @@ def examine(subject: Subject) -> Iterator[Finding | Checked]:
     if is_listed and not files.source.has(files.beside(_CONFIG), subject.checkpoint.job):
         yield ADAPTER_CONFIG.found(f"{_CONFIG} is missing, and PEFT loads nothing without it.")
     yield skipped("loading", "its factors were checked against each other, but no config names its base")
-
-
-def _labels(modules: Iterable[str]) -> str:
-    return words.some([series.label for series in names.series(names.natural_sorted(modules))], 2)
 
 
 def _factors(shapes: Mapping[str, Shape]) -> Iterator[Finding]:
@@ -124,10 +86,10 @@ def _against_config(
     updates = {
         module.removeprefix(_PREFIX): (shapes[down], shapes[up])
         for module, (down, up) in pairs.items()
-        if module.startswith(_PREFIX) and _PEFT_FACTOR.fullmatch(down) and _PEFT_FACTOR.fullmatch(up)
+        if module.startswith(_PREFIX) and adapters.PEFT_FACTOR.fullmatch(down) and adapters.PEFT_FACTOR.fullmatch(up)
     }
     if misnamed := [down for module, (down, _) in pairs.items() if module.removeprefix(_PREFIX) not in updates]:
-        fact = f"PEFT ignores {_labels(misnamed)}: it looks for {_PREFIX}MODULE.lora_A.weight."
+        fact = f"PEFT ignores {labels(misnamed)}: it looks for {_PREFIX}MODULE.lora_A.weight."
         remedy = "Save the adapter with the PEFT model's save_pretrained, or rename its tensors."
         yield ADAPTER_TARGETS.found(fact, severity="warning" if updates else None, remedy=remedy)
     elif not any(map(adapters.factor, shapes)):
@@ -153,7 +115,7 @@ def _against_config(
 
 def _targets_and_ranks(updates: Updates, ranks: Mapping[str, int]) -> Iterator[Finding]:
     if ignored := updates.keys() - ranks.keys():
-        fact = f"PEFT ignores {_labels(ignored)}, which the config does not target."
+        fact = f"PEFT ignores {labels(ignored)}, which the config does not target."
         yield ADAPTER_TARGETS.found(fact, severity="warning" if ranks else None)
     for module, rank in ranks.items():
         down = updates[module][0]
@@ -167,10 +129,10 @@ def _targets_and_ranks(updates: Updates, ranks: Mapping[str, int]) -> Iterator[F
 def _magnitudes(config: Mapping[str, Any], modules: Collection[str], shapes: Mapping[str, Shape]) -> Iterator[Finding]:
     stored = {name.partition(_MAGNITUDE)[0].removeprefix(_PREFIX) for name in shapes if _MAGNITUDE in name}
     if config.get("use_dora") and (lost := set(modules) - stored):
-        fact = f"The config asks for DoRA, but {_labels(lost)} has no lora_magnitude_vector."
+        fact = f"The config asks for DoRA, but {labels(lost)} has no lora_magnitude_vector."
         yield MISSING_TENSOR.found(fact, remedy="If it is a plain LoRA, set use_dora to false.")
     elif stored and not config.get("use_dora"):
-        fact = f"PEFT ignores the DoRA magnitudes of {_labels(stored)}."
+        fact = f"PEFT ignores the DoRA magnitudes of {labels(stored)}."
         yield ADAPTER_TARGETS.found(fact, severity="warning", remedy="Set use_dora to true.")
 
 
@@ -187,7 +149,7 @@ def _against_base(
             return
         weights = _spelling_of(in_layers, config, base, loaded)
     if unknown := in_layers - weights.keys():
-        fact = f"PEFT ignores {_labels(unknown)}, which {base.name} does not have."
+        fact = f"PEFT ignores {labels(unknown)}, which {base.name} does not have."
         remedy = "The model was wrapped or of another class in training, or the base is another. Rename or correct it."
         yield ADAPTER_TARGETS.found(fact, severity=None if unknown == in_layers else "warning", remedy=remedy)
     elif updates:
@@ -220,7 +182,7 @@ def _untrained(
     others = [name for name in others if name not in adapted and "expert" not in name]
     targeted = lora_config.ranks(config, others) if lora_config.names_targets(config) else {}
     if targeted and isinstance(targeted, dict):
-        fact = f"The config targets {_labels(targeted)}, for which there are no factors. PEFT leaves that untrained."
+        fact = f"The config targets {labels(targeted)}, for which there are no factors. PEFT leaves that untrained."
         yield ADAPTER_TARGETS.found(fact, severity="warning")
 
 
@@ -251,4 +213,4 @@ def _unsaved(config: Mapping[str, Any], weights: Mapping[str, Shape], shapes: Ma
     in_base = {ending for module in modules for ending in lora_config.endings(module)}
     stored = {ending for name in shapes for ending in lora_config.endings(name.rpartition(".")[0])}
     if not config.get("ensure_weight_tying") and (lost := (in_base - stored) & set(lora_config.saved_whole(config))):
-        yield MISSING_TENSOR.found(f"modules_to_save names {_labels(lost)}, which the adapter does not hold.")
+        yield MISSING_TENSOR.found(f"modules_to_save names {labels(lost)}, which the adapter does not hold.")

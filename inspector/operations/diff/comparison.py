@@ -12,12 +12,12 @@ from inspector.engine import budget
 from inspector.engine.driver import Driver
 from inspector.errors import BudgetError
 from inspector.models import anatomy
-from inspector.operations.diff import delta, pairing, review, verdicts
-from inspector.operations.diff.companions import comparer
+from inspector.operations.diff import delta, error_limit, lineage, merges, pairing, review, verdicts
 from inspector.operations.diff.measure import Sums
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.result import Diff, Pair
 from inspector.operations.diff.streaming import Differencer
+from inspector.operations.diff.survival.measuring import Measurement
 
 UNPAIRED_A = Rule("unpaired-a", "error", "values", "A tensor is only in A.", "B lost it, or names it differently.")
 UNPAIRED_B = Rule("unpaired-b", "error", "values", "A tensor is only in B.", "A lacks it, or names it differently.")
@@ -38,10 +38,12 @@ EQUAL_HASHES = Rule(
 
 _MOST_DECOMPOSED = 10
 _KEPT_FOR_DIAGNOSIS = 0.06
+_FIRST_PASS = 0.4
+"""With a base, the share of a budget for reading A and B. The second pass reads all three."""
 
 
 class Comparison:
-    """Both checkpoints report to one job. `limit` covers everything that it has read and will read."""
+    """All checkpoints report to one job. `limit` covers everything that it has read and will read."""
 
     def __init__(
         self,
@@ -51,10 +53,15 @@ class Comparison:
         limit: int | None = None,
         renames: Sequence[tuple[str, str]] = (),
         weights_only: bool = False,
+        base: Checkpoint | None = None,
+        max_error: float | str | None = None,
     ) -> None:
         self._a, self._b, self._job, self._limit = a, b.using(a.job), a.job, limit
+        self._base = None if base is None else base.using(a.job)
+        self._given = (self._a, self._b) if self._base is None else (self._a, self._b, self._base)
         self._pattern, self._renames, self._weights_only = pattern or None, renames, weights_only
-        self._link = link_for(a, b)
+        self._max_error = error_limit.parse(max_error)
+        self._link = link_for(*self._given)
         self._findings: list[Finding] = []
         self._sums: dict[int, Sums] = {}
         self.matches: list[Match] = []
@@ -63,27 +70,55 @@ class Comparison:
     def run(
         self, singular_values: int = 0, announce: Callable[[str], None] | None = None, scheduler: Any = None
     ) -> Diff:
-        job, sides = self._job, (self._a, self._b)
-        for side in sides:
+        job, (a, b, *_) = self._job, self._given
+        has_single = 1 in (len(a), len(b)) and self._base is None
+        for side in self._given:
             side.files.source.confirm_unchanged()
             # All headers come first, so that a budget too small for them can name the least that works.
-            side.listing(self._pattern if 1 in map(len, sides) and len(side) > 1 else None)
+            side.listing(self._pattern if has_single and len(side) > 1 else None)
         with job.limited(None if self._limit is None else budget.left_after_headers(self._limit, job.bytes_read)):
-            companions = comparer.compare(*sides, self._weights_only, self._pattern)
-            paired = pairing.pair(*sides, self._pattern, self._renames)
-            self.matches = sorted(paired.matches, key=lambda match: names.natural_key(f"{match.a.name} {match.a.part}"))
-            unread = {number for number, match in enumerate(self.matches) if self._has_equal_hashes(match)}
-            pairs = self._pairs(unread, announce, scheduler)
-            if singular_values:
-                self._decompose(pairs, singular_values)
-        for side in sides:
+            if self._base is not None:
+                self._a, self._b = merges.on_base(a, b, self._base), merges.on_base(b, a, self._base)
+            is_unanswerable = self._base is None and merges.needs_base(a, b)
+            result = self._without_values() if is_unanswerable else self._compared(singular_values, announce, scheduler)
+            hint = self._suggestion() if self._base is None and merges.base_would_help(result) else None
+        for side in self._given:
             side.files.source.confirm_unchanged()
+        return replace(result, bytes_read=job.bytes_read, suggested_base=hint)
+
+    def _suggestion(self) -> str | None:
+        with suppress(BudgetError):
+            return lineage.suggested_base(self._a)
+        return None
+
+    def _without_values(self) -> Diff:
+        findings = worst_first([*self._structural(0), merges.base_is_needed(self._suggestion())])
+        return Diff(self._a.source, self._b.source, (), (), (), (), None, 0.0, findings, (), 0, unchecked=True)
+
+    def _compared(self, singular_values: int, announce: Callable[[str], None] | None, scheduler: Any) -> Diff:
+        sides, base = (self._a, self._b), self._base
+        companions = merges.companions(*sides, self._weights_only, self._pattern)
+        paired = pairing.pair(*sides, self._pattern, self._renames)
+        self.matches = sorted(paired.matches, key=lambda match: names.natural_key(f"{match.a.name} {match.a.part}"))
+        unread = {number for number, match in enumerate(self.matches) if self._has_equal_hashes(match)}
+        pairs = self._pairs(unread, announce, scheduler)
+        if self._max_error is not None:
+            pairs, self._findings = error_limit.apply(self._max_error, pairs, self._findings)
+        fine_tune = None
+        if base is not None:
+            measurement = Measurement(*sides, base, self.matches, self._renames)
+            judged = measurement.run(pairs, self._cache_topic(), self._left(), announce, scheduler)
+            judged = merges.in_view_of_adapters(sides, judged, self._findings)
+            pairs, fine_tune, self._findings = judged.pairs, judged.survival, judged.findings
+            self._sums = {number: sums for number, sums in self._sums.items() if pairs[number].verdict}
+        if singular_values:
+            self._decompose(pairs, singular_values)
         findings = [*self._findings, *self._structural(len(unread)), *_unpaired(paired), *paired.findings]
         coverage = self._coverage(pairs, paired)
         saw_values = any(pair.coverage and match.count for pair, match in zip(pairs, self.matches, strict=True))
         return Diff(
-            a=self._a.source,
-            b=self._b.source,
+            a=self._given[0].source,
+            b=self._given[1].source,
             pairs=tuple(pairs),
             only_a=tuple(paired.only_a),
             only_b=tuple(paired.only_b),
@@ -92,17 +127,25 @@ class Comparison:
             coverage=coverage,
             findings=worst_first([*companions.findings, *findings]),
             config=companions.changes,
-            bytes_read=job.bytes_read,
+            bytes_read=self._job.bytes_read,
             unchecked=coverage < 1 and not saw_values,
             pattern=self._pattern,
             statements=companions.statements,
             template_diff=companions.template_diff,
+            max_error=self._max_error,
+            base=None if base is None else base.source,
+            fine_tune=fine_tune,
         )
+
+    def _left(self) -> int | None:
+        return None if self._limit is None else max(self._limit - self._job.bytes_read, 0)
 
     def _has_equal_hashes(self, match: Match) -> bool:
         def digests(checkpoint: Checkpoint, operand: Operand) -> list[str | None]:
             return [checkpoint.files.source.digest(file.name) for file in operand.tensor.files]
 
+        if merges.is_adapted(self._a, match.a) or merges.is_adapted(self._b, match.b):
+            return False
         if match.transform or match.a.tensor.info.problem or not all(in_a := digests(self._a, match.a)):
             return False
         return in_a == digests(self._b, match.b) and match.a.recipe == match.b.recipe
@@ -110,17 +153,18 @@ class Comparison:
     def _pairs(self, unread: set[int], announce: Callable[[str], None] | None, scheduler: Any) -> list[Pair]:
         job, matches = self._job, self.matches
         todo = {n: match for n, match in enumerate(matches) if match.a.shape == match.b.shape and n not in unread}
-        left = None if self._limit is None else self._limit - job.bytes_read
-        # A budget's estimate must not depend on what happens to be cached.
-        topic = self._cache_topic() if left is None else None
-        driver = Driver(Differencer, todo, (self._a, self._b), topic, left, _KEPT_FOR_DIAGNOSIS)
+        left = self._left()
+        if left is not None and self._base is not None:
+            left = int(left * _FIRST_PASS)
+        driver = Driver(Differencer, todo, self._given, self._cache_topic(), left, _KEPT_FOR_DIAGNOSIS)
         outcomes = driver.cached | dict(driver.run(announce, scheduler))
         self._sums = {number: sums for number in todo if isinstance(sums := outcomes.get(number), Sums)}
 
         def judge(number: int) -> tuple[Pair, Finding | None]:
             if number in unread:
                 return verdicts.known_identical(matches[number]), None
-            return verdicts.judge(matches[number], outcomes.get(number), job)
+            match, sums = matches[number], outcomes.get(number)
+            return merges.rejudged(match, sums, *verdicts.judge(match, sums, job), job)
 
         with job.phase("Judging the differences", whole=True):
             judged = list(job.map(judge, range(len(matches)), self._link.workers if self._link.waits else 1))
@@ -131,7 +175,10 @@ class Comparison:
 
     def _cache_topic(self) -> str | None:
         """What every result depends on, through the transforms. None unless all of it is pinned."""
-        sides = (self._a, self._b)
+        if self._limit is not None:
+            # A budget's estimate must not depend on what happens to be cached.
+            return None
+        sides = self._given
         files = [side.files.source.file(manifest.file) for side in sides for manifest in side.files.manifests]
         identities = [file.identity(self._job) for file in files]
         return repr(("sums", identities, list(map(anatomy.settings, sides)))) if all(identities) else None
@@ -145,7 +192,7 @@ class Comparison:
                 )
 
     def _structural(self, unread: int) -> Iterator[Finding]:
-        for label, side in (("A", self._a), ("B", self._b)):
+        for label, side in zip(("A", "B", "the base"), self._given, strict=False):
             yield from (replace(each, message=f"In {label}: {each.message}") for each in side.known_findings())
         if unread:
             message = (

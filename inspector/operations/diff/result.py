@@ -8,7 +8,8 @@ from typing import Any, Literal, Self
 from inspector.core import words
 from inspector.core.findings import Finding, Rule, lines_of
 from inspector.core.manifest import Shape
-from inspector.operations.check.result import Checked, Judged, absent, by_aspect, examined, skipped
+from inspector.operations.check.result import Checked, Judged, absent, by_aspect, examined, skipped, tally, unchecked
+from inspector.operations.diff.survival.result import Carried, Survival
 
 Verdict = Literal["identical", "rounded", "changed", "broken"]
 VERDICTS: tuple[Verdict, ...] = ("identical", "rounded", "changed", "broken")
@@ -19,6 +20,15 @@ CHANGED = Rule(
     "A pair differs by more than rounding, for no known cause. It is listed as a finding only once it is accepted.",
     "Training changes a tensor in this way, and a conversion should not.",
 )
+_ABOUT = {
+    "files": "the files",
+    "loading": "loading",
+    "settings": "the settings",
+    "tokenizer": "the tokenizer",
+    "template": "the chat template",
+    "values": "the values",
+}
+UNDECIDED_CODE = "fine-tune-undecided"
 _NEVER_READ = ("shape", "transposed")
 """Pairs of these causes have no values to set against each other."""
 
@@ -29,6 +39,8 @@ class Pair:
 
     `constant` is the factor or offset of a broken pair; `changed`, the share of values that differ.
     `partner` is the tensor of A whose values a swapped one holds, and `region` the slice where a fault lies.
+    A changed pair is `tolerated` if its error is within `max_error`. With a base, a pair that A has changed has a
+    `survival`, which lies within `survival_margin` of the truth and is `carried` in a word.
     """
 
     a: str
@@ -51,13 +63,19 @@ class Pair:
     accepted: bool = False
     partner: str | None = None
     region: str | None = None
+    tolerated: bool = False
+    survival: float | None = None
+    survival_margin: float | None = None
+    carried: Carried | None = None
 
     @property
     def differs(self) -> bool:
-        return self.verdict in ("changed", "broken") and not self.accepted
+        return self.verdict in ("changed", "broken") and not self.accepted and not self.tolerated
 
     @property
     def standing(self) -> str:
+        if self.tolerated:
+            return "tolerated change"
         return f"accepted {self.verdict}" if self.accepted else self.verdict or "not read"
 
     @property
@@ -77,6 +95,7 @@ class Diff(Judged):
     """`expected` lists the unpaired tensors that a format drops or adds by design; `only_a` and `only_b` do not.
 
     `coverage` is the share of the bytes of all other tensors that was compared. `unchecked` says that no value was.
+    `fine_tune` is there if a `base` was given; without one, `suggested_base` is the one that A names, if it would help.
     """
 
     a: str
@@ -94,10 +113,24 @@ class Diff(Judged):
     pattern: str | None = None
     statements: tuple[Checked, ...] = ()
     template_diff: str = ""
+    max_error: float | None = None
+    base: str | None = None
+    fine_tune: Survival | None = None
+    suggested_base: str | None = None
 
     @property
     def sources(self) -> Mapping[str, str]:
-        return {"a": self.a, "b": self.b}
+        return {"a": self.a, "b": self.b} | ({"base": self.base} if self.base else {})
+
+    @property
+    def survival(self) -> float | None:
+        """The share of A's change from the base that B carries: 1 for all of it, 0 for none, 2 for twice."""
+        return self.fine_tune.share if self.fine_tune else None
+
+    @property
+    def is_undecided(self) -> bool:
+        """It was asked whether a fine-tune survived, and cannot tell."""
+        return any(each.check == UNDECIDED_CODE and not each.accepted for each in self.findings)
 
     @property
     def differs(self) -> bool:
@@ -110,7 +143,7 @@ class Diff(Judged):
 
     @property
     def saw_nothing(self) -> bool:
-        return self.unchecked
+        return self.unchecked or self.is_undecided
 
     @property
     def acceptable(self) -> tuple[Finding, ...]:
@@ -151,32 +184,76 @@ class Diff(Judged):
 
     @property
     def verdict(self) -> str:
+        sentences = [self._of_pairs(), self._of_the_limit(), self.fine_tune.sentence if self.fine_tune else ""]
+        return " ".join(filter(None, sentences))
+
+    @property
+    def reservations(self) -> str:
+        """What keeps tensors that agree from being an all-clear: faults that count, and aspects left unchecked."""
+        aspects = dict.fromkeys(each.aspect for each in self.findings)
+        faults = {aspect: tally([each for each in self.findings if each.aspect == aspect]) for aspect in aspects}
+        said = [f"{count} about {_ABOUT[aspect]}" for aspect, count in faults.items() if count]
+        gaps = [_ABOUT[each.aspect] for each in unchecked(self.statements)]
+        is_one = len(said) == 1 and said[0].startswith("1 ") and " and " not in said[0]
+        clauses = [f"there {'is' if is_one else 'are'} {words.listed(said)}"] if said else []
+        if gaps:
+            clauses.append(f"{words.listed(list(dict.fromkeys(gaps)))} could not be compared")
+        return ", and ".join(clauses)
+
+    def _tally(self) -> str:
         counts = Counter(pair.verdict for pair in self.pairs)
         parts = [f"{counts[verdict]:,} {verdict}" for verdict in reversed(VERDICTS) if counts[verdict]]
         if counts[None]:
             parts.append(f"{counts[None]:,} not read")
         unpaired = len(self.only_a) + len(self.only_b)
-        tally = f"{words.plural(len(self.pairs), 'pair')}" + (f" ({', '.join(parts)})" if parts else "")
-        tally += f", {unpaired:,} unpaired" if unpaired else ", every tensor accounted for"
-        accepted = self.accepted_faults
+        pairs = f"{words.plural(len(self.pairs), 'pair')}" + (f" ({', '.join(parts)})" if parts else "")
+        return pairs + (f", {unpaired:,} unpaired" if unpaired else ", every tensor accounted for")
+
+    def _likeness(self) -> str:
+        if any(pair.tolerated for pair in self.pairs):
+            return "within the allowed error"
+        return "the same but for rounding" if any(pair.verdict == "rounded" for pair in self.pairs) else "identical"
+
+    def _of_pairs(self) -> str:
+        counted, accepted, reservations = self._tally(), self.accepted_faults, self.reservations
         besides = f"; {accepted} accepted" if accepted else ""
         if self.differs:
+            errors = {each.aspect for each in self.findings if each.severity == "error" and not each.accepted}
+            tensors_agree = not any(pair.differs or pair.accepted for pair in self.pairs) and self.coverage == 1
+            if self.pairs and tensors_agree and errors.isdisjoint(("values", "files")):
+                return f"Different: the tensors are {self._likeness()}, but {reservations}: {counted}{besides}."
             is_broken = any(pair.verdict == "broken" and pair.differs for pair in self.pairs)
-            return f"{'Broken' if is_broken else 'Different'}: {tally}{besides}."
+            return f"{'Broken' if is_broken else 'Different'}: {counted}{besides}."
         if self.unchecked:
-            way_out = (
-                "The findings say why" if any(each.severity != "note" for each in self.findings) else "Raise the budget"
-            )
-            return f"Unchecked: no value was compared in {tally}{besides}. {way_out}."
+            has_cause = any(each.severity != "note" for each in self.findings)
+            way_out = "The findings say why" if has_cause else "Raise the budget"
+            where = f" in {counted}" if self.pairs or self.only_a or self.only_b else ""
+            return f"Unchecked: no value was compared{where}{besides}. {way_out}."
+        if self.is_undecided:
+            return f"Undecided: {counted}{besides}."
+        still = f" Besides, {reservations}." if reservations else ""
         if accepted:
             extent = f" in the {words.percent(self.coverage)} that was compared" if self.coverage < 1 else ""
-            return f"Accepted with {accepted}, and no other difference beyond rounding{extent}: {tally}."
+            return f"Accepted with {accepted}, and no other difference beyond rounding{extent}: {counted}.{still}"
         if self.coverage < 1:
+            beyond = "the allowed error" if any(pair.tolerated for pair in self.pairs) else "rounding"
             return (
-                f"No difference beyond rounding in the {words.percent(self.coverage)} that was compared; the rest is "
-                f"unchecked: {tally}."
+                f"No difference beyond {beyond} in the {words.percent(self.coverage)} that was compared; the rest is "
+                f"unchecked: {counted}.{still}"
             )
-        return f"{'The same but for rounding' if counts['rounded'] else 'Identical'}: {tally}."
+        if reservations:
+            return f"The tensors are {self._likeness()}, but {reservations}: {counted}."
+        return f"{self._likeness().capitalize()}: {counted}."
+
+    def _of_the_limit(self) -> str:
+        if self.max_error is None:
+            return ""
+        limit = f"the largest allowed error, {words.number(self.max_error)}"
+        if above := sum((pair.rel_error or 0) > self.max_error for pair in self.pairs):
+            return f"Above {limit}: {words.plural(above, 'pair')}."
+        tolerated = sum(pair.tolerated for pair in self.pairs)
+        so = f", so {words.plural(tolerated, 'changed pair is', 'changed pairs are')} tolerated" if tolerated else ""
+        return f"No pair is above {limit}{so}."
 
     @property
     def figures(self) -> str:
