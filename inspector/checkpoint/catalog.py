@@ -67,6 +67,7 @@ class Catalog:
         self._entries: dict[str, Entry] = {}
         self._failures: dict[str, InspectorError] = {}
         self._findings: list[Finding] = []
+        self.holds_graph = False
         self.headers_read = 0
         """Rises last, so that whatever is cached under it has seen those headers."""
         self._lock = threading.Lock()
@@ -204,6 +205,7 @@ class Catalog:
     def _add_shard(self, file: str, manifest: Manifest) -> None:
         entries = {entry.name: entry for entry in manifest.entries}
         self._shards[file] = _Shard(manifest, entries)
+        self.holds_graph |= manifest.wiring is not None
         if entries.keys() - self._promised.get(file, ()):
             self._homes = self._homes | {name: file for name in entries if name not in self._homes}
             entries = {name: entry for name, entry in entries.items() if self._homes[name] == file}
@@ -269,4 +271,5 @@ def _prefixed(manifest: Manifest, prefix: str) -> Manifest:
             for each in manifest.scaled
         ),
         findings=tuple(replace(each, tensor=each.tensor and renamed(each.tensor)) for each in manifest.findings),
+        wiring=manifest.wiring and manifest.wiring.prefixed(prefix),
     )

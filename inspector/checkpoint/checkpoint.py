@@ -2,13 +2,15 @@
 
 import posixpath
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 from inspector.checkpoint.binding import Binder, Bound
 from inspector.checkpoint.catalog import Catalog
 from inspector.checkpoint.discovery import Alternative, all_shards, choose
 from inspector.checkpoint.files import CheckpointFiles
+from inspector.checkpoint.graph_names import GraphNames, Stored, by_tensor
 from inspector.checkpoint.shard_index import MISSING_TENSOR
 from inspector.checkpoint.tensor import Tensor, TensorInfo
 from inspector.core import names, words
@@ -31,6 +33,7 @@ ALIAS = Rule(
 )
 
 _CONFIGS = ("config.json", "adapter_config.json", "params.json")
+_NO_GRAPH = GraphNames()
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class TensorList:
     tensors: tuple[TensorInfo, ...]
     findings: tuple[Finding, ...]
     alternatives: tuple[Alternative, ...]
+    stored_as: Mapping[str, Stored] = field(default_factory=dict)
+    """For the weights that are named after the nodes that use them."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -106,7 +111,27 @@ class Checkpoint(Mapping[str, Tensor]):
     @property
     def names(self) -> Collection[str]:
         """In the order of the index or header; iterating over the checkpoint sorts them."""
-        return self.catalog.names if self.raw else self.binder.names(self.job)
+        if self.raw:
+            return self.catalog.names
+        return self.graph_names.names if self.catalog.holds_graph else self.binder.names(self.job)
+
+    @property
+    def graph_names(self) -> GraphNames:
+        """Empty unless the files hold a graph. As stored, no tensor has a new name."""
+        return self._graph_names if self.catalog.holds_graph else _NO_GRAPH
+
+    @cached_property
+    def _graph_names(self) -> GraphNames:
+        def weight_of(stored: str) -> str:
+            group = self.binder.owner(stored)
+            return group.name if group and group.roles["codes"] == stored else stored
+
+        self.files.read_headers()
+        uses = self.files.wiring.uses
+        if self.raw:
+            return GraphNames(self.catalog.names, uses=by_tensor(uses, self.catalog.names, weight_of))
+        listed = self.binder.names(self.job)
+        return GraphNames.of(by_tensor(uses, listed, weight_of), listed, self._stored_info)
 
     def using(self, job: Job) -> "Checkpoint":
         """The same checkpoint, reporting to another job."""
@@ -117,17 +142,21 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def counterpart(self, name: str) -> str:
         """What a name from the other view, real or stored, is called in this one."""
-        group = self.binder.group(name) if self.raw else self.binder.owner(name)
-        if name in self.names or not group:
+        if name in self.names:
             return name
-        return group.roles["codes"] if self.raw else group.name
+        graph = self.as_stored(False).graph_names
+        if self.raw:
+            name = graph.stored[name].name if name in graph.stored else name
+            return group.roles["codes"] if (group := self.binder.group(name)) else name
+        name = group.name if (group := self.binder.owner(name)) else name
+        return graph.listed.get(name, name)
 
     def listing(self, pattern: str | None = None) -> TensorList:
         """Reads the headers of the shards that hold a match."""
         self._load_matches(pattern)
-        chosen = names.natural_sorted(names.matching(self.names, pattern))
+        chosen = names.natural_sorted(self._matching(pattern))
         infos = tuple(filter(None, map(self.known_info, chosen)))
-        return TensorList(self.source, infos, self.known_findings(), self.alternatives)
+        return TensorList(self.source, infos, self.known_findings(), self.alternatives, self.graph_names.stored)
 
     @property
     def has_all_files(self) -> bool:
@@ -143,6 +172,12 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def known_info(self, name: str) -> TensorInfo | None:
         """What the headers read so far say about a tensor."""
+        if stored := self.graph_names.stored.get(name):
+            info = self._stored_info(stored.name)
+            return info and stored.describe(info, name)
+        return self._stored_info(name)
+
+    def _stored_info(self, name: str) -> TensorInfo | None:
         if not self.raw and (bound := self.binder.known(name)) and bound.weight:
             return _describe_weight(bound, bound.weight)
         entry = self.catalog.loaded(name)
@@ -152,9 +187,13 @@ class Checkpoint(Mapping[str, Tensor]):
         """What is wrong with the headers read so far."""
         return (*self.catalog.findings, *(() if self.raw else self.binder.findings(self.job)))
 
+    def _matching(self, pattern: str | None) -> list[str]:
+        """Failing the listed names, those under which a graph stores its weights."""
+        return names.matching(self.names, pattern) or names.matching(self.graph_names.listed, pattern)
+
     def _load_matches(self, pattern: str | None) -> None:
         matches = names.matching(self.names, pattern) if pattern else []
-        if not matches:
+        if not matches or self.catalog.holds_graph:
             self.catalog.load(self.catalog.sets, self.job)
             return
         wanted: list[str] = []
@@ -168,7 +207,7 @@ class Checkpoint(Mapping[str, Tensor]):
         if not names.is_glob(pattern) or pattern in self.catalog.names or pattern in self.names:
             return [self[pattern]]
         self._load_matches(pattern)
-        if not (chosen := names.natural_sorted(names.matching(self.names, pattern))):
+        if not (chosen := names.natural_sorted(self._matching(pattern))):
             raise TensorNotFoundError(f"No tensor of {self.title} matches `{pattern}`. List the names with `ls`.")
         return [self[name] for name in chosen]
 
@@ -182,6 +221,8 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         catalog, caveat = self.catalog, None
+        if in_graph := self.graph_names.stored.get(name):
+            return self._named_by_node(name, in_graph)
         if not self.raw and isinstance(name, str) and (group := self.binder.group(name)):
             bound = self.binder.bind(group, self.job)
             if weight := bound.weight:
@@ -209,6 +250,17 @@ class Checkpoint(Mapping[str, Tensor]):
             _describe(entry), catalog.values(entry), (entry,), (file,), catalog.cache, self.job, caveat=caveat
         )
 
+    def _named_by_node(self, name: str, stored: Stored) -> Tensor:
+        tensor = self[stored.name]
+        tensor = replace(tensor, info=stored.describe(tensor.info, name))
+        if not stored.transposed:
+            return tensor
+        if tensor.weight:
+            weight = replace(tensor.weight, transposed=not tensor.weight.transposed)
+            return replace(tensor, full=weight.values(), weight=weight)
+        entry = tensor.entries[0]._replace(shape=tensor.shape, strides=(1, tensor.shape[0]))
+        return replace(tensor, full=self.catalog.values(entry), entries=(entry,))
+
     def _stored_as(self, name: str) -> str | None:
         """The stored tensor that transformers would load under `name`: a tied head, another prefix, an old spelling."""
         if name in self.names:
@@ -231,7 +283,7 @@ class Checkpoint(Mapping[str, Tensor]):
         return TensorNotFoundError(f"{self.title} has no tensor named {name}. {hint}")
 
     def __contains__(self, name: object) -> bool:
-        return name in self.names
+        return name in self.names or name in self.graph_names.listed
 
     def __iter__(self) -> Iterator[str]:
         return iter(names.natural_sorted(self.names))

@@ -10,6 +10,7 @@ from inspector import formats
 from inspector.checkpoint.catalog import Catalog
 from inspector.core.job import Job
 from inspector.core.manifest import Manifest
+from inspector.core.wiring import Wiring
 from inspector.sources.base import Source
 from inspector.sources.cache import Cache
 from inspector.sources.header import FIRST_READ_BYTES, HeaderReader
@@ -61,6 +62,11 @@ class CheckpointFiles:
     def settings(self) -> Mapping[str, Any] | None:
         """What the weight files say of the model, under transformers' keys. None if they leave that to a config."""
         return self.format.settings(self.manifests[0]) if self.manifests and self.format.settings else None
+
+    @property
+    def wiring(self) -> Wiring:
+        """Empty unless the files hold a graph."""
+        return Wiring.joined(manifest.wiring for manifest in self.manifests if manifest.wiring)
 
     def read_headers(self) -> None:
         self._catalog.load(self._catalog.sets, self._job)

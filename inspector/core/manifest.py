@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from inspector.core.bytefile import ByteFile
 from inspector.core.dtypes import DType
 from inspector.core.findings import Finding
+from inspector.core.wiring import Wiring
 
 Shape = tuple[int, ...]
 
@@ -110,6 +111,7 @@ class Manifest:
     members: tuple[Container, ...] = ()
     parser: str = ""
     pickled: Pickled = Pickled()
+    wiring: Wiring | None = None
 
 
 @dataclass(frozen=True)

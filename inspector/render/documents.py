@@ -69,8 +69,12 @@ def tensor_fields(info: TensorInfo) -> Document:
 
 
 def listing(result: TensorList) -> Document:
+    tensors = [tensor_fields(info) for info in result.tensors]
+    for fields in tensors if result.stored_as else ():
+        if stored := result.stored_as.get(fields["name"]):
+            fields |= {"stored_as": stored.name, "transposed": stored.transposed}
     return {
-        "tensors": [tensor_fields(info) for info in result.tensors],
+        "tensors": tensors,
         "findings": plain(result.findings),
         "alternatives": plain(result.alternatives),
     }

@@ -6,6 +6,7 @@ from functools import cache
 
 from inspector.checkpoint.checkpoint import TensorList
 from inspector.checkpoint.discovery import Alternative
+from inspector.checkpoint.graph_names import Stored
 from inspector.checkpoint.tensor import Tensor
 from inspector.core import windows, words
 from inspector.core.dtypes import Array
@@ -52,10 +53,19 @@ def listing(result: TensorList) -> Iterator[str]:
         (info.name, shape(info.shape), info.scheme or info.dtype, "unreadable" if info.problem else size(info.nbytes))
         for info in result.tensors
     ]
-    yield from table(rows, right={3})
+    if result.stored_as:
+        yield from table([(*row, _as_stored(result.stored_as.get(row[0]))) for row in rows], right={3})
+    else:
+        yield from table(rows, right={3})
     total = sum(info.nbytes for info in result.tensors)
     yield f"{words.plural(len(rows), 'tensor')}, {words.size(total)}, in {result.source}"
     yield from findings(result.findings)
+
+
+def _as_stored(stored: Stored | None) -> str:
+    if not stored:
+        return ""
+    return f"stored {'transposed, ' if stored.transposed else ''}as {stored.name}"
 
 
 def detail(result: Detail) -> Iterator[str]:

@@ -8,7 +8,7 @@ from inspector.errors import FormatError
 from inspector.formats import checks
 from inspector.formats.checks import TRUNCATED
 from inspector.formats.onnx import explain as structure
-from inspector.formats.onnx import wire
+from inspector.formats.onnx import uses, wire
 from inspector.formats.onnx.scales import ScaleFinder
 from inspector.formats.onnx.tensors import TensorFinder, graphs
 from inspector.sources.header import HeaderReader
@@ -41,7 +41,8 @@ def parse(reader: HeaderReader) -> Manifest:
     for graph, scope in zip(all_graphs, scopes, strict=True):
         scaled += ScaleFinder(graph.message, scope)
     findings = (*truncation, *checks.unreadable(renamed))
-    return Manifest("onnx", file, reader.size, tuple(entries), structure.metadata(scan.model), findings, tuple(scaled))
+    metadata, wiring = structure.metadata(scan.model), None if scan.truncated else uses.wiring(all_graphs, scopes)
+    return Manifest("onnx", file, reader.size, tuple(entries), metadata, findings, tuple(scaled), wiring=wiring)
 
 
 def explain(reader: HeaderReader, manifest: Manifest) -> list[Section]:

@@ -1,62 +1,81 @@
-"""Pairing by size and values, for tensors whose names say nothing."""
+"""Which tensors hold the same values, for those whose names say nothing."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from inspector.core.dtypes import Array
 from inspector.core.job import Job
 from inspector.errors import BudgetError, FormatError
-from inspector.operations.diff.operand import Match, Operand
+from inspector.operations.diff.operand import Operand
 
 HOW = "paired by size and values"
-_MOST_CANDIDATES = 1500
-_CLOSE, _CLEARLY_CLOSER = 0.35, 2.5
+_MOST_CANDIDATES = 3000
+_CLOSE, _CLEARLY_CLOSER, _EQUAL = 0.35, 2.5, 0.02
 
 
-def pair(
-    a: Mapping[str, Operand], b: Mapping[str, Operand], job: Job, workers: int
-) -> Iterator[tuple[str, str, Match]]:
-    """Two tensors pair if their corners are close, and far closer than either is to any other."""
+@dataclass
+class Lookalikes:
+    """By keys. `twins` are groups of tensors, on either side, that all look the same, as fresh norms do."""
+
+    partners: dict[str, str] = field(default_factory=dict)
+    twins: list[tuple[list[str], list[str]]] = field(default_factory=list)
+    transposed: set[tuple[str, str]] = field(default_factory=set)
+
+
+def find(a: Mapping[str, Operand], b: Mapping[str, Operand], job: Job, workers: int) -> Lookalikes:
+    """Two tensors are partners if their corners are close, and far closer than either is to any other."""
     by_shape: dict[tuple[int, ...], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, operands in enumerate((a, b)):
         for key, operand in operands.items():
-            if operand.count >= 4 and not operand.tensor.info.problem:
+            if operand.count >= 2 and not operand.tensor.info.problem:
                 by_shape[tuple(sorted(operand.shape)) if len(operand.shape) == 2 else operand.shape][side].append(key)
+    found = Lookalikes()
     for left, right in by_shape.values():
         if left and right and len(left) + len(right) <= _MOST_CANDIDATES:
-            yield from _pair_alike({key: a[key] for key in left}, {key: b[key] for key in right}, job, workers)
+            distances = _distances([a[key] for key in left], [b[key] for key in right], job, workers)
+            _sort_out(left, right, distances, _CLOSE if a[left[0]].count >= 4 else _EQUAL, found)
+    return found
 
 
-def _pair_alike(
-    a: Mapping[str, Operand], b: Mapping[str, Operand], job: Job, workers: int
-) -> Iterator[tuple[str, str, Match]]:
-    shape = next(iter(a.values())).shape
-    side = 256 if len(shape) == 1 else min(12, *shape) if len(shape) == 2 else 6
+def _distances(a: list[Operand], b: list[Operand], job: Job, workers: int) -> Array:
+    """For each of `a` and each of `b`: as they are, and for matrices also with one transposed."""
+    shape = a[0].shape
+    side = min(12, *shape) if len(shape) == 2 else 6
+    side = 256 if sum(length > 1 for length in shape) == 1 else side
 
     def probe(operand: Operand) -> Array:
         try:
-            return np.nan_to_num(operand.corner(job, side), posinf=0, neginf=0)
+            corner = np.nan_to_num(operand.corner(job, side), posinf=0, neginf=0)
         except (BudgetError, FormatError):
-            return np.zeros([min(side, length) for length in operand.shape])
+            corner = np.full([min(side, length) for length in operand.shape], np.nan)
+        return corner.reshape(-1, 1) if len(shape) == 2 and 1 in shape else corner
 
-    left, right = (np.array(list(job.map(probe, operands.values(), workers))) for operands in (a, b))
-    forms = [right, right.swapaxes(-1, -2)] if len(shape) == 2 else [right]
+    left, right = (np.array(list(job.map(probe, operands, workers))) for operands in (a, b))
+    forms = [right, right if 1 in shape else right.swapaxes(-1, -2)] if len(shape) == 2 else [right]
     distances = np.full((len(a), len(b), len(forms)), np.inf)
     for transposed, corners in enumerate(forms):
-        for row, (corner, operand) in enumerate(zip(left, a.values(), strict=True)):
+        for row, (corner, operand) in enumerate(zip(left, a, strict=True)):
             # Measured against the spread, since every norm's gains are close to every other's.
             with np.errstate(all="ignore"):
-                spread = np.linalg.norm(corner - corner.mean())
-                apart = np.linalg.norm((corners - corner).reshape(len(b), -1), axis=1) / spread
-            fitting = [operand.shape == (other.shape[::-1] if transposed else other.shape) for other in b.values()]
+                apart = np.linalg.norm((corners - corner).reshape(len(b), -1), axis=1)
+                apart = np.where(apart == 0, 0, apart / np.linalg.norm(corner - corner.mean()))
+            fitting = [operand.shape == (other.shape[::-1] if transposed else other.shape) for other in b]
             distances[row, :, transposed] = np.where(fitting & np.isfinite(apart), apart, np.inf)
-    best, b_keys = distances.min(axis=2), list(b)
+    return distances
+
+
+def _sort_out(a: list[str], b: list[str], distances: Array, close: float, found: Lookalikes) -> None:
+    best = distances.min(axis=2)
+    twins: dict[tuple[int, ...], list[str]] = defaultdict(list)
     for row, key in enumerate(a):
         column = int(best[row].argmin())
         rivals = np.concatenate([np.delete(best[row], column), np.delete(best[:, column], row)])
-        if best[row, column] < _CLOSE and rivals.min(initial=np.inf) > _CLEARLY_CLOSER * best[row, column]:
-            other = b[b_keys[column]]
-            other = other.transposed("transposed") if distances[row, column].argmin() else other
-            yield key, b_keys[column], Match(a[key], other, HOW)
+        if best[row, column] < close and rivals.min(initial=np.inf) > _CLEARLY_CLOSER * best[row, column]:
+            found.partners[key], alike = b[column], [column]
+        elif alike := np.flatnonzero(best[row] <= min(max(_EQUAL, 1.01 * best[row, column]), close)).tolist():
+            twins[tuple(alike)].append(key)
+        found.transposed.update((key, b[each]) for each in alike if distances[row, each].argmin())
+    found.twins += [(keys, [b[column] for column in columns]) for columns, keys in twins.items()]

@@ -1,17 +1,18 @@
 """Which tensor of B stands for which tensor of A. Each step works on what the earlier ones left."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
-from inspector.checkpoint.checkpoint import Checkpoint, link_for
+from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core import names, words
 from inspector.core.findings import Finding, Rule
 from inspector.errors import FormatError, MissingFileError, TensorNotFoundError
-from inspector.models import anatomy, naming
-from inspector.operations.diff import dialects, fused, lookalikes, lora
+from inspector.models import naming
+from inspector.operations.diff import buffers, dialects, fused, lookalikes, lora, padding, ports, spellings, ties
+from inspector.operations.diff.graphs import batch_norms, constants, orientation, places, unused
+from inspector.operations.diff.graphs.export import Export
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.side import Side
 
@@ -22,13 +23,6 @@ PAIRED_BY_VALUES = Rule(
     "Tensors with no counterpart by name were paired by size and values.",
     "Their names were not checked.",
 )
-
-_BY_DESIGN = re.compile(
-    r"inv_freq|rope[._]f(reqs|actors)|freqs_cis|_cached$|position_ids|num_batches_tracked|masked_bias|causal_mask"
-    r"|(^|\.)(mask|(attn|attention|crossattention)\.bias)$|_extra_state|weight_format"
-)
-_TIED = re.compile(r"predictions\.decoder\.weight$|lm_head\.decoder\.weight$|vocab_projector\.weight$")
-_MOST_PADDING = 2048
 
 
 @dataclass
@@ -43,7 +37,8 @@ class Pairing:
 def pair(a: Checkpoint, b: Checkpoint, pattern: str | None, renames: Sequence[tuple[str, str]]) -> Pairing:
     singles = [list(each.names) if len(each) == 1 else names.matching(each.names, pattern) for each in (a, b)]
     if 1 in (len(a), len(b)) and len(singles[0]) == len(singles[1]) == 1:
-        return Pairing([_aligned(Match(Operand.of(a[singles[0][0]]), Operand.of(b[singles[1][0]])))])
+        match, findings = _aligned(Match(Operand.of(a[singles[0][0]]), Operand.of(b[singles[1][0]])), (a, b))
+        return Pairing([match], findings=findings)
     listed = [[info.name for info in each.listing().tensors] for each in (a, b)]
     sides = [
         Side(checkpoint, _readable(checkpoint, keys))
@@ -67,9 +62,12 @@ class _Pairer:
         self._result = Pairing()
         self._pattern = pattern
         self._chosen: set[str] = set()
+        self._graphs = [(number, side) for number, side in enumerate((a, b)) if side.checkpoint.graph_names.uses]
 
     def run(self) -> Pairing:
         a, b = self._sides
+        for number, side in self._graphs:
+            places.take_places(side, self._sides[1 - number])
         matches, findings = lora.apply(self._sides)
         self._result = Pairing(matches, findings=findings + dialects.translate(self._sides))
         self._chosen = set(names.matching(a.all.keys() | b.all.keys(), self._pattern))
@@ -79,9 +77,16 @@ class _Pairer:
         self._by_name()
         self._experts()
         self._fused()
-        self._tied()
-        self._set_aside_expected()
+        places.withdraw_misfits(matches, self._sides)
+        for number, side in self._graphs:
+            matches += list(places.copies(side, number, matches))
+        ties.pair(self._sides, matches)
+        buffers.set_aside(a, b)
+        buffers.set_aside(b, a)
+        if export := Export.among(self._sides, matches, self._result.findings):
+            batch_norms.unfold(export)
         self._by_values()
+        self._settle_graphs(export)
         return self._finish()
 
     def _take_equal_keys(self) -> None:
@@ -126,58 +131,61 @@ class _Pairer:
                     side.left.update(parts)
         self._take_equal_keys()
 
-    def _tied(self) -> None:
-        """A copy of a tensor that the other side stores once."""
-        for number, (side, other) in enumerate((self._sides, self._sides[::-1])):
-            partners = {(match.a, match.b)[number].name: (match.b, match.a)[number] for match in self._result.matches}
-            twins = {name: group for group in side.checkpoint.files.shared_storage() for name in group}
-            embedding, head = anatomy.embedding_and_head(other.checkpoint.names)
-            may_tie = embedding in other.all and not head and other.config.get("tie_word_embeddings") is not False
-            for key, operand in list(side.left.items()):
-                partner = next((partners[name] for name in twins.get(operand.name, ()) if name in partners), None)
-                is_head = anatomy.is_head(operand.name) or _TIED.search(operand.name)
-                is_copy = (is_head and may_tie) or anatomy.is_embedding(operand.name)
-                if not partner and embedding in other.all and is_copy:
-                    partner = other.all[str(embedding)]
-                    partner = partner if partner.shape[1:] == operand.shape[1:] else None
-                if partner:
-                    del side.left[key]
-                    other.left = {key: each for key, each in other.left.items() if each.name != partner.name}
-                    both = (partner, operand) if number else (operand, partner)
-                    self._result.matches.append(Match(*both, how="tied weights"))
-
-    def _set_aside_expected(self) -> None:
-        for side, other in (self._sides, self._sides[::-1]):
-            for key, operand in list(side.left.items()):
-                info, name = operand.tensor.info, operand.name
-                is_constant = len(info.shape) < 3 and (not anatomy.is_float(info) or info.numel <= 1)
-                plumbing = is_constant and side.format.holds_graph and not other.format.holds_graph
-                is_mask = not name.endswith(".bias") or len(info.shape) != 1
-                unused_scale = names.is_auxiliary(name) and "weight_scale" not in name
-                if (_BY_DESIGN.search(name) and is_mask) or unused_scale or (plumbing and info.numel <= 1 << 14):
-                    del side.left[key]
-                    side.expected.append(name)
-
     def _by_values(self) -> None:
         a, b = self._sides
         if self._pattern and not any(each.name in self._chosen for side in self._sides for each in side.left.values()):
             return
-        workers = link_for(a.checkpoint, b.checkpoint).workers
-        for key_a, key_b, match in list(lookalikes.pair(a.left, b.left, a.checkpoint.job, workers)):
-            # Two numbered layers that differ only in their number are a fault, not another spelling.
-            if names.series_of(key_a) != names.series_of(key_b) or not names.counters(key_a):
-                del a.left[key_a], b.left[key_b]
-                self._result.matches.append(match)
+        matches, findings = ports.pair(a, b)
+        self._result.matches += matches
+        self._result.findings += findings
+
+    def _settle_graphs(self, export: Export | None) -> None:
+        """What is left of a graph and its original, once every tensor that has a partner has found it."""
+        if export:
+            constants.pair_looked_up(export)
+        for number, side in self._graphs:
+            paired = {(match.a, match.b)[number].name for match in self._result.matches}
+            side.left = {
+                key: each
+                for key, each in side.left.items()
+                if not places.is_optional(each) and (each.part or each.name not in paired)
+            }
+        if export:
+            orientation.orient(export)
+            constants.add_one_to_norms(export)
+            constants.set_aside_precomputed(export)
+            unused.set_aside(export)
+            constants.drop_zero_biases(export)
+        for _, side in self._graphs:
+            self._result.findings += constants.set_aside(side)
 
     def _finish(self) -> Pairing:
-        result, chosen = self._result, self._chosen
-        matches = [_aligned(match) for match in result.matches if match.a.name in chosen or match.b.name in chosen]
+        chosen, matches = self._chosen, []
+        findings = [each for each in self._result.findings if _concerns(each, chosen, self._sides)]
+        for match in self._result.matches:
+            if match.a.name in chosen or match.b.name in chosen:
+                aligned, found = _aligned(match, [side.checkpoint for side in self._sides])
+                matches.append(spellings.with_prefix_noted(aligned))
+                findings += found
+        findings += [*spellings.findings(matches, *self._sides), *_of_guesses(matches)]
         only_a, only_b = (_unpaired(side, chosen) for side in self._sides)
-        if guessed := sum(match.how == lookalikes.HOW for match in matches):
-            message = f"{words.plural(guessed, 'tensor')} had no counterpart by name, and paired by size and values."
-            result.findings.append(PAIRED_BY_VALUES.found(message))
         expected = names.natural_sorted({name for side in self._sides for name in side.expected} & chosen)
-        return Pairing(matches, only_a, only_b, expected, result.findings)
+        return Pairing(matches, only_a, only_b, expected, findings)
+
+
+def _concerns(finding: Finding, chosen: set[str], sides: Sequence[Side]) -> bool:
+    """False if it is only about tensors that the pattern leaves out."""
+    subjects = [name for name in (finding.tensor, *finding.others) if any(name in side.all for side in sides)]
+    return not subjects or not chosen.isdisjoint(subjects)
+
+
+def _of_guesses(matches: Sequence[Match]) -> Iterator[Finding]:
+    exceptions = names.natural_sorted(match.a.name for match in matches if match.how == ports.EXCEPTION)
+    if guessed := len(exceptions) + sum(match.how == lookalikes.HOW for match in matches):
+        message = f"{words.plural(guessed, 'tensor')} had no counterpart by name, and paired by size and values."
+        if exceptions:
+            message += f" The values of {words.some(exceptions)} are not where the pattern of the names puts them."
+        yield PAIRED_BY_VALUES.found(message)
 
 
 def _unpaired(side: Side, chosen: set[str]) -> list[str]:
@@ -185,20 +193,5 @@ def _unpaired(side: Side, chosen: set[str]) -> list[str]:
     return names.natural_sorted(f"{each.name} ({each.part})" if each.part else each.name for each in left)
 
 
-def _aligned(match: Match) -> Match:
-    """Drop axes of length one, and rows that pad a vocabulary, where only those keep the shapes apart."""
-    a, b = match.a, match.b
-    if a.shape == b.shape:
-        return match
-    if [length for length in a.shape if length != 1] == [length for length in b.shape if length != 1]:
-        a, b = (
-            each.sliced(tuple(0 if length == 1 else slice(None) for length in each.shape), "axes of length 1 dropped")
-            for each in (a, b)
-        )
-    elif a.shape[1:] == b.shape[1:] and any(anatomy.is_token_table(each.tensor.info) for each in (a, b)):
-        rows, most = sorted((a.shape[0], b.shape[0]))
-        if most - rows <= min(_MOST_PADDING, 0.4 * most):
-            a, b = (
-                each.sliced(slice(rows), f"padded vocabulary: the first {rows:,} of {most:,} rows") for each in (a, b)
-            )
-    return replace(match, a=a, b=b)
+def _aligned(match: Match, checkpoints: Sequence[Checkpoint]) -> tuple[Match, list[Finding]]:
+    return padding.trim(spellings.squeezed(match), checkpoints)

@@ -1,0 +1,162 @@
+"""What an exporter computed ahead: from the original's tensors, or from none."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from inspector.core import names, windows, words
+from inspector.core.dtypes import Array
+from inspector.core.findings import Finding, Rule
+from inspector.core.job import Job
+from inspector.core.manifest import Shape
+from inspector.core.views import View
+from inspector.core.windows import Pace, Window
+from inspector.errors import BudgetError, FormatError
+from inspector.models import anatomy
+from inspector.operations.diff.graphs import places
+from inspector.operations.diff.graphs.export import Export
+from inspector.operations.diff.operand import Operand, as_float64
+from inspector.operations.diff.side import Side
+
+PRECOMPUTED_WEIGHT = Rule(
+    "precomputed-weight",
+    "warning",
+    "values",
+    "A graph holds something computed from a weight, and not the weight. It was not compared.",
+    "The exporter folded the module's own arithmetic into a constant.",
+    "Compare the two models' outputs, or export without constant folding.",
+)
+GRAPH_CONSTANTS = Rule(
+    "graph-constants",
+    "note",
+    "values",
+    "A graph holds constants that are no weights, such as shapes, masks and rotary tables. They were not compared.",
+    "The original computes them in code.",
+)
+
+_TABLE = re.compile(r"emb|wpe|token|relative_(attention|position)_bias")
+_WEIGHT_NORM = re.compile(r"\.(parametrizations\.weight\.original\d|weight_[gv])$")
+_MOST_VALUES = 1 << 22
+
+
+@dataclass(frozen=True)
+class _Rows(View):
+    """`length` rows of a table from `first`, or that one row throughout, repeated to fill a shape."""
+
+    filled: Shape
+    first: int
+    length: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.filled
+
+    def pace(self) -> Pace:
+        return Pace(1, _MOST_VALUES, tuple(range(len(self.filled))))
+
+    def read(self, window: Window, job: Job) -> Array:
+        *leading, _, width = (1, *self.base.shape)
+        rows = (*map(range, leading), range(self.first, self.first + self.length), range(width))[1:]
+        values = self.base.read(rows, job).reshape(-1)
+        return values[windows.flat_positions(window, self.filled) % values.size].reshape(windows.shape_of(window))
+
+
+def is_constant(side: Side, operand: Operand) -> bool:
+    """Nameless, and not where a node expects a parameter."""
+    uses = places.uses_of(side, operand)
+    if not uses:
+        return bool(side.checkpoint.graph_names.uses) and ("." not in operand.name or "/" in operand.name)
+    is_large = sum(length > 1 for length in operand.shape) > 1 or uses[0].role == "bias"
+    return all(use.anonymous and not (use.is_learned and is_large) for use in uses)
+
+
+def pair_looked_up(export: Export) -> None:
+    """With fixed shapes, a table of positions or token types is looked up once, and only those rows are kept."""
+    for key, table in list(export.original.left.items()):
+        if not _TABLE.search(table.name) or len(table.shape) < 2 or not table.count:
+            continue
+        for place, used in export.graph.left.items():
+            fits = used.shape[-1:] == table.shape[-1:] and 0 < used.count <= _MOST_VALUES
+            if fits and is_constant(export.graph, used) and (rows := _rows_in(table, used, export.job)):
+                export.add(rows, used)
+                del export.original.left[key], export.graph.left[place]
+                break
+
+
+def _rows_in(table: Operand, used: Operand, job: Job) -> Operand | None:
+    length = (1, *used.shape)[-2]
+    with suppress(BudgetError, FormatError), np.errstate(all="ignore"):
+        wanted = used.corner(job, 4, 4, 64)
+        for first, count in ((0, 1), (0, length), (2, length), (1, length), (1, 1)):
+            if first + count <= table.shape[-2] and table.count == table.shape[-1] * table.shape[-2]:
+                rows = table.through(_Rows(table.values, used.shape, first, count), "rows that the exporter looked up")
+                if np.linalg.norm(rows.corner(job, 4, 4, 64) - wanted) < 0.1 * np.linalg.norm(wanted):
+                    return rows
+    return None
+
+
+def add_one_to_norms(export: Export) -> None:
+    """Gemma's norms multiply by 1 + weight, and an exporter may keep just the sum."""
+    for number, original, used in export.pairs() if export.original.family.norms_less_one else ():
+        uses = export.uses(used)
+        is_computed = uses and all(use.anonymous and use.role == "weight" for use in uses)
+        if is_computed and len(original.shape) == 1 and "norm" in original.name:
+            export.put(number, original.changed(lambda values, *_: values + np.float32(1), "norm + 1"), used)
+
+
+def drop_zero_biases(export: Export) -> None:
+    """An exporter leaves out the addition of nothing."""
+    for key, bias in list(export.original.left.items()):
+        if bias.name.endswith("bias") and bias.count == max(bias.shape, default=0) <= _MOST_VALUES:
+            with suppress(BudgetError, FormatError):
+                if not as_float64(bias.values.read(windows.whole(bias.shape), export.job)).any():
+                    export.original.expected.append(export.original.left.pop(key).name)
+
+
+def set_aside_precomputed(export: Export) -> None:
+    """Only where the graph has a nameless constant in the very module, and the tensor is no plain weight or bias."""
+    homes: dict[str, list[str]] = {}
+    for key, used in export.graph.left.items():
+        if used.count > 1 and anatomy.is_float(used.tensor.info):
+            for use in export.uses(used):
+                homes.setdefault(_last(use.module), []).extend([key] if use.anonymous else [])
+    sources, results = [], set()
+    for key, operand in list(export.original.left.items()):
+        if (module := _computed_in(operand.name)) and homes.get(_last(module)):
+            sources.append(export.original.left.pop(key).name)
+            results.update(homes[_last(module)])
+    if sources:
+        export.original.expected += sources
+        export.graph.expected += [export.graph.left.pop(key).name for key in results]
+        first, *others = sources = names.natural_sorted(sources)
+        message = f"The graph holds only what the exporter computed from {words.some(sources)}, which is not compared."
+        export.findings.append(PRECOMPUTED_WEIGHT.found(message, first, others=others))
+
+
+def _last(module: str) -> str:
+    """A module's own name, with its number if it is an item of a list."""
+    return places.tail(module) if module.rpartition(".")[2].isdecimal() else module.rpartition(".")[2]
+
+
+def _computed_in(name: str) -> str | None:
+    module, _, leaf = name.rpartition(".")
+    if normed := _WEIGHT_NORM.search(name):
+        return name[: normed.start()]
+    if module.endswith("relative_attention_bias"):
+        return module.rpartition(".")[0]
+    return None if leaf in ("weight", "bias") or leaf.startswith("running_") else module
+
+
+def set_aside(side: Side) -> list[Finding]:
+    keys = [key for key, operand in side.left.items() if is_constant(side, operand)]
+    constants = [side.left.pop(key) for key in keys]
+    side.expected += [each.name for each in constants]
+    tables = names.natural_sorted(
+        {each.name for each in constants if each.count > 1 and anatomy.is_float(each.tensor.info)}
+    )
+    if not tables:
+        return []
+    message = f"Not compared, as the other side has no such tensor: {words.plural(len(tables), 'table')} of the graph"
+    return [GRAPH_CONSTANTS.found(f"{message}, such as masks and rotary angles ({words.some(tables)}).")]
