@@ -118,7 +118,10 @@ def _uses(node: Any, inputs: Sequence[_Constant | None], number: int, module: st
         if kind == "product" and role == "weight":
             role = role if len(entry.shape) == 2 or node.op_type == "MatMulNBits" else None
             inputs_first = transposed == any(each.name == "transB" and each.i for each in node.attribute)
-        yield Use(entry.name, name, bool(_MADE_UP.search(name)), number, kind, module, role, inputs_first)
+        anonymous = bool(_MADE_UP.search(name))
+        if anonymous and node.op_type == "InstanceNormalization":
+            role = None  # A GroupNorm is exported as this with ones and zeros, and its own parameters afterwards.
+        yield Use(entry.name, name, anonymous, number, kind, module, role, inputs_first)
 
 
 def _placed(uses: Sequence[Use]) -> list[Use]:

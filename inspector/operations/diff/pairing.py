@@ -153,8 +153,8 @@ class _Pairer:
         if export:
             orientation.orient(export)
             constants.add_one_to_norms(export)
-            constants.set_aside_precomputed(export)
             unused.set_aside(export)
+            constants.set_aside_precomputed(export)
             constants.drop_zero_biases(export)
         for _, side in self._graphs:
             self._result.findings += constants.set_aside(side)

@@ -66,8 +66,8 @@ class _Rows(View):
 def is_constant(side: Side, operand: Operand) -> bool:
     """Nameless, and not where a node expects a parameter."""
     uses = places.uses_of(side, operand)
-    if not uses:
-        return bool(side.checkpoint.graph_names.uses) and ("." not in operand.name or "/" in operand.name)
+    if not uses or not operand.count:
+        return not operand.count or "." not in operand.name or "/" in operand.name
     is_large = sum(length > 1 for length in operand.shape) > 1 or uses[0].role == "bias"
     return all(use.anonymous and not (use.is_learned and is_large) for use in uses)
 

@@ -48,6 +48,8 @@ class _Parts:
         """The largest module around a tensor of which the graph uses nothing, and how bad it is to lose that."""
         if _CROSS_KEYS.search(name) and any(re.search(r"past.*encoder", each) for each in self._wiring.inputs):
             return "the keys and values of cross-attention, which the graph takes as inputs", "note"
+        if name.endswith("EncDecAttention.relative_attention_bias.weight"):
+            return "the position bias that old T5 checkpoints have in cross-attention", "note"
         path = name.split(".")
         prefixes = (".".join(path[:length]) for length in range(1, len(path) + 1))
         part = next((each for each in prefixes if each not in self._live), name)
