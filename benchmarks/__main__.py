@@ -15,6 +15,7 @@ SUITES = (
     "check",
     "truth",
     "truth_gguf",
+    "conversions",
     "scale",
     "load",
 )
