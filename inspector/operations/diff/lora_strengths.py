@@ -47,12 +47,12 @@ def compare(sides: Sequence[Side]) -> list[Finding]:
         modules = (first[key], second[key])
         alphas = [side.left.get(f"{module.name}.alpha") for side, module in zip(sides, modules, strict=True)]
         is_same = math.isclose(modules[0].strength, modules[1].strength, rel_tol=1e-6)
-        if not is_same and not _unfold(sides, modules):
+        if is_wrong := not is_same and not _unfold(sides, modules):
             ratio = modules[1].strength / modules[0].strength if modules[0].strength else math.inf
             by_ratio[_in_words(ratio)].append(modules)
         if not (is_same and all(alphas)):
             for side, module in zip(sides, modules, strict=True):
-                if alpha := side.left.pop(f"{module.name}.alpha", None):
+                if (alpha := side.left.pop(f"{module.name}.alpha", None)) and not is_wrong:
                     side.expected.append(alpha.name)
     return [
         ADAPTER_STRENGTH.found(
