@@ -27,7 +27,7 @@ or optimiser state. Its *bulk* is the larger magnitude of its 1st and 99th perce
 def all_rules() -> tuple[Rule, ...]:
     """Worst first, then by code. A rule is registered by being a constant of a module."""
     # Importing every module to look would load torch, Numba and Gradio.
-    files = [path for path in _PACKAGE.rglob("*.py") if b" = Rule(" in path.read_bytes()]
+    files = [path for path in _PACKAGE.rglob("*.py") if b"Rule(" in path.read_bytes()]
     parts = (path.relative_to(_PACKAGE.parent).with_suffix("").parts for path in files)
     homes = [import_module(".".join(each).removesuffix(".__init__")) for each in parts]
     found = {value for home in homes for value in vars(home).values() if isinstance(value, Rule)}
