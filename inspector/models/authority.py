@@ -1,4 +1,4 @@
-"""transformers, asked in a child process whether it would load these names and shapes."""
+"""transformers, asked in a child process what it would load, and what it makes of a config or a tokenizer."""
 
 import hashlib
 import json
@@ -8,19 +8,20 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from inspector.core.job import Job
 from inspector.core.manifest import Shape
+from inspector.models.child_process import ChildOwner
 from inspector.models.fit import Fit, Refusal, Undecided
 from inspector.sources.cache import Cache
 
 _SECONDS = 120
-_ANSWERS_VERSION = 2
+_ANSWERS_VERSION = 3
 """Raise this when meta_loader.py would answer differently, so that cached answers are dropped."""
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "HF_DEACTIVATE_ASYNC_LOAD": "1", "TQDM_DISABLE": "1"}
 
@@ -31,28 +32,43 @@ def installed_version() -> str | None:
     return version("transformers") if find_spec("transformers") and find_spec("torch") else None
 
 
-class Transformers:
+class Transformers(ChildOwner):
     """Starts its child for the first answer that is not cached, and keeps it for the next until it is closed."""
-
-    def __init__(self) -> None:
-        self._child: subprocess.Popen[str] | None = None
 
     def ask(
         self, config: Mapping[str, Any], shapes: Mapping[str, Shape], base_only: bool, cache: Cache, job: Job
     ) -> Fit | Refusal | Undecided:
         """With `base_only`, the model is the one without a head, whatever class the config names."""
+        question = {"config": config, "shapes": shapes, "base_only": base_only}
+        answer = self.consult(question, "whether it would load", cache, job)
+        return _fit(answer) if isinstance(answer, dict) else answer
+
+    def settings(self, config: Mapping[str, Any], cache: Cache, job: Job) -> dict[str, Any] | Refusal | Undecided:
+        """The config with its defaults and newest spellings, and without the keys that its model never reads."""
+        return self.consult({"settings_of": config}, "for its defaults", cache, job)
+
+    def tokenize(
+        self, files: Mapping[str, str], texts: Sequence[str], cache: Cache, job: Job
+    ) -> dict[str, Any] | Refusal | Undecided:
+        """`files` are in base64. The tokens of each text are under `loaded`; by tokenizer.json alone, under `filed`."""
+        return self.consult({"tokenizer": files, "texts": texts}, "how it splits text", cache, job)
+
+    def consult(
+        self, question: Mapping[str, Any], about: str, cache: Cache, job: Job
+    ) -> dict[str, Any] | Refusal | Undecided:
+        """Every question goes through here."""
         if not (version := installed_version()):
             return Undecided("transformers is not installed; `pip install .` in the project's folder brings it")
-        request = json.dumps({"config": config, "shapes": shapes, "base_only": base_only}, sort_keys=True)
+        request = json.dumps(question, sort_keys=True)
         key = f"transformers {version} {_ANSWERS_VERSION} {hashlib.sha256(request.encode()).hexdigest()}"
         if not (line := cache.get(key)):
-            with job.phase(f"Asking transformers {version} whether it would load"):
+            with job.phase(f"Asking transformers {version} {about}"):
                 line = self._exchange(request, job).encode()
-        answer = json.loads(line or json.dumps({"unknown": f"it took over {_SECONDS} s or too much memory"}))
-        if "unknown" in answer:
-            return Undecided(f"transformers {version} cannot tell: {answer['unknown']}")
+        outcome = json.loads(line or json.dumps({"unknown": f"it took over {_SECONDS} s or too much memory"}))
+        if "unknown" in outcome:
+            return Undecided(f"transformers {version} cannot tell: {outcome['unknown']}")
         cache.put(key, line)
-        return Refusal(answer["refusal"]) if "refusal" in answer else _fit(answer)
+        return Refusal(outcome["refusal"]) if "refusal" in outcome else dict(outcome["answer"])
 
     def _exchange(self, request: str, job: Job) -> str:
         """The child's answer, or nothing if it dies or takes too long."""
@@ -78,19 +94,6 @@ class Transformers:
             if not answer:
                 self.close()
         return answer or ""
-
-    def close(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            child.kill()
-            with suppress(OSError), child:
-                pass
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
 
 
 def _start() -> subprocess.Popen[str]:

@@ -1,11 +1,15 @@
 """The child process of `Transformers`: a line of JSON in, a line out.
 
 It loads names and shapes as `from_pretrained` would, with the library's own key conversions, tying and ignored keys,
-on the meta device. It is launched by its path, and never runs or fetches anything that a config names.
+on the meta device. It also completes configs and tries tokenizers. It is launched by its path, and never runs or
+fetches anything that a config names.
 """
 
+import base64
+import inspect
 import json
 import os
+import re
 import socket
 import sys
 import tempfile
@@ -24,6 +28,12 @@ _TASKS = {
     "ForQuestionAnswering": "QUESTION_ANSWERING",
     "ForImageClassification": "IMAGE_CLASSIFICATION",
 }
+_ALWAYS_READ = (
+    *("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"),
+    *("rope_parameters", "max_position_embeddings", "sliding_window", "layer_types", "attention_chunk_size"),
+    *("is_causal", "tie_word_embeddings", "id2label", "per_layer_config", "bos_token_id", "eos_token_id"),
+)
+"""By the code that all models share."""
 _OUR_LIMITS = (ImportError, MemoryError, OSError, RecursionError)
 
 
@@ -61,15 +71,52 @@ def _model_class(config: Any, base_only: bool) -> Any:
     return base[0] if isinstance(base, tuple) else base
 
 
-def _build(settings: dict[str, Any], base_only: bool) -> Any:
-    import torch
+def _config(settings: dict[str, Any]) -> Any:
     import transformers
 
     if settings["model_type"] not in transformers.CONFIG_MAPPING:
         raise ImportError(f"it does not know the model type {settings['model_type']}")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_defused(settings)))
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _in_use(config: Any, outer_code: str = "") -> dict[str, Any]:
+    """The settings that the model's code mentions. The others are left over, or have been turned into these."""
+    import transformers
+
+    sources = Path(inspect.getfile(type(config))).parent.glob("modeling_*.py")
+    code = outer_code + "".join(path.read_text(encoding="utf-8") for path in sources)
+    mentioned = {*re.findall(r"(?:config|cfg)\.(?=(\w+))", code), *re.findall(r'(?:config|cfg), "(\w+)"', code)}
+    mentioned |= {config.attribute_map.get(key) for key in (*mentioned, *_ALWAYS_READ)} | set(_ALWAYS_READ)
+    # Code may also reach a setting through a property, or be handed a part of the config whole.
+    properties = (each for each in vars(type(config)).values() if isinstance(each, property) and each.fget)
+    mentioned |= {key for each in properties for key in re.findall(r"self\.(\w+)", inspect.getsource(each.fget))}
+    parts = {key: part for key, part in vars(config).items() if isinstance(part, transformers.PreTrainedConfig)}
+    used = {key: value for key, value in config.to_dict().items() if key in mentioned}
+    return used | {key: _in_use(part, code) for key, part in parts.items()}
+
+
+def _tokenize(files: dict[str, str], texts: list[str]) -> dict[str, Any]:
+    import transformers
+
+    def split(tokenizer: Any) -> list[list[str]]:
+        return [tokenizer.convert_ids_to_tokens(tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            Path(folder, Path(name).name).write_bytes(base64.b64decode(content))
+        loaded = split(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        if "tokenizer.json" not in files:
+            return {"loaded": loaded, "filed": loaded}
+        filed = transformers.PreTrainedTokenizerFast(tokenizer_file=str(Path(folder, "tokenizer.json")))
+        return {"loaded": loaded, "filed": split(filed)}
+
+
+def _build(settings: dict[str, Any], base_only: bool) -> Any:
+    import torch
+
+    config = _config(settings)
     kind = _model_class(config, base_only)
     if not isinstance(config, kind.config_class):
         # A text model's class takes its own part of a larger config.
@@ -124,12 +171,16 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
         return " ".join(str(error).split())[:300] or type(error).__name__
 
     try:
+        if "settings_of" in request:
+            return {"answer": _in_use(_config(request["settings_of"]))}
+        if "tokenizer" in request:
+            return {"answer": _tokenize(request["tokenizer"], request["texts"])}
         model = _build(request["config"], request["base_only"])
     except Exception as error:  # A config can be wrong in any way at all.
         is_ours = isinstance(error, _OUR_LIMITS) or "allocate memory" in str(error)
         return {"unknown" if is_ours else "refusal": said(error)}
     try:
-        return _load(model, request["shapes"])
+        return {"answer": _load(model, request["shapes"])}
     except Exception as error:  # These functions may change from one release to the next.
         return {"unknown": said(error)}
 
@@ -151,7 +202,7 @@ def main() -> None:
 
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     for line in sys.stdin:
-        print(json.dumps(_answer(json.loads(line))), file=answers, flush=True)
+        print(json.dumps(_answer(json.loads(line)), default=str), file=answers, flush=True)
 
 
 if __name__ == "__main__":

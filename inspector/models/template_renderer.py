@@ -100,11 +100,24 @@ def _cause(error: BaseException) -> str:
     return str(error)[:200] or type(error).__name__
 
 
+def _literals(tree: nodes.Template) -> list[str]:
+    """Its texts and numbers, but for keys, which may as well be spelt as attributes, and for its complaints."""
+    calls = (call for call in tree.find_all(nodes.Call) if getattr(call.node, "name", "") == "raise_exception")
+    passed_over = {id(each) for call in calls for each in call.find_all(nodes.Const)}
+    passed_over |= {id(item.arg) for item in tree.find_all(nodes.Getitem)}
+    constants = [each.value for each in tree.find_all(nodes.Const) if id(each) not in passed_over]
+    texts = [each.data for each in tree.find_all(nodes.TemplateData)]
+    return texts + [str(each) for each in constants if type(each) in (str, int, float)]
+
+
 def _answer(source: str, cases: list[dict[str, Any]]) -> dict[str, Any]:
     try:
-        template = _environment().from_string(source)
+        environment = _environment()
+        tree = environment.parse(source)
+        literals = _literals(tree)
+        template = environment.from_string(tree)
     except (Exception, Runaway) as error:
-        return {"syntax_error": _cause(error), "cases": []}
+        return {"syntax_error": _cause(error), "cases": [], "literals": []}
     outcomes: list[dict[str, str]] = []
     for variables in cases:
         try:
@@ -114,7 +127,7 @@ def _answer(source: str, cases: list[dict[str, Any]]) -> dict[str, Any]:
             break
         except Exception as error:
             outcomes.append({"failure": _cause(error)})
-    return {"syntax_error": None, "cases": outcomes}
+    return {"syntax_error": None, "cases": outcomes, "literals": literals}
 
 
 def _limit_this_process() -> None:

@@ -12,13 +12,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from inspector.core.job import Job
+from inspector.models.child_process import ChildOwner
 from inspector.sources.cache import Cache
 
 _SECONDS = 20
-_ANSWERS_VERSION = 1
+_ANSWERS_VERSION = 2
 """Raise this when template_renderer.py would answer differently, so that cached answers are dropped."""
 _INHERITED = ("SYSTEMROOT", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 
@@ -34,16 +35,20 @@ class Rendering:
 
 @dataclass(frozen=True)
 class Trial:
-    """Of one template. One that does not parse has no renderings."""
+    """Of one template. One that does not parse has no renderings.
+
+    `literals` are the texts and numbers in it, also those in branches that no case reached.
+    """
 
     syntax_error: str | None
     renderings: tuple[Rendering, ...]
+    literals: tuple[str, ...] = ()
 
 
-class TemplateSandbox:
+class TemplateSandbox(ChildOwner):
     def __init__(self, job: Job, cache: Cache | None = None) -> None:
+        super().__init__()
         self._job, self._cache = job, cache
-        self._child: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
         """Called ahead of `render`, it lets the child start up during other work."""
@@ -66,7 +71,7 @@ class TemplateSandbox:
             if self._cache:
                 self._cache.put(key, answer)
         return [
-            Trial(each["syntax_error"], tuple(Rendering(**case) for case in each["cases"]))
+            Trial(each["syntax_error"], tuple(Rendering(**case) for case in each["cases"]), tuple(each["literals"]))
             for each in json.loads(answer)
         ]
 
@@ -87,16 +92,3 @@ class TemplateSandbox:
             talk.join()
             self.close()
         return answers[0] if answers and child.returncode == 0 else None
-
-    def close(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            child.kill()
-            with suppress(OSError), child:
-                pass
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()

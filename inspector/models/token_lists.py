@@ -3,17 +3,18 @@
 import json
 import operator
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, filterfalse
 from typing import Any
 
 from inspector.checkpoint.files import CheckpointFiles
 from inspector.errors import FormatError
+from inspector.models import sentence_pieces
 from inspector.models.tokenizer import quoted
 
 FULL_FILE = "tokenizer.json"
-_FILES = (FULL_FILE, "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
-_PIECE, _PIECE_TEXT, _PIECE_KIND, _MARKER_KINDS = 1, 1, 3, (2, 3, 4)
+PIECE_FILES = ("tokenizer.model", "spiece.model")
+_FILES = (FULL_FILE, "vocab.json", "vocab.txt", *PIECE_FILES)
 # For each stage of tokenizer.json: the key of a Sequence's steps, and the types that tokenizers 0.23 has.
 _STAGES = {
     "model": ("", "BPE Unigram WordLevel WordPiece"),
@@ -41,6 +42,9 @@ class TokenList:
     kind: str | None = None
     unknown_parts: tuple[str, ...] = ()
     lacks_merges: bool = False
+    suffix: tuple[int, ...] | None = None
+    document: Mapping[str, Any] = field(default_factory=dict)
+    """All of tokenizer.json."""
 
 
 def read(files: CheckpointFiles) -> TokenList | None:
@@ -103,11 +107,14 @@ def _full(document: dict[str, Any]) -> TokenList:
     is_bpe = kind == "BPE" and isinstance(vocabulary, dict)
     if is_bpe:
         _verify_merges(model)
+    prefix, suffix = _affixes(document.get("post_processor"))
     return TokenList(
         FULL_FILE,
         texts | added,
         frozenset(added),
-        _prefix(document.get("post_processor")),
+        prefix,
+        suffix=suffix,
+        document=document,
         kind=kind,
         unknown_parts=tuple(_unknown_parts(document)),
         lacks_merges=is_bpe and not model.get("merges") and _needs_merges(texts, added),
@@ -164,30 +171,22 @@ def _unknown_parts(document: dict[str, Any]) -> Iterator[str]:
                 yield f"the {stage} {quoted(kind)}"
 
 
-def _prefix(post_processor: Any) -> tuple[int, ...]:
+def _affixes(post_processor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The tokens that go before a text, and after it."""
     prefix: list[Any] = []
+    suffix: list[Any] = []
     for step in items(member(post_processor, "processors")) or [post_processor]:
         prefix += items(member(step, "cls"))[1:]
+        suffix += items(member(step, "sep"))[1:]
+        side = prefix
         for piece in items(member(step, "single")):
-            if not isinstance(name := member(piece, "SpecialToken", "id"), str):
-                break
-            prefix += items(member(step, "special_tokens", name, "ids"))
-    return tuple(token for token in prefix if type(token) is int)
+            if isinstance(name := member(piece, "SpecialToken", "id"), str):
+                side.extend(items(member(step, "special_tokens", name, "ids")))
+            else:
+                side = suffix
+    return tuple(token for token in prefix if type(token) is int), tuple(each for each in suffix if type(each) is int)
 
 
 def _sentence_pieces(name: str, data: bytes) -> TokenList:
-    if not data.startswith(b"\n"):
-        return TokenList(name, {})  # tiktoken's lists go by the same file name.
-    from google.protobuf import empty_pb2, message, unknown_fields
-
-    def fields(encoded: bytes) -> list[tuple[int, Any]]:
-        found = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(encoded))
-        return [(field.field_number, field.data) for field in found]
-
-    try:
-        pieces = [dict(fields(piece)) for number, piece in fields(data) if number == _PIECE]
-        texts = dict(enumerate(piece[_PIECE_TEXT].decode(errors="replace") for piece in pieces))
-    except (message.DecodeError, TypeError, KeyError, AttributeError):
-        raise FormatError(f"{name} is cut short, or is not a SentencePiece model.") from None
-    markers = frozenset(token for token, piece in enumerate(pieces) if piece.get(_PIECE_KIND) in _MARKER_KINDS)
-    return TokenList(name, texts, markers)
+    model = sentence_pieces.parse(name, data)
+    return TokenList(name, dict(enumerate(model.texts)), model.markers) if model else TokenList(name, {})

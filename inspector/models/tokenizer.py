@@ -21,6 +21,7 @@ class Tokenizer:
     """The text of each role's token."""
     prefix: tuple[int, ...] = ()
     """What it puts before a plain text."""
+    suffix: tuple[int, ...] = ()
     prefixes_chats: bool = False
     """A rendered chat gets the prefix too, unless it starts with it."""
     sets_rows: bool = False

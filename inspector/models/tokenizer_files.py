@@ -32,9 +32,13 @@ def load(files: CheckpointFiles) -> Tokenizer | None:
     if describe := files.format.tokenizer:
         fields = describe(files.header(files.manifests[0].file))
         return Tokenizer(**fields) if fields else None
+    return around(token_lists.read(files), files)
+
+
+def around(listed: TokenList | None, files: CheckpointFiles) -> Tokenizer | None:
+    """What the other files make of that vocabulary."""
     settings = _document(files, _SETTINGS)
     usual, named = templates(files)
-    listed = token_lists.read(files)
     if not (listed or settings or usual or named):
         return None
     lacks_vocabulary = not listed and _lacks_vocabulary(files, settings)
@@ -51,6 +55,8 @@ def load(files: CheckpointFiles) -> Tokenizer | None:
     added = claimed_tokens[_SETTINGS if is_modern else _ADDED]
     texts = {**added, **listed.texts} if is_full else {**listed.texts, **added} if listed.texts else {}
     appended = _appended(texts, roles, [settings] if is_modern else [settings, _document(files, _ROLES)])
+    if listed.file == "spiece.model":
+        appended = _with_sentinels_reversed(appended)
     texts |= appended
     role_texts = set(roles.values())
     role_ids = {text: token for token, text in texts.items() if text in role_texts}
@@ -65,6 +71,7 @@ def load(files: CheckpointFiles) -> Tokenizer | None:
         markers=listed.markers.union(added, appended, role_ids.values()),
         roles=roles,
         prefix=by_settings if listed.prefix is None else listed.prefix,
+        suffix=listed.suffix or (),
         stops=_stops(files, claimed_ids[stops_file].get("eos_token", ()), texts),
         stops_origin=f"eos_token_id in {stops_file}",
         templates=usual,
@@ -82,8 +89,7 @@ def load(files: CheckpointFiles) -> Tokenizer | None:
 
 def templates(files: CheckpointFiles) -> tuple[dict[str, str], dict[str, str]]:
     """Those beside the weights, by origin: the ones for ordinary chats, and the named ones."""
-    paths = sorted(path for path in files.source.listing(files.beside(_TEMPLATE_FOLDER)) if path.endswith(".jinja"))
-    named = {posixpath.basename(path): _text(files, path) or "" for path in paths[:_MOST_TEMPLATES]}
+    named = _template_files(files)
     own_file = _text(files, files.beside(_TEMPLATE))
     usual = {} if own_file is None else {_TEMPLATE: own_file}
     # Files of their own replace the templates in the tokenizer's settings, but not the processor's.
@@ -96,6 +102,24 @@ def templates(files: CheckpointFiles) -> tuple[dict[str, str], dict[str, str]]:
     return usual, named
 
 
+def templates_by_name(files: CheckpointFiles) -> dict[str, str]:
+    """The one for ordinary chats is called `default`."""
+    usual, _ = templates(files)
+    named = {name.removesuffix(".jinja"): source for name, source in _template_files(files).items()}
+    if not named and _TEMPLATE not in usual:
+        named = dict(_by_name(_document(files, _SETTINGS).get("chat_template"))[:_MOST_TEMPLATES])
+    return named | {"default": next(iter(usual.values()))} if usual else named
+
+
+def _template_files(files: CheckpointFiles) -> dict[str, str]:
+    paths = sorted(path for path in files.source.listing(files.beside(_TEMPLATE_FOLDER)) if path.endswith(".jinja"))
+    return {posixpath.basename(path): _text(files, path) or "" for path in paths[:_MOST_TEMPLATES]}
+
+
+def is_vocabulary(file_name: str) -> bool:
+    return bool(_ANY_VOCABULARY.search(file_name))
+
+
 def continues_text(config: Mapping[str, Any]) -> bool:
     """Other generators may answer in tokens of their own, such as those of sound."""
     return bool(_DECODER_ONLY.search(str(config.get("architectures"))))
@@ -105,7 +129,7 @@ def _lacks_vocabulary(files: CheckpointFiles, settings: Mapping[str, Any]) -> bo
     if not settings or settings.get("auto_map") or _NEEDS_NO_VOCABULARY.match(str(settings.get("tokenizer_class"))):
         return False
     paths = files.source.listing(posixpath.dirname(files.beside(_SETTINGS)))
-    return not any(_ANY_VOCABULARY.search(posixpath.basename(path)) for path in paths)
+    return not any(is_vocabulary(posixpath.basename(path)) for path in paths)
 
 
 def _named_class(settings: Mapping[str, Any], config: Mapping[str, Any]) -> tuple[str, str] | None:
@@ -126,6 +150,12 @@ def _appended(texts: Mapping[int, str], roles: Mapping[str, str], documents: lis
     if not (texts and absent):
         return {}
     return dict(enumerate((text for text in dict.fromkeys(wanted) if text in absent), max(texts) + 1))
+
+
+def _with_sentinels_reversed(appended: Mapping[int, str]) -> dict[int, str]:
+    """T5 numbers them from the end of the vocabulary."""
+    sentinels = [token for token, text in appended.items() if text.startswith("<extra_id_")]
+    return {**appended, **{token: f"<extra_id_{number}>" for number, token in enumerate(reversed(sentinels))}}
 
 
 def _document(files: CheckpointFiles, name: str) -> Mapping[str, Any]:

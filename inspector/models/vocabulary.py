@@ -19,7 +19,11 @@ class Vocabulary:
 
     def is_spare(self, token: int) -> bool:
         """Padding past the last token, or a slot that the tokenizer itself marks as unused."""
-        return token not in self.texts or bool(_SPARE.fullmatch(self.texts[token][:100]))
+        return token not in self.texts or looks_spare(self.texts[token])
+
+
+def looks_spare(text: str) -> bool:
+    return bool(_SPARE.fullmatch(text[:100]))
 
 
 def load(checkpoint: Checkpoint) -> Vocabulary | None:

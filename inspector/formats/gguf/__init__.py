@@ -59,7 +59,12 @@ def parse(reader: HeaderReader) -> Manifest:
     entries, truncation = checks.mark_truncated(checks.uniquely_named(entries), file, reader.size)
     metadata = {"GGUF.version": fields.version, "GGUF.byte_order": "big" if fields.big_endian else "little", **metadata}
     return Manifest(
-        "gguf", file, reader.size, tuple(entries), Metadata(metadata, fields.types), (*truncation, *findings)
+        "gguf",
+        file,
+        reader.size,
+        tuple(entries),
+        Metadata(metadata, fields.types, fields.spans),
+        (*truncation, *findings),
     )
 
 

@@ -26,17 +26,23 @@ class FoldedArray:
 
 
 class Metadata(dict[str, Any]):
-    """`types` are those in the file, such as `u32` or `array of string`, which a Python value does not show."""
+    """`types` are those in the file, such as `u32` or `array of string`, which a Python value does not show.
 
-    def __init__(self, values: Mapping[str, Any], types: Mapping[str, str]) -> None:
+    `spans` are the bytes of the file that each value takes.
+    """
+
+    def __init__(
+        self, values: Mapping[str, Any], types: Mapping[str, str], spans: Mapping[str, tuple[int, int]] | None = None
+    ) -> None:
         super().__init__(values)
-        self.types = types
+        self.types, self.spans = types, spans or {}
 
 
 class Fields:
     def __init__(self, reader: HeaderReader) -> None:
         self.cursor = Cursor(reader, 4)
         self._file = reader.name
+        self.spans: dict[str, tuple[int, int]] = {}
         self.types: dict[str, str] = {}
         """Of the pairs read so far."""
         stored = self.cursor.read(4)
@@ -66,7 +72,9 @@ class Fields:
         for _ in range(count):
             key, kind = self.string(), self.number("I")
             self.types[key] = self._type_name(kind)
-            yield key, self.value(kind, fold=key not in unfolded)
+            start, value = self.cursor.position, self.value(kind, fold=key not in unfolded)
+            self.spans[key] = start, self.cursor.position
+            yield key, value
 
     def _type_name(self, kind: int) -> str:
         kinds = [kind]
@@ -87,11 +95,33 @@ class Fields:
         limits.enforce(self._file, "items in one array", length, limits.ARRAY_ITEMS)
         if length > self.cursor.reader.size - self.cursor.position:
             raise EndOfFileError
+        if not fold and kind == _STRING:
+            return self._strings(length)
+        if not fold and kind in _CODES:
+            layout = struct.Struct(f"{self._order}{length}{_CODES[kind]}")
+            return list(layout.unpack(self.cursor.read(layout.size)))
         if length <= _UNFOLDED or not fold:
             return [self.value(kind, fold, depth + 1) for _ in range(length)]
         first = tuple(self.value(kind, fold, depth + 1) for _ in range(_SHOWN))
         self._skip(kind, length - _SHOWN, depth)
         return FoldedArray(length, first)
+
+    def _strings(self, count: int) -> list[str]:
+        cursor, unpack, width = self.cursor, self._length.unpack_from, self._length.size
+        found: list[str] = []
+        while len(found) < count:
+            # This one may fetch the next buffer; the loop then takes all that lie within it.
+            found.append(self.string())
+            buffer, place = cursor.buffer, cursor.position - cursor.start
+            size = len(buffer)
+            for _ in range(count - len(found)):
+                start = place + width
+                if start > size or (stop := start + unpack(buffer, place)[0]) > size:
+                    break
+                found.append(buffer[start:stop].decode("utf-8", "replace"))
+                place = stop
+            cursor.position = cursor.start + place
+        return found
 
     def _skip(self, kind: int, count: int, depth: int) -> None:
         cursor = self.cursor

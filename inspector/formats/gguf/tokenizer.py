@@ -1,6 +1,6 @@
 """The tokenizer in a GGUF's metadata, as llama.cpp reads it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from inspector.formats.gguf.fields import Fields
@@ -16,7 +16,11 @@ _DEFAULT_IDS = {
     "bert": {"bos_token": 101},
     "t5": {"eos_token": 1},
 }
-_ADD_BOS_BY_DEFAULT = ("llama", "bert", "llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "lfm2", "tekken")
+_BERT_SEPARATOR = 102
+_ADD_BOS_BY_DEFAULT = (
+    *("llama", "llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "lfm2", "tekken", "pixtral", "midm-2.0"),
+    *("jina-v5-nano", "chameleon"),
+)
 _ENDING_TEXTS = frozenset(
     (
         *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<\uff5cend▁of▁sentence\uff5c>"),
@@ -30,10 +34,19 @@ _ENDING_TEXTS = frozenset(
 
 def describe(reader: HeaderReader) -> dict[str, Any] | None:
     """The fields of a `Tokenizer`."""
+    return described(unfolded(reader, (_TOKENS, _KINDS)))
+
+
+def unfolded(reader: HeaderReader, arrays: Collection[str]) -> dict[str, Any]:
+    """The metadata, with these arrays in full."""
     fields = Fields(reader)
     fields.length()
-    metadata = dict(fields.pairs((_TOKENS, _KINDS)))
+    metadata = dict(fields.pairs(arrays))
     reader.save()
+    return metadata
+
+
+def described(metadata: Mapping[str, Any]) -> dict[str, Any] | None:
     texts, kinds = dict(enumerate(map(str, _array(metadata, _TOKENS)))), _array(metadata, _KINDS)
     if not texts:
         return None
@@ -45,6 +58,13 @@ def describe(reader: HeaderReader) -> dict[str, Any] | None:
     ids = {role: token for role, token in candidates if token in texts}
     by_default = model in _ADD_BOS_BY_DEFAULT or metadata.get("tokenizer.ggml.pre") in _ADD_BOS_BY_DEFAULT
     adds_bos = "bos_token" in ids and metadata.get("tokenizer.ggml.add_bos_token", by_default)
+    # BERT's tokenizer always puts its two tokens around a text.
+    adds_bos = adds_bos or (model == "bert" and "bos_token" in ids)
+    adds_eos = "eos_token" in ids and metadata.get("tokenizer.ggml.add_eos_token", model == "t5")
+    suffix = (ids["eos_token"],) if adds_eos else ()
+    if model == "bert":
+        separator = metadata.get("tokenizer.ggml.seperator_token_id")
+        suffix = (separator if type(separator) is int else _BERT_SEPARATOR,)
     templates = {key: text for key, text in metadata.items() if key.startswith(_TEMPLATE) and isinstance(text, str)}
     usual = templates.pop(_TEMPLATE, "")
     return {
@@ -55,6 +75,7 @@ def describe(reader: HeaderReader) -> dict[str, Any] | None:
         "markers": frozenset(token for token, kind in enumerate(kinds) if kind in _MARKER_KINDS) or _bracketed(texts),
         "roles": {role: texts[ids[role]] if role in ids else "" for role in ("bos_token", "eos_token")},
         "prefix": (ids["bos_token"],) if adds_bos else (),
+        "suffix": suffix,
         "prefixes_chats": True,
         "sets_rows": True,
         "stops": _ending_by_text(texts).union(token for role, token in ids.items() if role != "bos_token"),

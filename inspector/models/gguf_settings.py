@@ -1,0 +1,185 @@
+"""The settings that llama.cpp runs a GGUF with, its defaults included, under transformers' keys."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from inspector.models import config_defaults, gguf_keys, rope
+
+_KEYS = {
+    "num_hidden_layers": "block_count",
+    "hidden_size": "embedding_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "max_position_embeddings": "context_length",
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "n_group": "expert_group_count",
+    "topk_group": "expert_group_used_count",
+    "routed_scaling_factor": "expert_weights_scale",
+    "norm_topk_prob": "expert_weights_norm",
+    "sliding_window": "attention.sliding_window",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "clip_qkv": "attention.clamp_kqv",
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logit_scale": "logit_scale",
+    "is_causal": "attention.causal",
+}
+_ROPE_KEYS = {
+    "rope_theta": "rope.freq_base",
+    "rotated_dimensions": "rope.dimension_count",
+    f"{rope.SLIDING}rope_theta": "rope.freq_base_swa",
+    "rope_scaling.mrope_section": "rope.dimension_sections",
+}
+_YARN_KEYS = {
+    "factor": "rope.scaling.factor",
+    rope.ORIGINAL_LENGTH: "rope.scaling.original_context_length",
+    "attention_factor": "rope.scaling.yarn_attn_factor",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+    "mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+}
+_RMS_EPSILON, _EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
+_TYPE, _OLD_FACTOR, _GAIN = "rope.scaling.type", "rope.scale_linear", "rope.scaling.attn_factor"
+_PATTERN = "attention.sliding_window_pattern"
+_INTERPRETED = {*_KEYS.values(), *_ROPE_KEYS.values(), *_YARN_KEYS.values()}
+_INTERPRETED |= {_RMS_EPSILON, _EPSILON, _TYPE, _OLD_FACTOR, _GAIN, _PATTERN, "vocab_size"}
+
+_GRANITE = {"attention_multiplier": None, "embedding_multiplier": 1.0, "residual_multiplier": 1.0}
+_ROUTED = {"routed_scaling_factor": 1.0, "norm_topk_prob": False, "n_group": 1, "topk_group": 1}
+_LOCAL_BASE = {f"{rope.SLIDING}rope_theta": 10_000.0}
+_DEFAULTS: Mapping[str, Mapping[str, Any]] = {
+    "gemma2": {"sliding_window": 4096, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    "gemma3": {"final_logit_softcapping": None} | _LOCAL_BASE,
+    "gemma3n": _LOCAL_BASE,
+    "olmo": {"clip_qkv": None},
+    "command-r": {"logit_scale": 1.0},
+    "bert": {"is_causal": True},
+    **dict.fromkeys(("granite", "granitemoe", "granitehybrid"), _GRANITE),
+    **dict.fromkeys(("deepseek2", "glm4moe", "dots1", "bailingmoe2"), _ROUTED),
+}
+_WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4, "olmo2": 4, "exaone4": 4}
+"""One layer in so many sees everything, unless the file has a pattern of its own."""
+_PLAIN = (
+    "llama",
+    "qwen2",
+    "qwen3",
+    "qwen2moe",
+    "qwen3moe",
+    "phi3",
+    "granite",
+    "granitemoe",
+    "olmo",
+    "olmoe",
+    "smollm3",
+)
+"""They use SiLU, and ignore a window or a soft cap."""
+_WITHOUT_ROPE = (
+    *("bert", "jina-bert-v2", "gpt2", "starcoder", "bloom", "mpt", "refact", "jais", "t5", "t5encoder", "mamba"),
+    *("mamba2", "jamba", "nemotron_h", "nemotron_h_moe", "rwkv6", "rwkv6qwen2", "rwkv7", "arwkv7", "kimi-linear"),
+)
+
+Vector = Callable[[str], list[float] | None]
+"""The values of a small tensor, or None if there is no such tensor."""
+
+
+@dataclass(frozen=True)
+class GgufSettings:
+    """`defaulted` are the keys that the file does not give. No key of a GGUF could change those that are `built_in`.
+
+    `others` have no meaning that is known here, and go by their own names.
+    """
+
+    architecture: str
+    values: dict[str, Any]
+    defaulted: frozenset[str]
+    built_in: frozenset[str]
+    others: dict[str, Any]
+
+    @property
+    def origins(self) -> dict[str, str]:
+        """The key in the file for each of the `values` that has one."""
+        keys = _KEYS | _ROPE_KEYS | {f"rope_scaling.{usual}": key for usual, key in _YARN_KEYS.items()}
+        own = {usual: f"{self.architecture[:40]}.{key}" for usual, key in keys.items() if usual not in self.built_in}
+        return own | {"rope_freqs": "rope_freqs.weight"}
+
+
+def read(metadata: Mapping[str, Any], vector: Vector) -> GgufSettings:
+    architecture = str(metadata.get("general.architecture"))
+    own = gguf_keys.own_keys(metadata, architecture)
+    given = {usual: own[key] for usual, key in _KEYS.items() if key in own}
+    if epsilons := [own[key] for key in (_RMS_EPSILON, _EPSILON) if key in own]:
+        given["norm_eps"] = epsilons[0]
+    defaults: dict[str, Any] = {"sliding_window": None, **_DEFAULTS.get(architecture, {})}
+    built_in = set()
+    heads, hidden = given.get("num_attention_heads"), given.get("hidden_size")
+    if rope.is_positive(heads) and rope.is_positive(hidden):
+        defaults |= {"num_key_value_heads": heads, "head_dim": hidden // heads}
+    if architecture in _PLAIN:
+        given = {key: value for key, value in given.items() if not key.endswith(("window", "softcapping"))}
+        defaults |= {"hidden_act": "silu", "is_causal": True}
+    if architecture not in _WINDOW_PERIODS and "sliding_window" not in given:
+        built_in.add("sliding_window")
+    if architecture not in _WITHOUT_ROPE:
+        defaults |= {"rope_theta": 10_000.0, "rope_type": "default", "rope_freqs": None}
+        defaults["rotated_dimensions"] = (defaults | given).get("head_dim")
+        given |= {usual: own[key] for usual, key in _ROPE_KEYS.items() if key in own}
+        given |= _scaling(architecture, own, vector)
+    values = defaults | given
+    for key in ("sliding_window", "final_logit_softcapping", "clip_qkv"):
+        if values.get(key) == 0:
+            values[key] = None
+    window, length = values["sliding_window"], values.get("max_position_embeddings")
+    if rope.is_positive(window) and rope.is_positive(length) and window >= length:
+        values["sliding_window"] = None
+    if values["sliding_window"] and (kinds := _layer_types(architecture, own)):
+        values["layer_types"] = kinds
+        built_in.update(() if _PATTERN in own else ["layer_types"])
+    if architecture in ("gemma2", "gemma3") and rope.is_positive(heads) and rope.is_positive(hidden):
+        is_27b = given.get("num_hidden_layers") == (46 if architecture == "gemma2" else 62)
+        values["query_pre_attn_scalar"] = hidden // heads if is_27b else values["head_dim"]
+        built_in.add("query_pre_attn_scalar")
+    others = {key: value for key, value in own.items() if key not in _INTERPRETED}
+    return GgufSettings(architecture, values, frozenset(values.keys() - given.keys()), frozenset(built_in), others)
+
+
+def _layer_types(architecture: str, own: Mapping[str, Any]) -> list[str] | None:
+    pattern, layers = own.get(_PATTERN, _WINDOW_PERIODS.get(architecture)), own.get("block_count")
+    if isinstance(pattern, list):
+        return config_defaults.layer_types(pattern)
+    is_periodic = architecture in _WINDOW_PERIODS and type(pattern) is int and pattern > 0
+    return config_defaults.alternating(layers, pattern) if is_periodic and type(layers) is int else None
+
+
+def _scaling(architecture: str, own: Mapping[str, Any], vector: Vector) -> dict[str, Any]:
+    """A factor scales the positions under any type but `none`, and the tensors of factors count under any type."""
+    kind, factor = own.get(_TYPE, "linear"), own.get(_YARN_KEYS["factor"], own.get(_OLD_FACTOR))
+    original = own.get(_YARN_KEYS[rope.ORIGINAL_LENGTH], own.get("context_length"))
+    gain = own[_GAIN] if rope.is_positive(own.get(_GAIN)) else 1.0
+    scaling: dict[str, Any] = {} if gain == 1 else {"attention_factor": gain}
+    found: dict[str, Any] = {}
+    if kind != "none" and rope.is_positive(factor) and factor != 1:
+        found["rope_type"], scaling["factor"] = "yarn" if kind == "yarn" else "linear", factor
+    if found.get("rope_type") == "yarn" and rope.is_positive(factor):
+        scaling |= {"beta_fast": 32, "beta_slow": 1, "mscale_all_dim": 0, rope.ORIGINAL_LENGTH: original}
+        written = {usual: own[key] for usual, key in _YARN_KEYS.items() if rope.is_positive(own.get(key))}
+        if architecture in ("deepseek2", "mistral4") and "mscale_all_dim" in written:
+            written["mscale_all_dim"] *= 10
+        usual_gain = 1.0 if "mscale_all_dim" in written else rope.yarn_attention(factor)
+        scaling |= written | {"attention_factor": gain * written.get("attention_factor", usual_gain)}
+    long, short = vector("rope_factors_long.weight"), vector("rope_factors_short.weight")
+    if long or short:
+        found["rope_type"] = "longrope"
+        scaling |= {
+            "long_factor": long,
+            "short_factor": short,
+            "attention_factor": gain,
+            rope.ORIGINAL_LENGTH: original,
+        }
+    if (divisors := vector("rope_freqs.weight")) and set(divisors) != {1}:
+        found["rope_freqs"] = divisors
+    return found | {f"rope_scaling.{key}": value for key, value in scaling.items()}
