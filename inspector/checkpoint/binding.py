@@ -18,7 +18,7 @@ from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.core.manifest import Entry, Scaled
 from inspector.errors import FormatError, MissingFileError
-from inspector.quant import grouping
+from inspector.quant import described, grouping
 from inspector.quant.config import quantisation_config
 from inspector.quant.grouping import Grouping, PartGroup
 from inspector.quant.layouts import declared
@@ -50,6 +50,9 @@ RESCALED_MODEL = Rule(
 )
 
 _PACKED = re.compile(r"\.(qweight|weight_packed|W_q|trellis|q_weight|codes|_data)$|_blocks$")
+_OF_TORCHAO = re.compile(r"\._\w+_qdata$|\.qdata$")
+_NOT_CODES = re.compile(r"(scale|zero)\w*$")
+_RESCALING = (".pre_quant_scale", "act_pre_scale")
 _PEEK_BYTES = 4096
 
 
@@ -139,7 +142,7 @@ class Binder:
             if entry.name not in self._groups().owners and (finding := self._orphan(entry, job)):
                 yield finding
         for config in list(self._configs.values()):
-            if config.get("transform_config") or any(name.endswith(".pre_quant_scale") for name in listed):
+            if config.get("transform_config") or any(name.endswith(_RESCALING) for name in listed):
                 message = (
                     "This model rescales or rotates its inputs, so its weights differ from the original's by design."
                 )
@@ -155,6 +158,10 @@ class Binder:
 
     def _orphan(self, entry: Entry, job: Job) -> Finding | None:
         dtype, name = entry.dtype, entry.name
+        if dtype.kind == "float" and dtype.bits > 8:
+            return None
+        if cause := self._of_a_subclass(name):
+            return _stored_instead(MISSING_SCALE, name, cause)
         packed = dtype.kind == "int" and _PACKED.search(name)
         narrow = dtype.bits <= 8 and dtype.kind in ("int", "float") and not dtype.is_block_quantised
         if len(entry.shape) < 2 or not (packed or narrow or dtype.name == "U32") or names.is_auxiliary(name):
@@ -166,6 +173,17 @@ class Binder:
             f", or the layout of `{method}` is unknown" if method and dtype.kind == "int" else ""
         )
         return _stored_instead(MISSING_SCALE, name, cause)
+
+    def _of_a_subclass(self, name: str) -> str | None:
+        """Why no layout took these codes of a tensor subclass. They may have any name and shape."""
+        if _OF_TORCHAO.search(name):
+            return "its scale is missing, or this layout of torchao is unknown"
+        catalog = self._catalog
+        home = catalog.home(name)
+        holder = described.holder(catalog.metadata_of(home), name.removeprefix(catalog.sets[home].prefix))
+        if holder and not _NOT_CODES.search(name):
+            return f"it is part of the quantised tensor class {holder.kind}, which cannot be decoded"
+        return None
 
     def config(self, file: str, job: Job) -> Mapping[str, Any]:
         folder = posixpath.dirname(file)
@@ -225,14 +243,20 @@ class Binder:
         if unusable := [entry for entry in entries.values() if entry.dtype.kind in ("unknown", "complex")]:
             raise MismatchError(f"{unusable[0].name} has the dtype {unusable[0].dtype}")
         home = catalog.home(codes.name)
-        module = group.name.removeprefix(catalog.sets[home].prefix).removesuffix(".weight")
+        name = group.name.removeprefix(catalog.sets[home].prefix)
+        module = name.removesuffix(".weight")
         metadata, peek = catalog.metadata_of(home), partial(self._peek, job=job)
         if isinstance(group.how, Scaled):
             return declared.bind(group.how, Parts(module, entries, {}, metadata, catalog.values, peek))
         config = self.config(home, job)
         # Finding the config has read that file already.
         model = catalog.documents.get(home[: home.rfind("/") + 1] + "config.json", {})
-        return group.how.bind(Parts(module, entries, config, metadata, catalog.values, peek, model))
+        beside = partial(self._beside, group.name, job)
+        return group.how.bind(Parts(module, entries, config, metadata, catalog.values, peek, model, name, beside))
+
+    def _beside(self, weight: str, job: Job, parameter: str) -> Entry | None:
+        name = weight.removesuffix("weight") + parameter
+        return self._catalog.entry(name, job) if name in self._catalog.names else None
 
     def _peek(self, entry: Entry, job: Job) -> Array:
         """Shapes of packed weights lie side by side in a file, so one small read serves hundreds."""

@@ -39,6 +39,10 @@ class Parts:
     """Reads a part of a few bytes now."""
     model: Mapping[str, Any] = field(default_factory=dict)
     """The model's own config."""
+    name: str = ""
+    """The weight's name within its file."""
+    beside: Callable[[str], Entry | None] = lambda parameter: None
+    """Finds another parameter of the same layer, such as its bias."""
 
     @property
     def method(self) -> str:

@@ -62,7 +62,11 @@ class UsageCounter:
     def usage(self, flushed: float | None, job: Job) -> CodeUsage:
         read_levels, total = self._weight.core.levels, int(self._counts.sum())
         levels = read_levels(job)[: len(self._counts)] if read_levels else np.empty(0)
-        finite = np.isfinite(levels)
+        finite, scheme = np.isfinite(levels), self._weight.encoding
+        if scheme.kind == f"I{scheme.bits}" and len(levels) == len(self._counts) > 1 << scheme.bits:
+            # A narrow integer that is stored in a whole byte has only some of that byte's levels.
+            half = 1 << (scheme.bits - 1)
+            finite &= ((-half <= levels) & (levels < half)) | (self._counts > 0)
         # Adding zero makes one level of 0 and -0.
         distinct, places = np.unique(levels[finite] + 0.0, return_inverse=True)
         counts = np.zeros(len(distinct), np.int64)

@@ -99,3 +99,24 @@ class Untiled(View):
         tiled = self.base.read((range(first, (rows[-1] // 128 + 1) * 128), range(width)), job)
         plain = tiled.reshape(-1, width // 4, 32, 4, 4).transpose(0, 3, 2, 1, 4).reshape(-1, width)
         return np.asarray(plain[np.ix_(np.array(rows) - first, np.array(columns))])
+
+
+@dataclass(frozen=True)
+class StackedRows(View):
+    """Codes of `bits` each. The lowest bits of the base hold the first rows, the next bits as many more, and so on."""
+
+    bits: int
+    rows: int
+
+    @property
+    def shape(self) -> Shape:
+        return (self.rows, *self.base.shape[1:])
+
+    def read(self, window: Window, job: Job) -> Array:
+        wanted, height, bands = window[0], self.base.shape[0], []
+        while wanted:
+            level, first = divmod(wanted[0], height)
+            rows = range(first, height, wanted.step)[: len(wanted)]
+            bands.append((self.base.read((rows, *window[1:]), job) >> (self.bits * level)) & ((1 << self.bits) - 1))
+            wanted = wanted[len(rows) :]
+        return np.concatenate(bands) if bands else np.empty(windows.shape_of(window), np.uint8)

@@ -42,7 +42,14 @@ def _manifest(contents: Contents, reader: HeaderReader) -> Manifest:
     )
     findings = (*truncation, *checks.unreadable(named), *contents.findings)
     return Manifest(
-        contents.format, reader.name, reader.size, tuple(entries), {}, findings, scaled, pickled=contents.pickled
+        contents.format,
+        reader.name,
+        reader.size,
+        tuple(entries),
+        contents.subclasses,
+        findings,
+        scaled,
+        pickled=contents.pickled,
     )
 
 

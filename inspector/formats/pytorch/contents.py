@@ -35,6 +35,7 @@ class Contents:
     constant_rows: list[tuple[Any, ...]] = field(default_factory=list)
     pickled: Pickled = field(default_factory=Pickled)
     storages: dict[tuple[str, str], Storage] = field(default_factory=dict)
+    subclasses: dict[str, str] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
     def take(self, pickle: unpickle.Pickle, folder: str = "") -> dict[str, Storage]:
@@ -68,7 +69,7 @@ def read_legacy(reader: HeaderReader, with_rows: bool) -> Contents:
     lost = Place(problem="its storage cannot be found in the file. Save the file again.")
     walk = Walk(reader.name, TensorReader(reader.name, lambda storage: places.get(storage.key, lost)), with_rows)
     walk.visit("", main.root)
-    contents.found, contents.rows = walk.found, walk.rows
+    contents.found, contents.rows, contents.subclasses = walk.found, walk.rows, walk.subclasses
     return contents
 
 
@@ -99,7 +100,7 @@ class ArchiveReader:
             self._archive.salvage(sizes.get)
         walk = Walk(self._file, self._tensors("data"), self._with_rows)
         walk.visit("", main.root)
-        contents.found, contents.rows = walk.found, walk.rows
+        contents.found, contents.rows, contents.subclasses = walk.found, walk.rows, walk.subclasses
         if self._has("constants.pkl"):
             constants, walk = (
                 self.pickle("constants.pkl"),

@@ -12,6 +12,8 @@ from inspector.models import anatomy
 from inspector.operations.check.result import Checked, skipped
 from inspector.operations.check.subject import Subject
 from inspector.quant import claims
+from inspector.quant.grouping import PartGroup
+from inspector.quant.layouts import quanto
 from inspector.quant.parts import Layout
 
 STALE_QUANTISATION = Rule(
@@ -50,6 +52,7 @@ LOST_SCALE = Rule(
 _WIDE_FLOATS = ("BF16", "F16", "F32", "F64")
 _SCALE = re.compile(r"scal|absmax|SCB|\.s$")
 _SCALE_OF_ACTIVATIONS = re.compile(r"(^|[._])(input|output|activation|act|[qkv]|kv)_(global_)?scale$")
+_QUANTO_MAPS = ("quanto_qmap.json", "quantization_map.json")
 _FOR_TRANSFORMERS = re.compile(r"(model|pytorch_model)[.-].+")
 
 
@@ -83,12 +86,18 @@ def _undeclared(subject: Subject, quantised: Sequence[Bound]) -> Iterator[Findin
         return
     model = subject.document("config.json")
     has_own_code = "AutoModel" in str(model.get("auto_map"))
-    if "model_type" in model and not has_own_code:
+    if "model_type" in model and not has_own_code and not _is_for_quanto(subject, certain):
         name, parts = certain[0].name, words.listed([part.rpartition(".")[2] for part in certain[0].roles.values()])
         fact = f"{name} is stored as {parts}, but no config declares any quantisation."
         yield UNDECLARED_QUANTISATION.found(
             fact + _and_the_others(certain), name, others=[each.name for each in certain[1:]]
         )
+
+
+def _is_for_quanto(subject: Subject, groups: Sequence[PartGroup]) -> bool:
+    """quanto's own loader reads a map of the layers, and leaves config.json as it was."""
+    is_quanto = all(group.roles["scale"].endswith(quanto.QUANTO.roles["scale"]) for group in groups)
+    return is_quanto and any(map(subject.document, _QUANTO_MAPS))
 
 
 def _other_method(subject: Subject, config: Mapping[str, Any], quantised: Sequence[Bound]) -> Finding | None:

@@ -59,7 +59,7 @@ def borrow(model: Checkpoint, other: Checkpoint) -> Borrowed:
         for match in matches:
             target = tensors[match.a.name]
             if anatomy.is_embedding(match.a.name) and anatomy.is_head(match.b.name):
-                target = head = target.copy()
+                target = head = _widened(match.a.tensor.numpy())
             if not _put(match, target, job):
                 kept.append(match.a.name)
     faults = [pair.a for pair in difference.pairs if pair.differs]

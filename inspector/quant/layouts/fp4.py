@@ -41,7 +41,13 @@ def nvfp4(parts: Parts, codes: Values, *, divide: bool = False, tiled: bool = Fa
     counts = scale_shape(codes.shape, 16)
     stored = (128 * blocks_in(counts[0], 128), 4 * blocks_in(counts[-1], 4)) if tiled else counts
     scales = parts.view(expect(parts["scale"], stored, ("F8_E4M3", "U8")), dtype="F8_E4M3")
-    overall = parts.grid(parts["global scale"], counts)
+    combined = times_overall(parts, Untiled(scales, counts) if tiled else scales, divide)
+    grid = BlockValues(Remembered(combined), (1,) * (len(counts) - 1) + (16,))
+    return Weight(Scheme("NVFP4", 4, (16,)), Dequantised(codes, E2M1, grid))
+
+
+def times_overall(parts: Parts, scales: Values, divide: bool = False) -> Values:
+    overall = parts.grid(parts["global scale"], scales.shape)
 
     def combined(values: Array, window: Window, job: Job) -> Array:
         factors, columns = overall.read(window, job)
@@ -50,10 +56,7 @@ def nvfp4(parts: Parts, codes: Values, *, divide: bool = False, tiled: bool = Fa
                 as_float32(values), factors[:, columns].reshape(shape_of(window))
             )
 
-    grid = BlockValues(
-        Remembered(Mapped(Untiled(scales, counts) if tiled else scales, combined)), (1,) * (len(counts) - 1) + (16,)
-    )
-    return Weight(Scheme("NVFP4", 4, (16,)), Dequantised(codes, E2M1, grid))
+    return Mapped(scales, combined)
 
 
 def _gpt_oss(parts: Parts) -> Weight | None:
