@@ -45,7 +45,7 @@ _ADAPTERS = {
 
 def outcomes(folder: Path) -> Iterator[Outcome]:
     torch.manual_seed(0)
-    tokens = AutoTokenizer.from_pretrained(_BASE)(_TEXT, return_tensors="pt").input_ids % _TOKENS
+    tokens = AutoTokenizer.from_pretrained(f"{_BASE}-Instruct")(_TEXT, return_tensors="pt").input_ids % _TOKENS
     model = _cut(_BASE)
     base = _weights(model)
     _save(base, model, folder / "base")

@@ -35,8 +35,8 @@ def _loose(name: str) -> str:
     return _TRUNKS.sub("", naming.plain(name)).replace("vision_tower.vision_model.", "vision_tower.")
 
 
-def _flat(name: str) -> str:
-    """kohya writes underscores for dots."""
+def flattened(name: str) -> str:
+    """One spelling for all makers' names of a module. kohya writes underscores for dots."""
     if prefix := adapters.KOHYA.match(name):
         return name[prefix.end() :].replace(".", "_")
     return _PIPELINE_PART.sub("", _loose(name)).replace(".", "_")
@@ -87,13 +87,18 @@ class Targets:
         loose, flat, prefix, base_prefix = self._mends
         bare = _loose(name)
         found = loose.get(bare) or loose.get(bare.removeprefix(prefix)) or loose.get(base_prefix + bare)
-        found = found or flat.get(_flat(name))
+        found = found or flat.get(flattened(name))
         return Target(found, mended=True) if found else None
 
     @cached_property
     def _mends(self) -> tuple[dict[str, str], dict[str, str], str, str]:
         loose, wanted = self._index(_loose), set(map(_loose, self._wanted))
-        return loose, self._index(_flat), naming.extra_prefix(wanted, loose)[1], naming.extra_prefix(loose, wanted)[1]
+        return (
+            loose,
+            self._index(flattened),
+            naming.extra_prefix(wanted, loose)[1],
+            naming.extra_prefix(loose, wanted)[1],
+        )
 
     @cached_property
     def _renamed_by_transformers(self) -> Mapping[str, str]:

@@ -159,6 +159,8 @@ class _Merger:
             return
         if names[0].endswith(".lora_a") and not module.endswith(".weight"):
             down, up = Transposed(down), Transposed(up)  # MLX
+        elif module == "token_embd.weight":
+            down = Transposed(down)  # llama.cpp
         shape, rank, outputs, inputs = self._now(name).shape, down.shape[0], up.shape[0], math.prod(down.shape[1:])
         is_embedding = (factor := adapters.factor(names[0])) is not None and factor.of_embedding
         flipped = len(shape) == 2 and (is_embedding or self._is_in_by_out(shape, outputs, inputs))

@@ -122,7 +122,9 @@ def places(result: Diff) -> Table:
 
 
 def settings(result: Diff) -> Table:
-    rows = [(each.key, each.a, each.b) for each in result.config]
+    rows = [
+        (each.key, *("not set" if value is None else value for value in (each.a, each.b))) for each in result.config
+    ]
     return Table("config", "Config differences", ("key", "a", "b"), rows)
 
 

@@ -24,6 +24,7 @@ from inspector.web import exports
 from inspector.web.model_tab import ranked, require_both, source_boxes
 from inspector.web.page import BLANK, Page, Step, notice
 from inspector.web.runner import Task, Updates
+from inspector.web.uploads import upload_button
 from inspector.web.visitor import Visitor
 
 FIELDS = ("a", "b", "base", "pattern", "budget", "rename", "max_error")
@@ -45,17 +46,15 @@ class CompareTab:
         self._page = page
         sides = ("A: the original, or the fine-tune to look for", "B: the conversion, merge or fine-tune")
         self._boxes = source_boxes(page, "compare", sides, _command, lambda: self._verdict)
-        self._boxes.append(page.box("compare-base", "Base of A, to see whether its fine-tune survived", remember=True))
+        self._boxes.append(self._base_box())
         with gr.Row(elem_classes="inline"):
             hints = ("All tensors, or a pattern", "Budget, e.g. 20MB", "Renames: OLD=NEW …", "Max error, e.g. 0.01")
             self._boxes += [
                 page.box(f"compare-{name}", hint, remember=True) for name, hint in zip(FIELDS[3:], hints, strict=True)
             ]
-            self._weights_only = page.output(
-                gr.Checkbox(
-                    label="Weights only", container=False, scale=0, min_width=120, elem_id="compare-weights-only"
-                )
-            )
+            # Gradio wraps a checkbox in a form, which would shrink to nothing on a phone.
+            with gr.Column(scale=0, min_width=136):
+                self._weights_only = page.output(gr.Checkbox(label="Weights only", container=False))
             start = gr.Button("Compare", variant="primary", size="md", scale=0, min_width=100)
         self._verdict = page.panel("compare-verdict", self._invitation())
         with gr.Column(elem_classes="wi-when"):
@@ -73,6 +72,20 @@ class CompareTab:
         page.actions["compare-table"] = lambda visitor, place: self._ranked(self._compared(visitor).result, place)
         page.actions["use-base"] = self._use_base
         page.add_tab(tab, self._shown)
+
+    def _base_box(self) -> gr.Textbox:
+        def received(visitor: Visitor, source: str) -> Updates:
+            return self._page.fill_boxes(visitor, {box: source})
+
+        def command_with(visitor: Visitor, source: str) -> str:
+            return _command(visitor.typed | {"compare-base": source})
+
+        with gr.Row(elem_classes="inline"):
+            box = self._page.box("compare-base", "Optional: A's base, to see if its fine-tune survived", remember=True)
+            upload_button(
+                self._page, "compare-upload-base", "Upload base", received, command_with, lambda: self._verdict
+            )
+        return box
 
     def _invitation(self) -> str:
         hint = "Any two sources, in any formats. They are streamed side by side, and neither is downloaded."
@@ -154,7 +167,8 @@ class CompareTab:
         return _command(self._compared(visitor).typed, *options)
 
     def _ranked(self, result: Diff, place: Any) -> Updates:
-        return {self._table: ranked(compare.table(result), place, "compare", "pair")}
+        table = compare.table(result)
+        return {self._table: ranked(table, place, "compare", "pair") if table.rows else BLANK}
 
     def _compared(self, visitor: Visitor) -> _Compared:
         if not isinstance(compared := visitor.results.get("compared"), _Compared):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save
 import inspector
 from inspector.core.job import Job
 from inspector.models.adapted import Adapted
-from tests.helpers import DATA, as_json, model_files, randn, write_all
+from tests.helpers import DATA, as_json, model_files, randn, write_all, write_gguf
 
 MERGES = DATA / "merges"
 CASES = sorted(str(path.parent.relative_to(MERGES).as_posix()) for path in MERGES.glob("*/*/adapter"))
@@ -171,3 +171,17 @@ def test_a_kohya_lora_merges_with_its_alpha(tmp_path):
     )
     result = inspector.diff(kohya(tmp_path / "a", 4), after, base=base)
     assert result.passes and result.survival == pytest.approx(1, abs=1e-5)
+
+
+def test_mlxs_and_llama_cpps_loras_merge_with_their_scales(tmp_path):
+    weight, down, up = randn(32, 64, seed=2), randn(4, 64), randn(32, 4, seed=1)
+    stem, weights = "model.layers.0.mlp.up_proj", {"base": weight, "b": weight + 5 * up @ down}
+    factors = {f"{stem}.lora_a": down.T.contiguous(), f"{stem}.lora_b": up.T.contiguous()}
+    files = {"adapters.safetensors": save(factors), "adapter_config.json": as_json({"lora_parameters": {"scale": 5}})}
+    base, merged = (write_all(tmp_path / key, model_files({f"{stem}.weight": each})) for key, each in weights.items())
+    assert inspector.diff(write_all(tmp_path / "mlx", files), merged, base=base).survival == pytest.approx(1, abs=1e-5)
+    name = "blk.0.ffn_up.weight"
+    base, merged = (write_gguf(tmp_path / f"{key}.gguf", {name: each.numpy()}) for key, each in weights.items())
+    factors = {f"{name}.lora_a": down.numpy(), f"{name}.lora_b": up.numpy()}
+    adapter = write_gguf(tmp_path / "lora.gguf", factors, metadata={"adapter.lora.alpha": 20})
+    assert inspector.diff(adapter, merged, base=base).survival == pytest.approx(1, abs=1e-5)

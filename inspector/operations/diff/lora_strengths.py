@@ -13,7 +13,8 @@ from inspector.core import words
 from inspector.core.dtypes import Array
 from inspector.core.findings import Finding, Rule
 from inspector.errors import BudgetError
-from inspector.models import adapter_strength, adapters, naming
+from inspector.models import adapter_strength, adapters
+from inspector.models.adapter_names import flattened
 from inspector.models.adapter_rules import labels
 from inspector.models.adapter_strength import Strengths
 from inspector.operations.diff.side import Side
@@ -77,7 +78,7 @@ def _modules(side: Side) -> dict[str, _Module]:
     if not isinstance(strengths, Strengths):
         return {}
     return {
-        naming.plain(module): _Module(module, keys, strengths.of(module, tensors[keys[0]].shape[0]))
+        flattened(module): _Module(module, keys, strengths.of(module, tensors[keys[0]].shape[0]))
         for module, keys in factors.items()
         if tensors[keys[0]].ndim > 1 and (strengths.knows(module) or not module.startswith(adapters.PEFT_PREFIX))
     }

@@ -19,11 +19,11 @@ from inspector.operations.diff.companions import comparer
 from inspector.operations.diff.companions.comparer import Companions
 from inspector.operations.diff.measure import Sums
 from inspector.operations.diff.operand import Match, Operand, as_float64
-from inspector.operations.diff.result import Diff, Pair
+from inspector.operations.diff.result import NEEDS_BASE_CODE, Diff, Pair
 from inspector.operations.diff.survival.judgement import Judgement, undecided
 
 NEEDS_BASE = Rule(
-    "adapter-needs-base",
+    NEEDS_BASE_CODE,
     "warning",
     "values",
     "A is an adapter and B a whole model, and no base was given.",

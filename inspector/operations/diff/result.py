@@ -28,7 +28,8 @@ _ABOUT = {
     "template": "the chat template",
     "values": "the values",
 }
-UNDECIDED_CODE = "fine-tune-undecided"
+UNDECIDED_CODE, NEEDS_BASE_CODE = "fine-tune-undecided", "adapter-needs-base"
+"""These two say that something could not be checked, not that it failed."""
 _NEVER_READ = ("shape", "transposed")
 """Pairs of these causes have no values to set against each other."""
 
@@ -166,12 +167,15 @@ class Diff(Judged):
             *self.statements,
             self._of_values(),
         )
-        return by_aspect(statements, self.findings)
+        faults = [each for each in self.findings if each.check not in (UNDECIDED_CODE, NEEDS_BASE_CODE)]
+        return by_aspect(statements, faults)
 
     def _of_values(self) -> Checked:
         chosen = f" matching `{self.pattern}`" if self.pattern else ""
         if differing := sum(pair.differs for pair in self.pairs):
             return Checked("values", "failed", f"{words.plural(differing, 'pair')} changed beyond rounding")
+        if self.fine_tune and self.fine_tune.carried == "undecided":
+            return skipped("values", "whether the fine-tune survived cannot be told")
         # What has no counterpart lowers the coverage too, but is a finding rather than a gap.
         incomparable = self.only_a or self.only_b or any(pair.cause in _NEVER_READ for pair in self.pairs)
         if self.unchecked or self._is_sampled or (self.coverage < 1 and not incomparable):
