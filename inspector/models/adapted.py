@@ -1,5 +1,6 @@
 """A base plus an adapter, as a checkpoint of lazy tensors under the base's names."""
 
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -13,6 +14,9 @@ from inspector.models import adapter_rules, adapter_strength, adapters, anatomy,
 from inspector.models.merged_values import MergedTensor
 
 _WITHOUT_THE_BASES_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
+_PRETRAINING_HEAD = re.compile(
+    r"(cls|lm_head|vocab_(transform|layer_norm|projector)|(lm|mask|discriminator)_predictions)\."
+)
 
 
 def is_adapter(checkpoint: Checkpoint) -> bool:
@@ -54,7 +58,7 @@ class Adapted(Checkpoint):
         changed = {name: _ready(tensor, name) for name, tensor in {**merged.tensors, **merged.added}.items()}
         kept = list(base.names)
         if adapter_strength.config_of(adapter).get("task_type") in _WITHOUT_THE_BASES_HEAD:
-            kept = [name for name in kept if not anatomy.is_head(name)]
+            kept = [name for name in kept if not anatomy.is_head(name) and not _PRETRAINING_HEAD.match(name)]
         caveats = merged.findings
         if merged.unused and merged.is_exact:
             fact = f"{adapter_rules.labels(merged.unused)} of the adapter fits no tensor of {base.title}."

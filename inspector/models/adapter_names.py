@@ -72,6 +72,8 @@ class Targets:
             return name
         if found := self._loaded.get(name := self._as_loaded(name)):
             return found
+        if name == "lm_head.weight" and "embed_out.weight" in self._stored:
+            return "embed_out.weight"
         # A model stored without its head gains one prefix, such as `bert.`, when it is loaded with one.
         prefix, _, rest = name.partition(".")
         trunks = {"model", "transformer", str(self._config.get("model_type"))}

@@ -77,10 +77,14 @@ class _Merger:
         parameters = {
             each: expert_updates.parameter_of(_bare(each), self._config, self._shape) for each in self._factors
         }
-        keys = {module: parameter.name if parameter else module for module, parameter in parameters.items()}
+        # torch's MultiheadAttention is one target, with a second pair of factors inside it.
+        keys = {
+            module: parameter.name if parameter else module.removesuffix(".base_layer.out_proj")
+            for module, parameter in parameters.items()
+        }
         strengths = self._notes.usable(adapter_strength.read(self._config, self._parts, list(keys.values())))
         ignored = self._notes.untargeted(
-            {each: self._parts[down] for each, (down, _) in self._factors.items() if not parameters[each]}
+            {each: self._parts[down] for each, (down, _) in self._factors.items() if keys[each] == each}
         )
         for module, factors in self._factors.items():
             self._notes.spelling(module, factors, strengths.knows(keys[module]))
@@ -136,7 +140,8 @@ class _Merger:
 
     def _weight_of(self, name: str) -> str | None:
         # llama.cpp's adapters name the weight, not its module.
-        found = self._find(name.replace(".weight.weight", ".weight"))
+        found = self._find(name.replace(".weight.weight", ".weight").replace(".base_layer.", "."))
+        found = found or self._find(name.removesuffix(".weight") + ".in_proj_weight")
         found = found or (self._tied_to if anatomy.is_head(name) else None)
         if found and found == self._tied_to and not any(map(anatomy.is_head, self._made)):
             self._notes.tied.add(_bare(name))
@@ -230,6 +235,8 @@ class _Merger:
     def _replace_rows(self, module: str, stored: str) -> None:
         rows, indices = self._parts[stored], self._notes.token_indices(_bare(module))
         if not (name := self._find(f"{module}.weight")):
+            # A tied head shares the embedding's rows.
+            self._use(stored if self._tied_to and anatomy.is_head(f"{module}.weight") else "")
             return
         shape = self._now(name).shape
         if len(shape) != 2 or rows.shape != (len(indices), shape[1]) or max(indices, default=0) >= shape[0]:

@@ -68,7 +68,7 @@ class Notes:
 
     def spelling(self, module: str, factors: Sequence[str], has_alpha: bool) -> None:
         is_pefts = all(map(adapters.PEFT_FACTOR.fullmatch, factors))
-        if self._is_peft and not (is_pefts and module.startswith(adapters.PEFT_PREFIX)):
+        if self._config.get("peft_type") == "LORA" and not (is_pefts and module.startswith(adapters.PEFT_PREFIX)):
             self._misspelt.append(factors[0])
         # Other makers' files stand alone, and mean a factor of 1 by having no alpha.
         if not has_alpha and module.startswith(adapters.PEFT_PREFIX):

@@ -124,6 +124,9 @@ def test_an_update_that_bf16_cannot_hold_is_told_from_a_wrong_merge(save):
     for size, severity in ((0.001, "warning"), (0.0001, "error")):
         result = diff(save(tuned(size)), save(tuned(size), torch.bfloat16), save(BASE, torch.bfloat16))
         assert [(each.check, each.severity) for each in result.findings] == [("fine-tune-rounded-away", severity)]
+    without_one = save(tuned(0.001, lambda name: name != UP), torch.bfloat16)
+    result = diff(save(tuned(0.001)), without_one, save(BASE, torch.bfloat16))
+    assert [(each.check, each.tensor) for each in result.findings] == [("fine-tune-lost", UP)]
 
 
 def test_the_margin_holds_for_heavy_tails_and_changes_that_follow_the_base():
@@ -141,7 +144,7 @@ def test_the_margin_holds_for_heavy_tails_and_changes_that_follow_the_base():
         b = through_q4_0((base + times * change).astype(np.float32)).astype(float)
         found = estimate([Term(project(base.ravel(), (base + change).ravel(), b.ravel(), None, None))])
         assert abs(found.share - times) <= found.margin
-        assert not found.is_wrong if times == 1 else found.carried != "all"
+        assert not found.is_fault if times == 1 else found.carried != "all"
 
 
 def test_a_budget_is_kept_and_widens_the_margin(save):

@@ -26,7 +26,7 @@ def finding(severity, aspect):
 )
 def test_equal_tensors_are_no_all_clear(changes, named, tone, passes):
     result = replace(SAME, **changes)
-    assert not result.verdict.startswith("Identical") and "identical, but" in result.verdict and named in result.verdict
+    assert not result.verdict.startswith("Identical") and "identical" in result.verdict and named in result.verdict
     assert (compare.tone(result), result.passes) == (tone, passes)
 
 

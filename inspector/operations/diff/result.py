@@ -225,7 +225,7 @@ class Diff(Judged):
             errors = {each.aspect for each in self.findings if each.severity == "error" and not each.accepted}
             tensors_agree = not any(pair.differs or pair.accepted for pair in self.pairs) and self.coverage == 1
             if self.pairs and tensors_agree and errors.isdisjoint(("values", "files")):
-                return f"Different: the tensors are {self._likeness()}, but {reservations}: {counted}{besides}."
+                return f"Different: the tensors are {self._likeness()}, yet {reservations}: {counted}{besides}."
             is_broken = any(pair.verdict == "broken" and pair.differs for pair in self.pairs)
             return f"{'Broken' if is_broken else 'Different'}: {counted}{besides}."
         if self.unchecked:
@@ -246,7 +246,7 @@ class Diff(Judged):
                 f"unchecked: {counted}.{still}"
             )
         if reservations:
-            return f"The tensors are {self._likeness()}, but {reservations}: {counted}."
+            return f"The tensors are {self._likeness()}, yet {reservations}: {counted}."
         return f"{self._likeness().capitalize()}: {counted}."
 
     def _of_the_limit(self) -> str:

@@ -55,8 +55,9 @@ class Estimate:
     after_rounding: float
 
     @property
-    def is_wrong(self) -> bool:
-        return self.carried not in ("all", "undecided")
+    def is_fault(self) -> bool:
+        """A sound merge cannot have come to this."""
+        return self.carried not in ("all", "undecided") and not self.was_rounded_away
 
     @property
     def was_rounded_away(self) -> bool:

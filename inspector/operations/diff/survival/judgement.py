@@ -28,7 +28,7 @@ ROUNDED_AWAY = Rule(
     "fine-tune-rounded-away",
     "warning",
     "values",
-    "An update is so small that the base's float type cannot hold all of it. An error if under half is left.",
+    "An update is so small that the base's float type cannot hold all of it. An error if next to none is left.",
     "The merge is done rightly, and still loses some of the fine-tune.",
     "Merge and save in float32, or keep the adapter apart.",
 )
@@ -51,6 +51,8 @@ _WORDING: dict[Carried, tuple[Rule, str, str]] = {
     "twice": (REPEATED, "A's change twice", "It was merged into a merged model, or with twice the scale."),
     "more": (REPEATED, "more than A's change", "Check lora_alpha, use_rslora and the merge's scale."),
 }
+_AKIN: dict[Carried, tuple[Carried, ...]] = {"part": ("none",), "twice": ("more",), "more": ("twice",)}
+"""What single tensors of a group may come to, where rounding has moved them."""
 Group = list[int]
 
 
@@ -96,13 +98,7 @@ class _Judge:
     def run(self) -> Judgement:
         whole = self._estimate(list(self._terms))
         layers = {name: self._estimate(group, len(self._layers)) for name, group in self._layers.items()}
-        faults = list(self._faults(whole))
-        findings = [self._finding(*fault) for fault in faults]
-        carried = whole.carried
-        if faults and not (whole.is_wrong and not faults[0][0]):
-            carried = "uneven"
-        elif not faults and (doubt := self._doubt(whole)):
-            carried, findings = "undecided", [doubt]
+        carried, findings = self._of_the_whole(whole)
         pairs = list(self._pairs)
         for number, each in self._by_pair.items():
             pairs[number] = replace(
@@ -113,6 +109,20 @@ class _Judge:
             for name, each in layers.items()
         )
         return Judgement(pairs, Survival(whole.share, whole.margin, carried, by_layer), findings)
+
+    def _of_the_whole(self, whole: Estimate) -> tuple[Carried, list[Finding]]:
+        if faults := list(self._faults(whole)):
+            is_local = bool(faults[0][0])
+            return "uneven" if is_local else whole.carried, [self._finding(*fault) for fault in faults]
+        if whole.was_rounded_away:
+            fact = f"Only {figure(whole.share, whole.margin)} of A's change is left in B, as rounding to the base's type leaves it."
+            return whole.carried, [ROUNDED_AWAY.found(fact, severity="error" if whole.carried == "none" else None)]
+        if doubt := self._doubt(whole):
+            return "undecided", [doubt]
+        if faint := [self._pairs[number].a for number, each in self._by_pair.items() if each.was_rounded_away]:
+            fact = f"Rounding to the base's type has taken some of the small change in {label(faint)}."
+            return whole.carried, [ROUNDED_AWAY.found(fact, severity="note")]
+        return whole.carried, []
 
     def _faults(self, whole: Estimate) -> Iterator[tuple[str, Group, Estimate]]:
         """Each with the broadest place that it holds for throughout. The whole has no name."""
@@ -125,22 +135,20 @@ class _Judge:
             wrong = defaultdict(list)
             for name, group in groups.items():
                 if left.issuperset(group) and self._holds_throughout(group, each := self._estimate(group, len(groups))):
-                    wrong[each.carried, each.was_rounded_away].append(name)
+                    wrong[each.carried].append(name)
             for found in wrong.values():
                 members = [number for name in found for number in groups[name]]
                 left.difference_update(members)
                 yield label(found), members, self._estimate(members)
         # Tensors that say nothing alone may do so together.
-        if (unsure := [each for each in self._unsure() if each in left]) and self._estimate(unsure).is_wrong:
+        if (unsure := [each for each in self._unsure() if each in left]) and self._estimate(unsure).is_fault:
             yield label([self._pairs[number].a for number in unsure]), unsure, self._estimate(unsure)
-        elif whole.is_wrong and len(left) == len(self._terms):
+        elif whole.is_fault and len(left) == len(self._terms):
             yield "", list(self._terms), whole
 
     def _holds_throughout(self, group: Group, together: Estimate) -> bool:
-        if together.was_rounded_away:
-            return True
         alone = {self._by_pair[number].carried for number in group}
-        return together.is_wrong and alone <= {together.carried, "undecided"}
+        return together.is_fault and alone <= {together.carried, "undecided", *_AKIN.get(together.carried, ())}
 
     def _unsure(self) -> Group:
         return [number for number, each in self._by_pair.items() if each.carried == "undecided"]
@@ -150,10 +158,6 @@ class _Judge:
         where = f" in {place}" if place else ""
         fact = f"B carries {how_much}{where}: survival {figure(found.share, found.margin)}."
         tensor, *others = dict.fromkeys(self._pairs[number].a for number in group)
-        if found.was_rounded_away:
-            fact += " That is what is left when the update is rounded to the base's type."
-            severity = "error" if found.share < 0.5 else None
-            return ROUNDED_AWAY.found(fact, tensor, severity=severity, others=others)
         return rule.found(fact, tensor, remedy=causes, others=others)
 
     def _doubt(self, whole: Estimate) -> Finding | None:
