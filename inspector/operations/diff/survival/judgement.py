@@ -115,7 +115,7 @@ class _Judge:
             is_local = bool(faults[0][0])
             return "uneven" if is_local else whole.carried, [self._finding(*fault) for fault in faults]
         if whole.was_rounded_away:
-            fact = f"Only {figure(whole.share, whole.margin)} of A's change is left in B, as rounding to the base's type leaves it."
+            fact = f"Only {figure(whole.share, whole.margin)} of A's change outlasts rounding to the base's type."
             return whole.carried, [ROUNDED_AWAY.found(fact, severity="error" if whole.carried == "none" else None)]
         if doubt := self._doubt(whole):
             return "undecided", [doubt]
@@ -147,7 +147,8 @@ class _Judge:
             yield "", list(self._terms), whole
 
     def _holds_throughout(self, group: Group, together: Estimate) -> bool:
-        alone = {self._by_pair[number].carried for number in group}
+        members = [self._by_pair[number] for number in group]
+        alone = {"all" if each.was_rounded_away and each.carried == "part" else each.carried for each in members}
         return together.is_fault and alone <= {together.carried, "undecided", *_AKIN.get(together.carried, ())}
 
     def _unsure(self) -> Group:
