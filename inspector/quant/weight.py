@@ -88,6 +88,18 @@ class Dequantised:
     def read(self, window: Window, job: Job) -> Array:
         if not windows.count_of(window):
             return np.empty(windows.shape_of(window), np.float32)
+        return self._decode(window, job)[0]
+
+    def read_with_steps(self, window: Window, job: Job) -> tuple[Array, Array]:
+        """The values, and for each how far the next one is that its scale could have given."""
+        values, codes, scales, columns = self._decode(window, job)
+        steps = np.abs(scales).take(columns, axis=1)
+        if self.levels and ((gaps := _gaps(self.levels(job))) != 1).any():
+            with np.errstate(all="ignore"):
+                steps = steps * gaps.take(codes, mode="wrap")
+        return values, steps.reshape(values.shape)
+
+    def _decode(self, window: Window, job: Job) -> tuple[Array, Array, Array, Array]:
         codes = self.codes.read(window, job).reshape(-1, len(window[-1]) if window else 1)
         codes = np.ascontiguousarray(codes).view(np.uint8) if self.levels else codes
         shape, window = windows.shape_of(window), window or (range(1),)
@@ -104,7 +116,16 @@ class Dequantised:
             if self.offset:
                 offsets, columns = self.offset.read(window, job)
                 values += offsets[:, columns]
-        return values.reshape(shape)
+        return values.reshape(shape), codes, scales, columns
+
+
+def _gaps(levels: Array) -> Array:
+    """For each level, the distance to the farther of its neighbours."""
+    ladder = np.unique(levels[np.isfinite(levels)])
+    if len(ladder) < 2:
+        return np.zeros_like(levels)
+    between = np.pad(np.diff(ladder), 1)
+    return np.asarray(np.maximum(between[:-1], between[1:]).take(np.searchsorted(ladder, levels), mode="clip"))
 
 
 def observed(values: Any, observer: Observer) -> Values:

@@ -1,72 +1,106 @@
 """AWQ multiplies a layer's input columns by factors, and divides the rows or the norm before it by the same."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from inspector.core.dtypes import Array
 from inspector.core.job import Job
 from inspector.core.windows import Window
-from inspector.operations.diff.operand import Match, Operand, as_float64
+from inspector.operations.diff.operand import Match, Operand
 
 TRANSFORM = "AWQ's folded scales"
 _BAND = 256
 _WIDEST_FACTOR = 1000
-_VECTOR_ERROR = 0.05
+_MOST_LEFT = 0.7
+_ROUNDS = 4
+_MOST = 0.9
+_CLIPPING = 0.06
 
 
 @dataclass(frozen=True, eq=False)
 class Folding:
-    """b = a × rows × columns."""
+    """quantised = original × rows × columns. `noise` is the relative error of one fitted factor."""
 
     rows: Array
     columns: Array
+    noise: float = 0.0
 
-    def undone(self, match: Match) -> Match:
-        def unfold(values: Array, window: Window, job: Job) -> Array:
+    @property
+    def allowed(self) -> float:
+        """The misfit that rounding and AWQ's clipping leave."""
+        return _CLIPPING + 4 * self.noise
+
+    def applied(self, original: Operand) -> Operand:
+        def fold(values: Array, window: Window, job: Job) -> Array:
             rows, columns = (slice(axis.start, axis.stop, axis.step) for axis in window)
-            return np.asarray(values / (self.rows[rows, None] * self.columns[columns]), np.float32)
+            return np.asarray(values * self.rows[rows, None] * self.columns[columns], np.float32)
 
-        return Match(match.a, match.b.changed(unfold, TRANSFORM), match.how)
-
-    def vectors(self) -> Iterable[Array]:
-        """What a norm before this matrix, or its own bias, was multiplied by."""
-        return 1 / self.columns, self.rows
+        return original.changed(fold, TRANSFORM)
 
 
-def fit(match: Match, job: Job) -> Folding | None:
-    """Estimated from a band of rows and a band of columns. The caller then measures the whole matrix again."""
-    rows, columns = match.a.shape
+def fit(oriented: Match, job: Job) -> Folding | None:
+    """From a band of rows and one of columns; A is the original. One constant is left open between the two."""
+    rows, columns = oriented.a.shape
 
     def bands(operand: Operand) -> tuple[Array, Array]:
         return operand.corner(job, _BAND, columns), operand.corner(job, rows, _BAND)
 
-    (a_top, a_left), (b_top, b_left) = bands(match.a), bands(match.b)
+    (a_top, a_left), (b_top, b_left) = bands(oriented.a), bands(oriented.b)
     by_row, by_column = np.ones(rows), np.ones(columns)
     with np.errstate(all="ignore"):
-        for _ in range(4):
+        for _ in range(_ROUNDS):
             by_column = _factor(a_top * by_row[:_BAND, None], b_top, 0)
             by_row = _factor(a_left * by_column[:_BAND], b_left, 1)
-        middle = np.median(by_row)
-        by_row, by_column = by_row / middle, by_column * middle
-    factors = np.concatenate([by_row, by_column])
-    return Folding(by_row, by_column) if ((factors > 1 / _WIDEST_FACTOR) & (factors < _WIDEST_FACTOR)).all() else None
+        left = float(np.linalg.norm(b_top - a_top * by_row[:_BAND, None] * by_column) / np.linalg.norm(b_top))
+    if not left < _MOST_LEFT or not all(np.median(each) > 0 for each in (by_row, by_column)):
+        return None
+    # A column that AWQ made tiny may be rounded away, and then fits any small factor.
+    by_row, by_column = (np.clip(each, 1 / _WIDEST_FACTOR, _WIDEST_FACTOR) for each in (by_row, by_column))
+    return Folding(by_row, by_column, left / np.sqrt(min(rows, columns, _BAND)))
 
 
 def _factor(a: Array, b: Array, axis: int) -> Array:
     squares = (a * a).sum(axis)
-    return np.where(squares > 0, (a * b).sum(axis) / squares, 1)
+    return np.where(squares > 0, (a * b).sum(axis) / squares, np.nan_to_num(np.linalg.norm(b) / np.linalg.norm(a)))
 
 
-def explains_vector(match: Match, foldings: Iterable[Folding], job: Job) -> bool:
-    """A norm or bias must have been divided by the very factors that a matrix of its layer was multiplied by."""
-    a, b = (as_float64(each.values.read((range(each.count),), job)) for each in (match.a, match.b))
-    for folding in foldings:
-        for factors, free in zip(folding.vectors(), (False, True), strict=True):
-            if len(factors) == len(a) and (expected := a * factors).any():
-                # A matrix scaled on both sides leaves one constant open between its rows and its columns.
-                expected = expected * (expected @ b / (expected @ expected) if free and factors.std() > 0.1 else 1)
-                if np.linalg.norm(expected - b) <= _VECTOR_ERROR * np.linalg.norm(b):
-                    return True
-    return False
+def of_vector(original: Array, rescaled: Array) -> Iterator[Array]:
+    """What a norm's gains were multiplied by: as they are stored, and if they are stored less one, as Gemma's are."""
+    for shift in (0, 1):
+        with np.errstate(all="ignore"):
+            factors = np.where(original + shift != 0, (rescaled + shift) / (original + shift), 1)
+        if ((factors > 1 / _WIDEST_FACTOR) & (factors < _WIDEST_FACTOR)).all():
+            yield factors
+
+
+def spread_over(rows: Array, width: int) -> Iterator[tuple[Array, int]]:
+    """The ways in which a matrix's rows reach `width` inputs, each with how many of its last rows do.
+
+    Either one for one, or as heads that several share.
+    """
+    if len(rows) >= width:
+        yield rows[-width:], width
+    for shared in (count for count in range(2, 65) if width % count == 0 and width // count <= len(rows)):
+        length = width // shared
+        # V is a matrix of its own, or comes last in one that also holds Q and K.
+        if len(rows) in (length, width + 2 * length):
+            for head in (size for size in range(4, length + 1, 4) if length % size == 0):
+                yield rows[-length:].reshape(-1, head).repeat(shared, axis=0).reshape(-1), length
+
+
+class Misfit(NamedTuple):
+    """How far some factors are from a `multiple` of others: `mostly` without the worst few, and `wholly`."""
+
+    mostly: float
+    wholly: float
+    multiple: float
+
+
+def misfit(fitted: Array, expected: Array) -> Misfit:
+    multiple = float(np.median(fitted / expected))
+    errors = np.sort((fitted - multiple * expected) ** 2) / (fitted**2).sum()
+    return Misfit(math.sqrt(errors[: math.ceil(_MOST * len(errors))].sum()), math.sqrt(errors.sum()), multiple)

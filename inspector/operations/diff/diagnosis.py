@@ -12,8 +12,9 @@ from inspector.core.findings import Rule
 from inspector.core.job import Job
 from inspector.core.windows import Window
 from inspector.errors import BudgetError
+from inspector.models.anatomy import has_stacked_experts
 from inspector.models.family import PERMUTATION
-from inspector.operations.diff import rounding
+from inspector.operations.diff import places, rounding
 from inspector.operations.diff.measure import Sums, ratio
 from inspector.operations.diff.operand import Match, as_float64, rope_order
 from inspector.operations.scan.checks.values import NON_FINITE
@@ -47,8 +48,15 @@ SHAPE = Rule(
     "They cannot be the same weight.",
     "Check that they are the same model.",
 )
+SWAPPED = Rule(
+    "swapped",
+    "error",
+    "values",
+    "B's tensor holds the values of another tensor of A.",
+    "A layer, a role or an expert is in the wrong place.",
+)
 
-_CORNER, _MOST_ROWS = 48, 1 << 18
+_CORNER, _LONG_CORNER, _MOST_ROWS, _MOST_EXPERTS = 48, 256, 1 << 18, 1024
 _LEAST_FAULT = 0.01
 
 
@@ -59,6 +67,8 @@ class Cause:
     rule: Rule
     text: str
     constant: float | None = None
+    region: str | None = None
+    partner: str | None = None
 
 
 def _apart(a: Array, b: Array) -> float:
@@ -98,8 +108,30 @@ def of_values(match: Match, sums: Sums, job: Job) -> Cause | None:
             f"is NaN or infinite on one side only, at {words.plural(sums.unlike, 'position')}, first {where}. "
             "A cast may have overflowed.",
         )
-    if cause := _by_a_constant(match, sums):
+    if rounding.underflows(match, sums):
+        return _underflow(match, sums)
+    if cause := _by_a_constant(match, sums) or _by_moving(match, sums, job):
         return cause
+    return next((of_spot(spot) for spot in sums.spots if not spot.calibration_explains), None)
+
+
+def of_spot(spot: places.Spot) -> Cause:
+    return Cause(places.ZEROED if spot.zeroed else places.DAMAGED, spot.text, region=spot.region)
+
+
+def _underflow(match: Match, sums: Sums) -> Cause:
+    side, narrow = ("B", match.b) if sums.bb < sums.aa or sums.zeros else ("A", match.a)
+    zeros = f" {words.percent(sums.zeros / sums.count)} of them are zero in B." if sums.zeros else ""
+    typical = words.number(math.sqrt(max(sums.aa, sums.bb) / sums.count), 2)
+    return Cause(
+        places.ZEROED,
+        f"underflowed in {side}: its values, of about {typical}, are too small for {narrow.tensor.dtype}.{zeros} "
+        "Keep it in a wider type, or store a scale with it.",
+        region=places.WHOLE,
+    )
+
+
+def _by_moving(match: Match, sums: Sums, job: Job) -> Cause | None:
     whole = sums.count == match.a.count
     moved_exactly = match.a.tensor.dtype == match.b.tensor.dtype and not any(
         map(rounding.is_quantised, (match.a, match.b))
@@ -125,7 +157,7 @@ def _by_a_constant(match: Match, sums: Sums) -> Cause | None:
     if sums.count < 3 or sums.rel_error < _LEAST_FAULT or not sums.aa:
         return None
     if not sums.bb:
-        return Cause(SCALED, "is all zeros in B: scaled by 0. It was probably never written.", 0.0)
+        return Cause(SCALED, "is all zeros in B: scaled by 0. It was probably never written.", 0.0, places.WHOLE)
     factor, shift = sums.ab / sums.aa, sums.d / sums.count
     left = {"scaled": sums.bb - factor * sums.ab, "offset": sums.dd - shift * sums.d}
     name = min(left, key=left.__getitem__)
@@ -157,6 +189,8 @@ def _rearranged(match: Match, sums: Sums, job: Job) -> Cause | None:
         return cause
     if len(shape) >= 2 and shape[-1] == shape[-2] and sums.rel_error > 0.5 and _is_transposed(match, job):
         return Cause(TRANSPOSED, "is transposed in B.")
+    if len(shape) == 3 and sums.max_at and (cause := _swapped_expert(match, sums.max_at[0], job)):
+        return cause
     if len(shape) == 2 and sums.max_at:
         for axis, (a, b) in enumerate([(match.a, match.b), (match.a.transposed(None), match.b.transposed(None))]):
             if (moved := _moved_row(Match(a, b), sums.max_at[axis], job)) is not None:
@@ -167,6 +201,21 @@ def _rearranged(match: Match, sums: Sums, job: Job) -> Cause | None:
                     "Check the converter's reshapes.",
                 )
     return None
+
+
+def _swapped_expert(match: Match, expert: int, job: Job) -> Cause | None:
+    """Whose values the most different matrix of B's stack holds."""
+    count, rows, columns = match.a.shape
+    if not has_stacked_experts(match.a.tensor.info) or count > _MOST_EXPERTS or rows * columns < _CORNER:
+        return None
+    corner = range(min(rows, -(-_LONG_CORNER // columns))), range(min(columns, _LONG_CORNER))
+    candidates, (held,), scales = _read(match, (range(count), *corner), (range(expert, expert + 1), *corner), job)
+    apart = np.nan_to_num([_apart(each, held) for each in candidates], nan=np.inf)
+    nearest = int(apart.argmin())
+    if apart[expert] <= 2 * apart[nearest] or not _close(match, candidates[nearest], held, scales):
+        return None
+    text = f"holds A's expert {nearest} as its expert {expert} in B. Check the order in which the experts were stacked."
+    return Cause(SWAPPED, text, region=f"{expert}:{expert + 1}", partner=f"{match.a.name} (expert {nearest})")
 
 
 def _rope_fault(match: Match, width: int, job: Job) -> Cause | None:

@@ -22,6 +22,7 @@ def row_sums(a: Array, b: Array, relative: float, absolute: float, out: Array) -
     for row in range(a.shape[0]):
         first, second = a[row], b[row]
         squares = b_squares = products = shift = errors = changed = beyond = 0.0
+        zeros = 0
         widest = np.int64(0)
         for column in range(first.size):
             x, y = _widened(first[column]), _widened(second[column])
@@ -33,9 +34,11 @@ def row_sums(a: Array, b: Array, relative: float, absolute: float, out: Array) -
             errors += step * step
             changed += 1.0 if step != 0 else 0.0
             beyond += 1.0 if abs(step) > relative * abs(x) + absolute else 0.0
+            zeros += y == 0
             # As integers, which sort the same and let the loop vectorise.
             widest = max(widest, np.float64(abs(step)).view(np.int64))
         # One by one, because assigning a whole row takes three seconds to compile.
-        sums = squares, b_squares, products, shift, errors, changed, beyond, np.int64(widest).view(np.float64)
+        largest = np.int64(widest).view(np.float64)
+        sums = squares, b_squares, products, shift, errors, changed, beyond, np.float64(zeros), largest
         for place in range(len(sums)):
             out[row, place] = sums[place]

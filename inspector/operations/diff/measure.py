@@ -11,11 +11,14 @@ from inspector.core.dtypes import Array
 from inspector.core.manifest import Shape
 from inspector.core.windows import Window, unravel
 from inspector.operations.diff.operand import as_float64
+from inspector.operations.diff.places import Spot
 
-_COLUMNS = ("aa", "bb", "ab", "d", "dd", "changed", "beyond")
-_AA, _DD, _WIDEST = _COLUMNS.index("aa"), _COLUMNS.index("dd"), len(_COLUMNS)
+_COLUMNS = ("aa", "bb", "ab", "d", "dd", "changed", "beyond", "zeros")
+_AA, _DD, _BEYOND, _ZEROS = map(_COLUMNS.index, ("aa", "dd", "beyond", "zeros"))
+_WIDEST = len(_COLUMNS)
 _BF16 = dtypes.DTYPES["BF16"].numpy
 _BLOCK_VALUES = 1 << 16
+_NO_ROWS = np.empty(0, np.intp)
 
 
 @dataclass
@@ -24,7 +27,8 @@ class Sums:
 
     `beyond` counts differences larger than a float's rounding. `unlike` counts positions where a side is not
     finite and the other is not the same. `worst_row` is the largest error of a row, relative to a usual row.
-    `a_scales` and `b_scales` add up the squared scale of each value, where a side is quantised.
+    `a_scales` and `b_scales` add up the squared step of each value, where a side is quantised. `zeros` are B's.
+    `spots` are the places that are off by more than their own rounding; a merge leaves them alone.
     """
 
     count: int = 0
@@ -35,6 +39,7 @@ class Sums:
     dd: float = 0.0
     changed: float = 0.0
     beyond: float = 0.0
+    zeros: float = 0.0
     max_abs: float = 0.0
     max_at: Shape | None = None
     worst_row: float = 0.0
@@ -42,6 +47,7 @@ class Sums:
     unlike_at: Shape | None = None
     a_scales: float = 0.0
     b_scales: float = 0.0
+    spots: tuple[Spot, ...] = ()
 
     def to_bytes(self) -> bytes:
         return json.dumps(vars(self)).encode()
@@ -50,6 +56,7 @@ class Sums:
     def from_bytes(cls, data: bytes) -> "Sums":
         sums = cls(**json.loads(data))
         sums.max_at, sums.unlike_at = (None if at is None else tuple(at) for at in (sums.max_at, sums.unlike_at))
+        sums.spots = tuple(Spot(*spot) for spot in sums.spots)
         return sums
 
     def merge(self, other: "Sums") -> None:
@@ -81,8 +88,11 @@ def ratio(squared: float, against: float) -> float:
     return math.sqrt(max(squared, 0) / against) if against else math.inf if squared > 0 else 0.0
 
 
-def measure(a: Array, b: Array, window: Window, slack: tuple[float, float], compiled: bool) -> Sums:
-    """`slack` is the relative and the absolute difference that a change of float type can make."""
+def measure(a: Array, b: Array, window: Window, slack: tuple[float, float], compiled: bool) -> tuple[Sums, Array]:
+    """The sums, and the rows in which B may have lost a value to zero.
+
+    `slack` is the relative and the absolute difference that a change of float type can make.
+    """
     shape, rows = a.shape, len(a) if a.ndim > 1 else 1
 
     def index(flat: int) -> Shape:
@@ -120,7 +130,7 @@ def measure(a: Array, b: Array, window: Window, slack: tuple[float, float], comp
             usual = np.maximum(table[:, _AA], table[:, _AA].mean())
             result.worst_row = math.sqrt(np.nan_to_num(table[:, _DD] / usual).max()) if a.shape[1] >= 32 else 0
         result.max_abs, result.max_at = widest, index((row * a.shape[1] + column) // width)
-    return result
+    return result, np.flatnonzero(table[:, _ZEROS] * table[:, _BEYOND]) if result.zeros else _NO_ROWS
 
 
 def _row_sums(a: Array, b: Array, slack: tuple[float, float], compiled: bool) -> Array:
@@ -139,6 +149,7 @@ def _row_sums(a: Array, b: Array, slack: tuple[float, float], compiled: bool) ->
             x, y = as_float64(a[start : start + band]), as_float64(b[start : start + band])
             step = y - x
             size = np.abs(step)
-            terms = (x * x, y * y, x * y, step, step * step, step != 0, size > slack[0] * np.abs(x) + slack[1])
+            beyond = size > slack[0] * np.abs(x) + slack[1]
+            terms = (x * x, y * y, x * y, step, step * step, step != 0, beyond, y == 0)
             table[start : start + band] = np.stack([*(term.sum(axis=1) for term in terms), size.max(axis=1)], axis=1)
     return table

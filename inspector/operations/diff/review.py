@@ -1,29 +1,49 @@
 """What shows only when all pairs are seen together."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from inspector.core.findings import Finding
 from inspector.core.job import Job
-from inspector.operations.diff import awq_rescaling
+from inspector.models import anatomy
+from inspector.operations.diff import awq_rescaling, calibration, extent, swaps
+from inspector.operations.diff.judgements import Judgements
 from inspector.operations.diff.measure import Sums, ratio
 from inspector.operations.diff.operand import Match
 from inspector.operations.diff.result import Pair
+
+_LARGEST_USUAL_WEIGHT = 1e3
 
 
 def review(
     matches: list[Match], pairs: list[Pair], sums: dict[int, Sums], found: dict[int, Finding], job: Job, workers: int
 ) -> list[Finding]:
-    """All findings about values. `found` has each pair's own; the first three arguments are revised in place."""
-    findings = list(found.values())
-    if awq_rescaling.applies(matches, pairs):
-        awq_rescaling.unfold(matches, pairs, sums, job, workers)
-        findings.append(awq_rescaling.NOTE)
-    return findings
+    """All findings about values. `found` has each pair's own; the first four arguments are revised in place."""
+    judged = Judgements(matches, pairs, sums, found, job, workers)
+    notes = awq_rescaling.unfold(judged)
+    swaps.find(judged)
+    calibration.withdraw_excuses(judged)
+    return [*found.values(), *notes, *extent.findings(judged)]
 
 
 def overall_error(pairs: Sequence[Pair], sums: Mapping[int, Sums]) -> float | None:
-    """A sampled pair stands for all of itself, so its sums are scaled up."""
-    measured = [(each, pairs[number].coverage) for number, each in sums.items() if each.count]
+    """Infinite if a value is finite on one side only. A sampled pair stands for all of itself."""
+    measured = [(pairs[number], each) for number, each in sums.items() if each.count]
     if not measured:
         return 0.0 if pairs and all(pair.verdict == "identical" for pair in pairs) else None
-    return ratio(sum(each.dd / share for each, share in measured), sum(each.aa / share for each, share in measured))
+    if any(each.unlike for _, each in measured):
+        return math.inf
+    error = _pooled([(pair, each) for pair, each in measured if not _would_drown_the_weights(pair, each)])
+    # Where only such tensors differ, zero would say that nothing does.
+    return error or _pooled([(pair, each) for pair, each in measured if each.dd])
+
+
+def _pooled(measured: Sequence[tuple[Pair, Sums]]) -> float:
+    errors = sum(each.dd / pair.coverage for pair, each in measured)
+    return ratio(errors, sum(each.aa / pair.coverage for pair, each in measured))
+
+
+def _would_drown_the_weights(pair: Pair, sums: Sums) -> bool:
+    """Masks, positions and counters."""
+    is_huge = not sums.aa / sums.count < _LARGEST_USUAL_WEIGHT**2
+    return is_huge or (not sums.dd and anatomy.is_buffer(pair.a))

@@ -4,6 +4,7 @@ import math
 
 import ml_dtypes
 
+from inspector.operations.diff import steps
 from inspector.operations.diff.measure import Sums, ratio
 from inspector.operations.diff.operand import Match, Operand
 
@@ -31,10 +32,10 @@ _GAUSSIAN_ERROR = {
     "IQ2_XXS": 0.36,
     "IQ1_M": 0.45,
     "IQ1_S": 0.5,
-    "Q2_0": 0.5,
+    "Q2_0": 0.62,
     "Q1_0": 0.55,
-    "TQ1_0": 0.56,
-    "TQ2_0": 0.56,
+    "TQ1_0": 0.62,
+    "TQ2_0": 0.62,
     "F8_E4M3": 0.027,
     "F8_E4M3FNUZ": 0.027,
     "MXFP8": 0.03,
@@ -47,6 +48,7 @@ _GAUSSIAN_ERROR = {
 """The relative error of each scheme whose step is not simply its scale, on normally distributed weights."""
 _MARGIN = 1.5
 _MARGIN_WHEN_CALIBRATED = 2.2
+_MOST_CAST_ERROR = 0.15
 
 
 def is_quantised(operand: Operand) -> bool:
@@ -63,6 +65,14 @@ def float_slack(match: Match) -> tuple[float, float]:
     return relative, absolute
 
 
+def changes_type(match: Match) -> bool:
+    return match.a.tensor.encoding != match.b.tensor.encoding and not match.a.source and not match.b.source
+
+
+def has_steps(match: Match) -> bool:
+    return is_quantised(match.a) or is_quantised(match.b)
+
+
 def tolerance(match: Match, squares: float, count: int, squared_scales: tuple[float, float]) -> float:
     """The relative error that the two types can explain, for values with this sum of `squares`."""
     errors = [float_slack(match)[0] / 2]
@@ -70,23 +80,30 @@ def tolerance(match: Match, squares: float, count: int, squared_scales: tuple[fl
         if not is_quantised(operand):
             continue
         weight = operand.tensor.weight
-        if known := _GAUSSIAN_ERROR.get(weight.encoding.kind if weight else operand.tensor.dtype):
-            errors.append(_MARGIN * known)
-        elif weight:
-            margin = _MARGIN_WHEN_CALIBRATED if weight.encoding.calibrated else _MARGIN
-            # Rounding to steps of s leaves an error of s / √12. Past 0.7 nothing of the weight is left to call rounded.
-            errors.append(min(margin * ratio(squared_scale * count / 12, squares), 0.7))
+        margin = _MARGIN_WHEN_CALIBRATED if weight and weight.encoding.calibrated else _MARGIN
+        # Rounding to steps of s leaves an error of s / √12. Past 0.7 nothing of the weight is left to call rounded.
+        by_steps = min(margin * ratio(squared_scale * count / 12, squares), 0.7)
+        known = _MARGIN * _GAUSSIAN_ERROR.get(steps.kind_of(operand), 0)
+        # Outliers make a block's steps wide. Float codes have wide steps only under a scale that is far too large.
+        errors.append(max(known, by_steps) if steps.grain_of(operand) else known or by_steps)
     return math.hypot(*errors)
 
 
 def explains(match: Match, sums: Sums) -> bool:
-    if match.a.tensor.encoding == match.b.tensor.encoding or match.a.source or match.b.source:
+    """A GGUF has the benefit of the doubt here; `imatrix` withdraws it."""
+    if not changes_type(match):
         return False
-    if not is_quantised(match.a) and not is_quantised(match.b):
-        return not sums.beyond
-    return within(sums, tolerance(match, min(sums.aa, sums.bb), sums.count, sums.squared_scales))
+    if not has_steps(match):
+        return not sums.beyond and not underflows(match, sums)
+    return fits_overall(match, sums) and all(spot.calibration_explains for spot in sums.spots)
 
 
-def within(sums: Sums, allowed: float) -> bool:
-    """One lost row barely moves the error of a whole matrix, so rows are judged too."""
-    return sums.rel_error <= allowed and sums.worst_row <= max(3 * allowed, 0.5)
+def fits_overall(match: Match, sums: Sums) -> bool:
+    return sums.rel_error <= tolerance(match, min(sums.aa, sums.bb), sums.count, sums.squared_scales)
+
+
+def underflows(match: Match, sums: Sums) -> bool:
+    """Each value of a cast is within a step, yet much is lost: the type's smallest step is too wide for them."""
+    if not changes_type(match) or has_steps(match) or sums.beyond:
+        return False
+    return sums.rel_error > max(float_slack(match)[0] / 2, _MOST_CAST_ERROR)

@@ -19,13 +19,13 @@ def judge(match: Match, sums: Sums | InspectorError | None, job: Job) -> tuple[P
         if isinstance(sums, InspectorError):
             raise FormatError(str(sums))
         if match.a.shape != match.b.shape:
-            return _broken(pair_of(match, "broken"), diagnosis.of_shapes(match, job))
+            return broken(match, None, diagnosis.of_shapes(match, job))
         if sums is None or (match.a.count and not sums.count):
             return pair_of(match, None), None
         if not sums.unlike and (not sums.changed or rounding.explains(match, sums)):
             return pair_of(match, "rounded" if sums.changed else "identical", sums), None
         if cause := diagnosis.of_values(match, sums, job):
-            return _broken(pair_of(match, "broken", sums), cause)
+            return broken(match, sums, cause)
         return pair_of(match, "changed", sums), None
     except FormatError as error:
         return pair_of(match, None), UNREADABLE_TENSOR.found(str(error), match.a.name)
@@ -39,10 +39,14 @@ def known_identical(match: Match) -> Pair:
     return replace(pair, rel_error=0.0, cosine=1.0, max_abs=0.0, rmse=0.0, changed=0.0, coverage=1.0)
 
 
-def _broken(pair: Pair, cause: diagnosis.Cause) -> tuple[Pair, Finding]:
+def broken(match: Match, sums: Sums | None, cause: diagnosis.Cause) -> tuple[Pair, Finding]:
+    pair = pair_of(match, "broken", sums)
     other = f" (B's {pair.b})" if pair.b != pair.a else ""
-    finding = cause.rule.found(f"{pair.label}{other} {cause.text}", pair.a)
-    return replace(pair, cause=cause.rule.code, constant=cause.constant), finding
+    # A region is in the pair's layout, which is the tensor's own only if A was neither cut nor turned.
+    as_stored = match.a.values is match.a.tensor.full
+    finding = cause.rule.found(f"{pair.label}{other} {cause.text}", pair.a, cause.region if as_stored else None)
+    details = replace(pair, cause=cause.rule.code, constant=cause.constant, region=cause.region, partner=cause.partner)
+    return details, finding
 
 
 def pair_of(match: Match, verdict: Verdict | None, sums: Sums | None = None) -> Pair:

@@ -1,0 +1,147 @@
+"""For each value of a quantised tensor, the step of the grid that it was rounded to."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from inspector.checkpoint.stored import StoredValues
+from inspector.core.dtypes import Array
+from inspector.core.job import Job
+from inspector.core.views import View, as_float32
+from inspector.core.windows import Values, Window
+from inspector.operations.diff.operand import Operand
+from inspector.quant.weight import Dequantised
+
+
+class Grain(NamedTuple):
+    """A GGUF type's `step`, as a share of the largest value among the `run` that share a scale.
+
+    Those scales are rounded in their turn, so a run counts as holding at least the share `shared` of the largest value
+    of its `block`. An importance matrix may cost a weight the share `give` of itself; where it `clips`, any share of
+    one that ends up as the largest of its run.
+    """
+
+    step: float
+    block: int = 32
+    shared: float = 0.25
+    give: float = 0.6
+    clips: bool = False
+    run: int = 32
+
+
+# Where a grid is uneven, the step is √12 times the error that llama.cpp's quantiser leaves on real weights.
+_GRAINS = MappingProxyType(
+    {
+        "Q8_0": Grain(1 / 127, give=0),
+        "Q8_1": Grain(1 / 127, give=0),
+        "Q8_K": Grain(1 / 127, 256, 1, give=0),
+        "Q6_K": Grain(0.026, 256),
+        "Q5_K": Grain(0.055, 256),
+        "Q5_0": Grain(1 / 16),
+        "Q5_1": Grain(0.058),
+        "Q4_K": Grain(0.11, 256),
+        "Q4_0": Grain(1 / 8),
+        "Q4_1": Grain(0.12),
+        "IQ4_NL": Grain(0.115, clips=True),
+        "IQ4_XS": Grain(0.115, 256, 1 / 16, clips=True),
+        "MXFP4": Grain(0.2, give=0),
+        "NVFP4": Grain(0.16, 16, give=0, run=16),
+        "Q3_K": Grain(0.22, 256),
+        "IQ3_S": Grain(0.24, 256, give=math.inf),
+        "IQ3_XXS": Grain(0.3, 256, give=math.inf),
+        "Q2_K": Grain(0.44, 256),
+        "IQ2_S": Grain(0.4, 256, give=math.inf),
+        "IQ2_XS": Grain(0.45, 256, give=math.inf),
+        "IQ2_XXS": Grain(0.6, 256, give=math.inf),
+        "IQ1_M": Grain(0.8, 256, give=math.inf),
+        "IQ1_S": Grain(0.9, 256, give=math.inf),
+        "Q2_0": Grain(1, 64, 1, give=0),
+        "TQ1_0": Grain(1, 256, 1, give=0),
+        "TQ2_0": Grain(1, 256, 1, give=0),
+        "Q1_0": Grain(1, 128, 1, give=math.inf),
+    }
+)
+
+
+class Reading(NamedTuple):
+    """`squared_step` is the mean over the values."""
+
+    values: Array
+    squared_step: float
+    steps: Array | None = None
+
+
+def kind_of(operand: Operand) -> str:
+    weight = operand.tensor.weight
+    return weight.encoding.kind if weight else operand.tensor.dtype
+
+
+def grain_of(operand: Operand) -> Grain | None:
+    weight = operand.tensor.weight
+    return None if weight and weight.encoding.method != "GGUF" else _GRAINS.get(kind_of(operand))
+
+
+@dataclass(frozen=True)
+class _Instead(View):
+    reading: Callable[[Values, Window, Job], Array]
+
+    def read(self, window: Window, job: Job) -> Array:
+        return self.reading(self.base, window, job)
+
+
+def _stored(values: Any) -> Values | None:
+    while values is not None and not isinstance(values, Dequantised | StoredValues):
+        values = getattr(values, "base", None)
+    stored: Values | None = values
+    return stored
+
+
+def _over(values: Any, reading: Callable[[Values, Window, Job], Array]) -> Values:
+    """The same views, over another way of reading what is stored."""
+    if isinstance(values, Dequantised | StoredValues):
+        return _Instead(values, reading)
+    rebuilt: Values = replace(values, base=_over(values.base, reading))
+    return rebuilt
+
+
+def read(operand: Operand, window: Window, job: Job) -> Reading:
+    """Reads no byte more than the values take."""
+    stored, grain = _stored(operand.values), grain_of(operand)
+    if stored is None or not (grain or isinstance(stored, Dequantised)):
+        return Reading(*operand.read(window, job))
+    kept: dict[Window, tuple[Array, Array]] = {}
+
+    def keep(base: Any, part: Window, job: Job) -> Array:
+        kept[part] = _of_blocks(base, grain, part, job) if grain else base.read_with_steps(part, job)
+        return kept[part][0]
+
+    values = _over(operand.values, keep).read(window, job)
+    with np.errstate(all="ignore"):
+        if operand.values is stored:
+            steps = kept[window][1]
+        else:
+            # Views move and rescale values. Sent through them again, one step further, each shows its own step.
+            further = _over(operand.values, lambda base, part, job: np.add(*kept[part])).read(window, job)
+            steps = np.abs(as_float32(further) - as_float32(values))
+        mean = float(np.square(steps).mean())
+    return Reading(values, mean if math.isfinite(mean) else 0.0, steps)
+
+
+def _of_blocks(stored: Values, grain: Grain, window: Window, job: Job) -> tuple[Array, Array]:
+    wanted, block = window[-1], grain.block
+    start, stop = wanted[0] // block * block, (wanted[-1] // block + 1) * block
+    values = stored.read((*window[:-1], range(start, min(stop, stored.shape[-1]))), job)
+    largest = np.abs(values).reshape(-1)
+    # Halving is several times faster than NumPy's maximum along a short axis.
+    for _ in range(grain.run.bit_length() - 1):
+        largest = np.maximum(largest[::2], largest[1::2])
+    if block > grain.run:
+        runs = largest.reshape(-1, block // grain.run)
+        largest = np.maximum(runs, np.float32(grain.shared) * runs.max(axis=1, keepdims=True))
+    steps = (np.float32(grain.step) * largest).repeat(grain.run).reshape(values.shape)
+    inside = slice(wanted.start - start, wanted.stop - start, wanted.step)
+    return values[..., inside], steps[..., inside]
