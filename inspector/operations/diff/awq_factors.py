@@ -9,6 +9,7 @@ import numpy as np
 
 from inspector.core.dtypes import Array
 from inspector.core.job import Job
+from inspector.core.manifest import Shape
 from inspector.core.windows import Window
 from inspector.operations.diff.operand import Match, Operand
 
@@ -21,28 +22,58 @@ _MOST = 0.9
 _CLIPPING = 0.06
 
 
+class Misfit(NamedTuple):
+    """How far some factors are from a `multiple` of others: `mostly` without the worst few, and `wholly`."""
+
+    mostly: float
+    wholly: float
+    multiple: float
+
+
 @dataclass(frozen=True, eq=False)
-class Folding:
-    """quantised = original × rows × columns. `noise` is the relative error of one fitted factor."""
+class Factors:
+    """Fitted to the rows or the columns of a matrix. The `sizes` of those say how much each factor matters."""
 
-    rows: Array
-    columns: Array
-    noise: float = 0.0
+    values: Array
+    sizes: Array
 
-    @property
-    def allowed(self) -> float:
-        """The misfit that rounding and AWQ's clipping leave."""
-        return _CLIPPING + 4 * self.noise
+    def __len__(self) -> int:
+        return len(self.values)
 
-    def applied(self, original: Operand) -> Operand:
-        def fold(values: Array, window: Window, job: Job) -> Array:
-            rows, columns = (slice(axis.start, axis.stop, axis.step) for axis in window)
-            return np.asarray(values * self.rows[rows, None] * self.columns[columns], np.float32)
+    def misfit(self, expected: Array) -> Misfit:
+        weights = (self.sizes * expected) ** 2
+        ratios = self.values / expected
+        order = np.argsort(ratios)
+        # The median by weight, but with no few outlying lines to decide it.
+        counted = np.minimum(weights, np.quantile(weights, _MOST))[order].cumsum()
+        multiple = float(ratios[order][np.searchsorted(counted, counted[-1] / 2)])
+        errors = np.sort((ratios - multiple) ** 2 * weights) / max((ratios**2 * weights).sum(), np.finfo(float).tiny)
+        return Misfit(math.sqrt(errors[: math.ceil(_MOST * len(errors))].sum()), math.sqrt(errors.sum()), multiple)
 
-        return original.changed(fold, TRANSFORM)
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """quantised = original × rows × columns. `allowed` is the misfit that rounding and AWQ's clipping leave."""
+
+    rows: Factors
+    columns: Factors
+    allowed: float = _CLIPPING
+
+    @classmethod
+    def of_ones(cls, shape: Shape) -> "Fit":
+        rows, columns = (Factors(np.ones(length), np.ones(length)) for length in shape)
+        return cls(rows, columns)
 
 
-def fit(oriented: Match, job: Job) -> Folding | None:
+def folded(original: Operand, by_row: Array, by_column: Array) -> Operand:
+    def fold(values: Array, window: Window, job: Job) -> Array:
+        rows, columns = (slice(axis.start, axis.stop, axis.step) for axis in window)
+        return np.asarray(values * by_row[rows, None] * by_column[columns], np.float32)
+
+    return original.changed(fold, TRANSFORM)
+
+
+def fit(oriented: Match, job: Job) -> Fit | None:
     """From a band of rows and one of columns; A is the original. One constant is left open between the two."""
     rows, columns = oriented.a.shape
 
@@ -60,7 +91,11 @@ def fit(oriented: Match, job: Job) -> Folding | None:
         return None
     # A column that AWQ made tiny may be rounded away, and then fits any small factor.
     by_row, by_column = (np.clip(each, 1 / _WIDEST_FACTOR, _WIDEST_FACTOR) for each in (by_row, by_column))
-    return Folding(by_row, by_column, left / np.sqrt(min(rows, columns, _BAND)))
+    return Fit(
+        Factors(by_row, np.linalg.norm(a_left * by_column[:_BAND], axis=1)),
+        Factors(by_column, np.linalg.norm(a_top * by_row[:_BAND, None], axis=0)),
+        _CLIPPING + 4 * left / math.sqrt(min(rows, columns, _BAND)),
+    )
 
 
 def _factor(a: Array, b: Array, axis: int) -> Array:
@@ -90,17 +125,3 @@ def spread_over(rows: Array, width: int) -> Iterator[tuple[Array, int]]:
         if len(rows) in (length, width + 2 * length):
             for head in (size for size in range(4, length + 1, 4) if length % size == 0):
                 yield rows[-length:].reshape(-1, head).repeat(shared, axis=0).reshape(-1), length
-
-
-class Misfit(NamedTuple):
-    """How far some factors are from a `multiple` of others: `mostly` without the worst few, and `wholly`."""
-
-    mostly: float
-    wholly: float
-    multiple: float
-
-
-def misfit(fitted: Array, expected: Array) -> Misfit:
-    multiple = float(np.median(fitted / expected))
-    errors = np.sort((fitted - multiple * expected) ** 2) / (fitted**2).sum()
-    return Misfit(math.sqrt(errors[: math.ceil(_MOST * len(errors))].sum()), math.sqrt(errors.sum()), multiple)

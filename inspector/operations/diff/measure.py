@@ -28,7 +28,8 @@ class Sums:
     `beyond` counts differences larger than a float's rounding. `unlike` counts positions where a side is not
     finite and the other is not the same. `worst_row` is the largest error of a row, relative to a usual row.
     `a_scales` and `b_scales` add up the squared step of each value, where a side is quantised. `zeros` are B's.
-    `spots` are the places that are off by more than their own rounding; a merge leaves them alone.
+    `spots` are the places that are off by more than their own rounding, and `excused` is the part of `dd`
+    that calibration may have caused; a merge leaves both alone.
     """
 
     count: int = 0
@@ -47,6 +48,7 @@ class Sums:
     unlike_at: Shape | None = None
     a_scales: float = 0.0
     b_scales: float = 0.0
+    excused: float = 0.0
     spots: tuple[Spot, ...] = ()
 
     def to_bytes(self) -> bytes:

@@ -22,7 +22,7 @@ def review(
     judged = Judgements(matches, pairs, sums, found, job, workers)
     notes = awq_rescaling.unfold(judged)
     swaps.find(judged)
-    calibration.withdraw_excuses(judged)
+    notes += calibration.withdraw_excuses(judged)
     return [*found.values(), *notes, *extent.findings(judged)]
 
 

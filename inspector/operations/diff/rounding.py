@@ -47,7 +47,7 @@ _GAUSSIAN_ERROR = {
 }
 """The relative error of each scheme whose step is not simply its scale, on normally distributed weights."""
 _MARGIN = 1.5
-_MARGIN_WHEN_CALIBRATED = 2.2
+_MARGIN_WHEN_CALIBRATED = 2.5
 _MOST_CAST_ERROR = 0.15
 
 
@@ -73,24 +73,30 @@ def has_steps(match: Match) -> bool:
     return is_quantised(match.a) or is_quantised(match.b)
 
 
-def tolerance(match: Match, squares: float, count: int, squared_scales: tuple[float, float]) -> float:
-    """The relative error that the two types can explain, for values with this sum of `squares`."""
+def tolerance(
+    match: Match, squares: float, count: int, squared_scales: tuple[float, float], plainly: bool = False
+) -> float:
+    """The relative error that the two types can explain, for values with this sum of `squares`.
+
+    `plainly` leaves no room for a calibration that the layout does not declare.
+    """
     errors = [float_slack(match)[0] / 2]
     for operand, squared_scale in zip((match.a, match.b), squared_scales, strict=True):
         if not is_quantised(operand):
             continue
         weight = operand.tensor.weight
-        margin = _MARGIN_WHEN_CALIBRATED if weight and weight.encoding.calibrated else _MARGIN
+        is_calibrated = weight and weight.encoding.calibrated if plainly else steps.may_pass_errors_on(operand)
+        margin = _MARGIN_WHEN_CALIBRATED if is_calibrated else _MARGIN
         # Rounding to steps of s leaves an error of s / √12. Past 0.7 nothing of the weight is left to call rounded.
         by_steps = min(margin * ratio(squared_scale * count / 12, squares), 0.7)
-        known = _MARGIN * _GAUSSIAN_ERROR.get(steps.kind_of(operand), 0)
+        known = margin * _GAUSSIAN_ERROR.get(steps.kind_of(operand), 0)
         # Outliers make a block's steps wide. Float codes have wide steps only under a scale that is far too large.
         errors.append(max(known, by_steps) if steps.grain_of(operand) else known or by_steps)
     return math.hypot(*errors)
 
 
 def explains(match: Match, sums: Sums) -> bool:
-    """A GGUF has the benefit of the doubt here; `imatrix` withdraws it."""
+    """A quantiser that may have been calibrated has the benefit of the doubt here; `calibration` may withdraw it."""
     if not changes_type(match):
         return False
     if not has_steps(match):
@@ -98,8 +104,9 @@ def explains(match: Match, sums: Sums) -> bool:
     return fits_overall(match, sums) and all(spot.calibration_explains for spot in sums.spots)
 
 
-def fits_overall(match: Match, sums: Sums) -> bool:
-    return sums.rel_error <= tolerance(match, min(sums.aa, sums.bb), sums.count, sums.squared_scales)
+def fits_overall(match: Match, sums: Sums, plainly: bool = False) -> bool:
+    error = ratio(sums.dd - sums.excused, sums.aa)
+    return error <= tolerance(match, min(sums.aa, sums.bb), sums.count, sums.squared_scales, plainly)
 
 
 def underflows(match: Match, sums: Sums) -> bool:

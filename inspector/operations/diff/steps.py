@@ -85,6 +85,12 @@ def grain_of(operand: Operand) -> Grain | None:
     return None if weight and weight.encoding.method != "GGUF" else _GRAINS.get(kind_of(operand))
 
 
+def may_pass_errors_on(operand: Operand) -> bool:
+    """GPTQ, clipping and tuned scales can be written in nearly any maker's layout, and leave no mark on it."""
+    weight = operand.tensor.weight
+    return weight is not None and weight.encoding.method not in ("bitsandbytes", "GGUF")
+
+
 @dataclass(frozen=True)
 class _Instead(View):
     reading: Callable[[Values, Window, Job], Array]

@@ -11,10 +11,10 @@ from inspector.operations.diff import places, rounding, steps
 from inspector.operations.diff.measure import Sums
 from inspector.operations.diff.operand import Match
 from inspector.operations.diff.places import Spot
-from inspector.operations.diff.strays import LARGEST_KEPT, Group, Lines, Strays, is_lost
+from inspector.operations.diff.strays import LARGEST_KEPT, NEARLY_ALL, Group, Lines, Strays, is_lost
 
 _MOST_OFF_ELSEWHERE = 0.1
-_NEARLY_ALL = 0.9
+_MOST_UPSET = 0.01
 _CLIPPED_BY = 2.0
 _SMALL_BOX = 256
 _LEAST_ADJACENT = 8
@@ -30,6 +30,12 @@ def of(strays: Strays, match: Match, sums: Sums) -> list[Spot]:
     if not is_local:
         return [spot for spot in spots if spot.zeroed]
     return [*spots, *_of_ceiling(strays, match, sums), *_of_groups(strays, match)]
+
+
+def excused_error(strays: Strays, match: Match, sums: Sums) -> float:
+    """Many upset rows are no longer a quantiser's answer to a few outliers."""
+    rows = sums.count / match.a.shape[-1]
+    return strays.upset_error if strays.upset <= max(_MOST_UPSET * rows, 1) else 0.0
 
 
 def _give(match: Match) -> float:
@@ -62,7 +68,7 @@ def _of_lines(strays: Strays, match: Match) -> Iterator[Spot]:
             box = [*((0, length - 1) for length in shape[:-1]), *places.box_of([numbers])]
         region = places.region_of(box, shape)
         what = places.lines(noun, numbers) if len(shape) == 2 else words.plural(len(numbers), noun)
-        is_zero, is_negated = bool(gone >= _NEARLY_ALL * visible), flipped >= _NEARLY_ALL * visible
+        is_zero, is_negated = bool(gone >= NEARLY_ALL * visible), flipped >= NEARLY_ALL * visible
         if is_zero:
             fate = f"zeroed in {_side(strays)}, within [{region}]. They were never written, or were masked or pruned."
             if noun == "column" and any(each.tensor.weight for each in (match.a, match.b)):
@@ -77,9 +83,9 @@ def _of_lines(strays: Strays, match: Match) -> Iterator[Spot]:
 def _beyond_neglect(columns: Lines) -> Array:
     """Those that are negated, or else zero with many neighbours."""
     visible, _, gone, flipped = columns.counts
-    if len(negated := columns.numbers[flipped >= _NEARLY_ALL * visible]):
+    if len(negated := columns.numbers[flipped >= NEARLY_ALL * visible]):
         return np.asarray(negated)
-    zero, reach = columns.numbers[gone >= _NEARLY_ALL * visible], _LEAST_ADJACENT - 1
+    zero, reach = columns.numbers[gone >= NEARLY_ALL * visible], _LEAST_ADJACENT - 1
     return np.asarray(zero if (zero[reach:] - zero[:-reach] == reach).any() else zero[:0])
 
 
@@ -118,7 +124,7 @@ def _is_compact(group: Group) -> bool:
 def _of_group(group: Group, strays: Strays, match: Match) -> Spot:
     worst, is_compact = group.worst, _is_compact(group)
     region = places.region_of(group.box if is_compact else [(index, index) for index in worst.at], match.a.shape)
-    is_zero = group.gone >= _NEARLY_ALL * group.count
+    is_zero = group.gone >= NEARLY_ALL * group.count
     in_a, in_b = (worst.rounded, worst.original) if strays.reverse else (worst.original, worst.rounded)
     fate = f"zeroed in {_side(strays)}" if is_zero else "off by more than rounding"
     extent = f", within [{region}]" if is_compact and group.count > 1 else ""

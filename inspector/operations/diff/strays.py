@@ -16,7 +16,8 @@ from inspector.operations.diff.operand import Match, Operand
 
 # In steps. Rounding to the nearest level costs a half.
 _OFF, _WELL_OFF, _FAR_OFF = 0.6, 1.2, 3.0
-_FAR_OFF_IF_CALIBRATED = 3.0
+# GPTQ passes each rounding error on to the rest of the row, so that a value can end up several steps away.
+_FAR_OFF_IF_PASSED_ON, _LARGE, _OUTLIER = 12.0, 4.0, 5.0
 # Scales are rounded too, and the smallest vanish. An error below both of these counts for nothing.
 _FLOOR_OF_USUAL, _LEAST_FLOOR = 0.05, 2e-4
 _USUAL_IF_CALIBRATED = 0.5
@@ -24,8 +25,8 @@ _MAKERS_GIVE = 0.6
 _LOST = 0.3
 _RUN, _WELL_OFF_IN_A_RUN = 32, 6
 _LONG_RUN, _FLIPPED_IN_A_LONG_RUN = 256, 32
-_LEAST_ROW, _WIDEST = 128, 1 << 20
-LARGEST_KEPT = 4
+_LEAST_UPSET, _LEAST_ROW, _WIDEST = 96, 128, 1 << 20
+LARGEST_KEPT, NEARLY_ALL = 4, 0.9
 
 
 class Worst(NamedTuple):
@@ -61,11 +62,16 @@ class Lines(NamedTuple):
 
 @dataclass
 class Strays:
-    """`reverse` says that A is the quantised side, and B its original. `largest` are the original's that are off."""
+    """`reverse` says that A is the quantised side, and B its original. `largest` are the original's that are off.
+
+    `upset` counts the rows that GPTQ may have rewritten to make up for an outlier, and `upset_error` is their error.
+    """
 
     reverse: bool
     off: int = 0
     lost: int = 0
+    upset: int = 0
+    upset_error: float = 0.0
     groups: dict[str, Group] = field(default_factory=dict)
     rows: list[Lines] = field(default_factory=list)
     columns: Array | None = None
@@ -87,6 +93,7 @@ class Strays:
 
     def merge(self, other: "Strays") -> None:
         self.off, self.lost = self.off + other.off, self.lost + other.lost
+        self.upset, self.upset_error = self.upset + other.upset, self.upset_error + other.upset_error
         for test, group in other.groups.items():
             if self.groups.setdefault(test, group) is not group:
                 self.groups[test].merge(group)
@@ -123,6 +130,7 @@ class _Window:
                 step += each.reshape(-1)
         self._usual, self._floor = usual, max(_FLOOR_OF_USUAL * usual, _LEAST_FLOOR)
         near = np.float32(_OFF) * step + np.float32(self._floor)
+        self._size = size.reshape(-1, self._width)
         self._visible = (size > near).reshape(-1, self._width)
         self._ceiling = float(max(y.max(), -y.min()))
         self._at = np.flatnonzero(np.abs(y - x) > near)
@@ -140,20 +148,39 @@ class _Window:
         if shape[-1] <= _WIDEST:
             strays.columns = np.zeros((4, shape[-1]), np.int64)
             strays.columns[:, columns.start : columns.stop : columns.step] = self._counts(column, axis=0)
-        counts = self._counts(row, axis=1)
-        if (lost := is_lost(counts)).any():
-            strays.rows.append(Lines(flat_positions(self._window[:-1], shape[:-1])[lost], counts[:, lost]))
         well_off = self._error > _WELL_OFF * self._step
+        passes_on = any(map(steps.may_pass_errors_on, (self._match.a, self._match.b)))
+        upset = self._upset_rows(row[well_off]) if passes_on else np.zeros(len(self._size), bool)
+        counts = self._counts(row, axis=1)
+        upset &= counts[2:].max(axis=0) < NEARLY_ALL * counts[0]
+        if (lost := is_lost(counts) & ~upset).any():
+            strays.rows.append(Lines(flat_positions(self._window[:-1], shape[:-1])[lost], counts[:, lost]))
+        calm = ~upset[row]
+        strays.upset, strays.upset_error = int(upset.sum()), float(np.square(self._y - self._x)[~calm].sum())
+        beyond = self._beyond_calibration() & calm
         tests = {
             "values": self._error > _FAR_OFF * self._step,
             "runs": self._crowded(well_off, _RUN, _WELL_OFF_IN_A_RUN),
-            "values, if calibrated": self._beyond_calibration(),
+            "values, if calibrated": beyond & self._beyond_passing_on() if passes_on else beyond,
         }
         if self._width >= _LEAST_ROW:
-            tests["rows"] = self._crowded(well_off, self._width, self._width // 2)
-        if any(map(steps.grain_of, (self._match.a, self._match.b))):
+            tests["rows"] = self._crowded(well_off & calm, self._width, self._width // 2)
+        if passes_on:
+            far = self._error > 2 * self._step + _USUAL_IF_CALIBRATED * self._usual
+            tests["signs"] = self._crowded(self._flipped & far & calm, _RUN, _WELL_OFF_IN_A_RUN)
+        else:
             tests["signs"] = self._crowded(self._flipped, _LONG_RUN, _FLIPPED_IN_A_LONG_RUN)
         strays.groups = {test: self._group(chosen) for test, chosen in tests.items() if chosen.any()}
+
+    def _upset_rows(self, rows_of_well_off: Array) -> Array:
+        upset = np.bincount(rows_of_well_off, minlength=len(self._size)) > max(self._width // 8, _LEAST_UPSET)
+        upset[upset] = self._size[upset].max(axis=1) > _OUTLIER * self._usual
+        return upset
+
+    def _beyond_passing_on(self) -> Array:
+        large = _LARGE * self._usual
+        is_far = self._error > np.maximum(_FAR_OFF_IF_PASSED_ON * self._step, 2 * large)
+        return np.asarray(is_far | (self._gone & (self._error > large)))
 
     def _counts(self, line: Array, axis: int) -> Array:
         visible = self._visible.sum(axis=axis, dtype=np.int32)
@@ -176,7 +203,7 @@ class _Window:
                     clipped |= np.minimum(self._x * np.sign(self._y), np.abs(self._y)) >= 0.5 * self._step / grain.step
             elif operand.tensor.weight:
                 give = max(give, _MAKERS_GIVE)
-        allowed = _FAR_OFF_IF_CALIBRATED * self._step + give * size + _USUAL_IF_CALIBRATED * self._usual
+        allowed = _FAR_OFF * self._step + give * size + _USUAL_IF_CALIBRATED * self._usual
         return np.asarray((self._error > allowed) & ~clipped)
 
     def _group(self, chosen: Array) -> Group:

@@ -84,6 +84,7 @@ class Differencer(Reducer[Match, Examined, Sums]):
         if merged.zeros:
             sums.spots += tuple(merged.zeros.spots(sums))
         if merged.strays:
+            sums.excused = stray_spots.excused_error(merged.strays, self.subject, sums)
             sums.spots += tuple(stray_spots.of(merged.strays, self.subject, sums))
         return sums
 
