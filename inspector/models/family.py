@@ -41,6 +41,7 @@ class Family:
     drops: tuple[Drop, ...] = ()
     drops_mtp: bool = False  # The converter may leave out the layers that predict further tokens.
     tower: Tower | None = None
+    experts_either_way: bool = False  # transformers loads stacks that are not transposed too, and saves them so.
 
     def role_of(self, tensor: str) -> Role | None:
         if not self.roles or not tensor.endswith((".weight", ".bias")) or "*" in tensor:

@@ -18,11 +18,12 @@ class Case:
 
 
 TOKENS = {"vocab_size": 40, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-PLAIN = TOKENS | {"hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 4}
+PLAIN = TOKENS | {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
 PLAIN |= {"max_position_embeddings": 64}
 GROUPED = PLAIN | {"num_key_value_heads": 2}
 DENSE = GROUPED | {"head_dim": 8}
 TWO = DENSE | {"num_hidden_layers": 2}
+GEMMA3 = DENSE | {"sliding_window_pattern": 1}
 USED = {"num_experts_per_tok": 2}
 LOCAL = USED | {"num_local_experts": 3, "intermediate_size": 8}
 QWEN = USED | {"num_experts": 3, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
@@ -46,11 +47,11 @@ HUNYUAN = {"moe_intermediate_size": [8], "moe_topk": [2], "num_shared_expert": [
 NEMOTRON = DENSE | USED | {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 4}
 NEMOTRON |= {"n_routed_experts": 3, "moe_intermediate_size": 8, "moe_shared_expert_intermediate_size": 8}
 PATTERN = {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3}
-GPT2 = TOKENS | {"n_embd": 32, "n_layer": 1, "n_head": 4, "n_positions": 64, "n_ctx": 64, "n_inner": 24}
+GPT2 = TOKENS | {"n_embd": 32, "n_layer": 1, "n_head": 4, "n_positions": 64, "n_ctx": 64, "n_inner": 128}
 T5 = TOKENS | {"d_model": 32, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 4, "decoder_start_token_id": 0}
 ROBERTA = PLAIN | {"pad_token_id": 1, "bos_token_id": 0, "max_position_embeddings": 66, "type_vocab_size": 1}
 LABELS = {"id2label": {0: "no", 1: "maybe", 2: "yes"}}
-NOMIC = {"n_positions": 8192, "activation_function": "swiglu", "causal": False, "prenorm": False, "n_inner": 24}
+NOMIC = {"n_positions": 8192, "activation_function": "swiglu", "causal": False, "prenorm": False, "n_inner": 32}
 NOMIC |= dict.fromkeys(("qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "rotary_emb_interleaved"), False)
 NOMIC |= {"rotary_emb_fraction": 1.0, "rotary_emb_scale_base": None, "num_experts": 0, "head_dim": 8}
 
@@ -60,16 +61,17 @@ def _rope(**more):
 
 
 SECTIONS = _rope(mrope_section=[2, 1, 1])
-SIGLIP = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 3, "num_attention_heads": 2}
+SIGLIP = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 SIGLIP |= {"image_size": 8, "patch_size": 2}
-PIXTRAL = SIGLIP | {"model_type": "pixtral", "head_dim": 8, "hidden_act": "silu"}
+DEEPER = {"num_hidden_layers": 3}  # The converter names a projector's modules only up to the number of layers.
+PIXTRAL = SIGLIP | DEEPER | {"model_type": "pixtral", "head_dim": 8, "hidden_act": "silu"}
 QWEN_EYE = {"depth": 3, "num_heads": 2, "patch_size": 2, "hidden_size": 8, "intermediate_size": 12}
 QWEN_EYE |= {"out_hidden_size": 32}
 QWEN3_EYE = QWEN_EYE | {"num_position_embeddings": 16, "deepstack_visual_indexes": [1]}
 QWEN35_EYE = QWEN3_EYE | {"deepstack_visual_indexes": []}
 QWEN35 = LINEAR | _rope(mrope_section=[2, 1, 1], partial_rotary_factor=1.0) | {"mtp_num_hidden_layers": 1}
 LLAMA4 = DENSE | LOCAL | {"num_experts_per_tok": 1, "intermediate_size_mlp": 24, "intermediate_size": 32}
-LLAMA4_EYE = SIGLIP | {"vision_output_dim": 8, "projector_input_dim": 8, "projector_output_dim": 8}
+LLAMA4_EYE = SIGLIP | DEEPER | {"vision_output_dim": 8, "projector_input_dim": 8, "projector_output_dim": 8}
 LLAMA_TEXT = DENSE | {"model_type": "llama"}
 
 
@@ -78,14 +80,17 @@ def _seeing(model, text, vision, model_type="", mmproj=True, extras="", **more):
     return Case(settings, model_type, f"{model}ForConditionalGeneration", mmproj=mmproj, extras=extras)
 
 
-_DENSE_TYPES = "mistral qwen2 qwen3 gemma gemma2 gemma3_text nemotron granite smollm3 arcee ernie4_5 seed_oss glm glm4"
-_GROUPED_TYPES = "olmo olmo2 cohere starcoder2 stablelm phi phi3 exaone4"
+_DENSE_TYPES = "mistral qwen2 qwen3 gemma nemotron granite smollm3 arcee ernie4_5 seed_oss glm glm4"
+_GROUPED_TYPES = "olmo olmo2 cohere starcoder2 stablelm phi3 exaone4"
 CASES = {
     **dict.fromkeys(_DENSE_TYPES.split(), Case(DENSE)),
     **dict.fromkeys(_GROUPED_TYPES.split(), Case(GROUPED)),
     "llama": Case(TWO | {"attention_bias": True}),
     "ministral3": Case(DENSE),
-    "cohere2": Case(GROUPED, published={"rotary_pct": 1.0}),
+    "gemma2": Case(TWO),
+    "gemma3_text": Case(GEMMA3),
+    "phi": Case(PLAIN | {"intermediate_size": 128}),
+    "cohere2": Case(GROUPED | {"num_hidden_layers": 4}, published={"rotary_pct": 1.0}),
     "olmo3": Case(GROUPED),
     "hunyuan_v1_dense": Case(DENSE),
     "mixtral": Case(DENSE | LOCAL),
@@ -104,14 +109,14 @@ CASES = {
     "granitemoehybrid-dense": Case(GRANITE4 | HYBRID | NO_EXPERTS, published=HYBRID),
     "granitemoehybrid-micro": Case(GRANITE4 | NO_EXPERTS | ATTENTION, published=ATTENTION),
     "deepseek": Case(DENSE | ROUTED | {"scoring_func": "softmax"}, "glm4_moe", "", "DeepseekForCausalLM", "deepseek"),
-    "deepseek_v2": Case(LATENT | {"q_lora_rank": None}),
+    "deepseek_v2": Case(LATENT),
     "deepseek_v3": Case(LATENT, extras="next_token_layer"),
-    "dots1": Case(GROUPED | ROUTED),
+    "dots1": Case(PLAIN | ROUTED | {"num_key_value_heads": 4}),
     "glm4_moe": Case(DENSE | ROUTED | {"num_nextn_predict_layers": 1}, extras="next_token_layer"),
     "glm4_moe_lite": Case(LATENT | {"num_nextn_predict_layers": 1}, extras="next_token_layer"),
     "gpt_oss": Case(TWO | LOCAL | {"intermediate_size": 32}),
-    "gpt_oss-mxfp4": Case(DENSE | LOCAL | {"intermediate_size": 32}, extras="mxfp4"),
-    "llama4_text": Case(LLAMA4),
+    "gpt_oss-mxfp4": Case(TWO | LOCAL | {"intermediate_size": 32}, extras="mxfp4"),
+    "llama4_text": Case(LLAMA4 | {"num_hidden_layers": 4, "intermediate_size": 8, "num_local_experts": 2}),
     "qwen3_next": Case(LINEAR | QWEN, extras="mtp_module", options={"fuse_gate_up_exps": True}),
     "qwen3_5_text": Case(QWEN35, options={"no_mtp": True}, extras="mtp_module"),
     "gemma3_text-embedding": Case(DENSE | {"use_bidirectional_attention": True}, model="Gemma3TextModel"),
@@ -121,7 +126,7 @@ CASES = {
     "hunyuan_v1_moe": Case(DENSE | {"num_experts": 3, "moe_topk": 2, "intermediate_size": 8}, published=HUNYUAN),
     "nemotron_h": Case(NEMOTRON | PATTERN, published=PATTERN),
     "gpt2": Case(GPT2),
-    "gpt_bigcode": Case(GPT2 | {"n_inner": 128}),
+    "gpt_bigcode": Case(GPT2),
     "gpt_neox": Case(PLAIN, published={"rotary_pct": 0.25}),
     "bloom": Case(TOKENS | {"hidden_size": 32, "n_layer": 1, "n_head": 4}),
     "falcon": Case(PLAIN | {"new_decoder_architecture": True, "num_kv_heads": 2}),
@@ -169,7 +174,7 @@ CASES = {
     "qwen3_vl_moe": _seeing("Qwen3VLMoe", DENSE | QWEN | SECTIONS, QWEN3_EYE, extras="transposed_experts"),
     "qwen3_5": _seeing("Qwen3_5", QWEN35, QWEN35_EYE, extras="mtp_module"),
     "qwen3_5_moe": _seeing("Qwen3_5Moe", QWEN35 | QWEN, QWEN35_EYE, extras="mtp_module"),
-    "gemma3": _seeing("Gemma3", DENSE, SIGLIP, extras="nested_siglip", mm_tokens_per_image=4),
+    "gemma3": _seeing("Gemma3", GEMMA3, SIGLIP, extras="nested_siglip", mm_tokens_per_image=4),
     "mistral3": _seeing("Mistral3", DENSE | {"model_type": "mistral"}, PIXTRAL),
     "llava": _seeing("Llava", LLAMA_TEXT, SIGLIP | {"model_type": "clip_vision_model"}, mmproj=False),
     "llava-pixtral": _seeing("Llava", DENSE | {"model_type": "mistral"}, PIXTRAL),
@@ -177,3 +182,4 @@ CASES = {
     "smolvlm": _seeing("SmolVLM", LLAMA_TEXT | {"architectures": ["VLlama3ForCausalLM"]}, SIGLIP, pad_token_id=0),
     "llama4": _seeing("Llama4", LLAMA4, LLAMA4_EYE),
 }
+IN_MLX = ("gpt_oss-mxfp4", "llama4")

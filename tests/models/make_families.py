@@ -1,9 +1,9 @@
 """Writes tests/data/families: tiny random models, and their GGUFs from llama.cpp's converter.
 
-Run `python -m tests.models.make_families` in a separate environment with transformers, convert-hf-to-gguf 0.1.0 and
-the `gguf` package that its 0.1.1 carries. Neither release imports all of its own modules otherwise.
+Run `python -m tests.models.make_families` in a separate environment with transformers, mlx-lm, convert-hf-to-gguf
+0.1.0 and the `gguf` package that its 0.1.1 carries. Neither release imports all of its own modules otherwise.
 The models have no tokenizer. A few lie loose, for any test. `converted.tar.xz` has a folder for each of `CASES`, with
-`original/`, `gguf/` and, where transformers names the tensors differently once loaded, `loaded/`.
+`original/`, `gguf/` and, where transformers names the tensors differently once loaded, `loaded/`. Some have `mlx/`.
 """
 
 import copy
@@ -19,7 +19,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.models.family_cases import CASES, Case
+from tests.models.family_cases import CASES, IN_MLX, Case
 
 FOLDER = Path(__file__).parent.parent / "data/families"
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 64, "pad_token_id": 0}
@@ -141,6 +141,17 @@ def convert(folder, target, case, mmproj=False):
         (folder / name).unlink()
 
 
+def to_mlx(original, folder):
+    """mlx-lm's own loading and saving. It reads RoPE's settings under their earlier keys."""
+    from mlx_lm import utils
+
+    earlier = {"rope_theta": 10000.0, "rope_scaling": None}
+    text = json.loads((original / "config.json").read_text()).get("text_config")
+    model, config = utils.load_model(original, model_config={"text_config": text | earlier} if text else earlier)
+    utils.save_model(folder, model)
+    utils.save_config(config, folder / "config.json")
+
+
 def write_case(name, folder):
     case = CASES[name]
     original, loaded = folder / "original", folder / "loaded"
@@ -157,6 +168,8 @@ def write_case(name, folder):
         globals()[case.extras](tensors, config)
         save_file(tensors, original / "model.safetensors", {"format": "pt"})
     (original / "config.json").write_text(json.dumps(config | case.published, indent=2))
+    if name in IN_MLX:
+        to_mlx(original, folder / "mlx")
     (folder / "gguf").mkdir()
     convert(original, folder / "gguf/model.gguf", case)
     if case.mmproj:

@@ -16,7 +16,7 @@ from inspector.models.family import PERMUTATION
 from inspector.operations.diff.rearranged import Grouped, Picked
 from tests.helpers import ROOT
 from tests.models.conversions import Gguf, floats, unpack, untransformed
-from tests.models.family_cases import CASES
+from tests.models.family_cases import CASES, IN_MLX
 
 DROPPED = {
     "bert": "pooler",
@@ -259,6 +259,27 @@ def test_swapped_mlp_names_pass_where_llama_cpp_mends_them(cases, tmp_path, name
         return tensors[re.sub(r"^(v\.blk.*ffn_)(up|down)", lambda found: found[1] + other[found[2]], tensor)]
 
     assert compare(cases / name / "original", rewritten(cases / name, tmp_path, swap)).differs != is_mended
+
+
+@pytest.mark.parametrize("name", IN_MLX)
+def test_mlxs_experts_are_not_transposed(cases, name):
+    """They are square, so only their values can tell."""
+    for other in (cases / name / "original", cases / name / "gguf/model.gguf"):
+        result = compare(other, cases / name / "mlx")
+        assert (result.differs, {pair.verdict for pair in result.pairs}) == (False, {"identical"})
+
+
+def test_an_mlx_conversion_that_forgot_to_transpose_is_caught(cases, tmp_path):
+    case, name = cases / "llama4", "language_model.model.layers.0.feed_forward.experts.down_proj.weight"
+    tensors = floats(case / "mlx")
+    spoilt = saved(tmp_path / "m", tensors | {name: tensors[name].swapaxes(1, 2).copy()}, config_of(case))
+    assert {(pair.b, pair.cause) for pair in compare(case / "original", spoilt).pairs if pair.differs} == {
+        (name, "transposed")
+    }
+
+
+def test_qwen3_vls_experts_are_the_same_either_way(cases):
+    assert not compare(cases / "qwen3_vl_moe/original", cases / "qwen3_vl_moe/loaded").differs
 
 
 def test_any_window_of_a_rearranged_tensor_is_that_slice_of_the_whole(tmp_path):

@@ -52,5 +52,11 @@ FAMILIES = (
         renames=((r"\.sinks$", ".sinks.weight"),),
     ),
     Family("llama4", ("llama4", "llama4_text"), experts_transposed=True, tower=towers.LLAMA4),
-    Family("qwen3vlmoe", ("qwen3_vl_moe", "qwen3_vl_moe_text"), experts_transposed=True, tower=towers.QWEN3),
+    Family(
+        "qwen3vlmoe",
+        ("qwen3_vl_moe", "qwen3_vl_moe_text"),
+        experts_transposed=True,
+        experts_either_way=True,
+        tower=towers.QWEN3,
+    ),
 )

@@ -31,6 +31,7 @@ UNKNOWN_HEADS = Rule(
 )
 
 _QUERY, _KEY = re.compile(r"(attn_q|q_proj|wq)\.(weight|bias)$"), re.compile(r"(attn_k|k_proj|wk)\.(weight|bias)$")
+_BARE_STACK = re.compile(r"\.experts\.(gate_up|down)_proj$")
 _UNKNOWN_HEADS = UNKNOWN_HEADS.found(
     "No config gives a number of heads that fits, so the Q/K permutation is not undone."
 )
@@ -61,7 +62,8 @@ def _heads(config: Mapping[str, Any], key: str) -> int | None:
 def translate(sides: Sequence[Side]) -> list[Finding]:
     """Bring both sides to GGUF's names, and their values into line."""
     if sides[0].dialect == sides[1].dialect:
-        return []
+        _turn_stacks(sides)
+        return [*mmproj.dropped_by_mlx(sides[0], sides[1]), *mmproj.dropped_by_mlx(sides[1], sides[0])]
     model = next((side for side in sides if side.dialect == "gguf"), None)
     if model is None:
         namer = naming.gguf_namer("llama", (key for side in sides for key in side.left))
@@ -77,6 +79,15 @@ def translate(sides: Sequence[Side]) -> list[Finding]:
     tower = {} if architecture == mmproj.ARCHITECTURE else mmproj.take_tower(original)
     findings = list(_language_model(architecture, repeater, sides))
     return findings + list(mmproj.pair_beside(tower, repeater) if tower else ())
+
+
+def _turn_stacks(sides: Sequence[Side]) -> None:
+    """transformers transposes Qwen3-VL's published experts on loading, and keeps their names."""
+    for side, other in (sides, sides[::-1]):
+        if side.family.experts_transposed and side.family.experts_either_way and fused.has_plain_stacks(other.all):
+            for key in filter(_BARE_STACK.search, list(side.left)):
+                if len(side.left[key].shape) == 3:
+                    side.left[key] = side.left[key].transposed(fused.TRANSPOSED)
 
 
 def _language_model(architecture: str, repeater: converted.Repeater, sides: Sequence[Side]) -> Iterator[Finding]:

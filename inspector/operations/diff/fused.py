@@ -7,6 +7,8 @@ from dataclasses import replace
 from inspector.models.family import Family
 from inspector.operations.diff.operand import Operand
 
+TRANSPOSED = "experts stored [in, out]"
+
 _ROLES = {"w1": "gate", "w2": "down", "w3": "up"}
 _ONE_EXPERT = re.compile(r"(\d+)\.\w+\.experts\.(\d+)\.(w[123]|gate|up|down)(?:_proj)?\.(weight|bias)$")
 _ALL_EXPERTS = re.compile(
@@ -39,7 +41,7 @@ def _usual(name: str) -> str:
 
 
 def has_plain_stacks(operands: Mapping[str, Operand]) -> bool:
-    """Whether the shapes prove that stacked experts are [out, in]. Qwen3-VL's are saved both ways."""
+    """Whether the shapes prove that stacked experts are [out, in]."""
     for name, gate_up in operands.items():
         if name.endswith(".experts.gate_up_proj") and (down := operands.get(name.replace("gate_up_", "down_"))):
             return len(down.shape) == 3 and gate_up.shape[1:] == (2 * down.shape[2], down.shape[1])
@@ -54,7 +56,7 @@ def experts(name: str, operand: Operand, family: Family) -> Iterator[tuple[str, 
         layer, role, kind, ending = stack.groups()
         # MLX makes a linear module of each stack, [out, in] like any other. Only a bare parameter is [in, out].
         if not ending and len(operand.shape) == 3 and family.experts_transposed:
-            operand = operand.transposed("experts stored [in, out]")
+            operand = operand.transposed(TRANSPOSED)
         half = operand.shape[1] // 2
         halves = {"gate": slice(half), "up": slice(half, None)}
         if family.gate_up_interleaved and kind == "proj":

@@ -25,9 +25,8 @@ TOWER_NOT_COMPARED = Rule(
     "tower-not-compared",
     "warning",
     "values",
-    "One tower of a multimodal model was not compared, since the converter puts it in another file.",
-    "The verdict says nothing about that tower.",
-    "Put the model's GGUF and its mmproj file in one folder, and name the model's.",
+    "One tower of a multimodal model was not compared, since the converter puts it in another file or in none.",
+    "The verdict says nothing about that tower. A GGUF's is compared if its mmproj file lies beside it.",
 )
 MMPROJ_COMPARED = Rule(
     "mmproj-compared",
@@ -78,10 +77,16 @@ def pair_alone(tower: dict[str, Operand], repeater: converted.Repeater) -> Itera
     language = list(original.left)
     yield from _pair(record, tower, _metadata(mmproj.checkpoint), repeater)
     if aside := original.set_aside(language):
-        message = (
-            f"The language model ({words.plural(len(aside), 'tensor')}) was not compared: an mmproj file has none."
-        )
+        message = f"The language model ({words.plural(len(aside), 'tensor')}) was not compared. Name its GGUF to compare both."
         yield TOWER_NOT_COMPARED.found(message)
+
+
+def dropped_by_mlx(original: Side, other: Side) -> Iterator[Finding]:
+    """mlx-lm converts only the language model. A conversion that has any of the tower must have all of it."""
+    is_mlx = other.checkpoint.files.manifests[0].metadata.get("format") == "mlx" and other.checkpoint.has_all_files
+    if is_mlx and not any(map(_IN_TOWER.search, other.left)) and (tower := take_tower(original)):
+        original.expected += [each.name for each in tower.values()]
+        yield TOWER_NOT_COMPARED.found(f"{_described(tower)} was not compared: mlx-lm leaves it out.")
 
 
 def is_understood(mmproj: Side) -> bool:
@@ -134,7 +139,7 @@ def _find(original: Side, model: Side) -> tuple[Checkpoint | None, str]:
             fitting.append(candidate)
     title = _metadata(checkpoint).get("general.name")
     best = max(fitting, key=lambda each: _metadata(each).get("general.name") == title, default=None)
-    return best, "; ".join(reasons) or "there is no mmproj file beside the GGUF"
+    return best, "; ".join(reasons) or "no mmproj file lies beside the GGUF. Put it there to check it"
 
 
 def _misfit(candidate: Checkpoint, original: Side, model: Side) -> str:

@@ -32,7 +32,7 @@ class Side:
 
     def adopt(self, family: Family) -> None:
         """Take it for this side's family, as far as the shapes agree."""
-        is_plain = family.experts_transposed and fused.has_plain_stacks(self.all)
+        is_plain = family.experts_either_way and fused.has_plain_stacks(self.all)
         self.family = replace(family, experts_transposed=False) if is_plain else family
 
     def set_aside(self, keys: Iterable[str]) -> list[str]:
