@@ -2,8 +2,8 @@
 
 It needs `llama-debug` and `llama-quantize` on PATH. Each GGUF is widened to F32, in which runs repeat exactly, so a
 change is spoilt if llama.cpp refuses it or the output moves at all. A Q8_0 is spoilt if the output moves by a tenth.
-Left out are the models that this llama.cpp cannot run, and changes that one prompt's output does not show, such as those
-in an MTP layer: they are neither sound nor shown to be spoilt. Run as a module, it lists what it left out.
+Left out are the models that this llama.cpp cannot run, and changes that one prompt's output does not show, such as
+those in an MTP layer: they are neither sound nor shown to be spoilt. Run as a module, it lists what it left out.
 """
 
 import random

@@ -72,6 +72,8 @@ QWEN35_EYE = QWEN3_EYE | {"deepstack_visual_indexes": []}
 QWEN35 = LINEAR | _rope(mrope_section=[2, 1, 1], partial_rotary_factor=1.0) | {"mtp_num_hidden_layers": 1}
 LLAMA4 = DENSE | LOCAL | {"num_experts_per_tok": 1, "intermediate_size_mlp": 24, "intermediate_size": 32}
 LLAMA4_EYE = SIGLIP | DEEPER | {"vision_output_dim": 8, "projector_input_dim": 8, "projector_output_dim": 8}
+GLM4V = GROUPED | {"num_attention_heads": 2, "num_key_value_heads": 1}
+GLM4V |= _rope(mrope_section=[2, 1, 1], partial_rotary_factor=0.5)
 LLAMA_TEXT = DENSE | {"model_type": "llama"}
 
 
@@ -168,6 +170,7 @@ CASES = {
     "modernbert-classifier": Case(
         PLAIN | LABELS | {"cls_token_id": 1, "sep_token_id": 2}, model="ModernBertForSequenceClassification"
     ),
+    "glm4v": _seeing("Glm4v", GLM4V, QWEN_EYE | {"depth": 1, "image_size": 8}, mmproj=False),
     "qwen2_vl": _seeing("Qwen2VL", GROUPED | SECTIONS, QWEN_EYE | {"embed_dim": 8, "hidden_size": 32}),
     "qwen2_5_vl": _seeing("Qwen2_5_VL", GROUPED | SECTIONS, QWEN_EYE | {"fullatt_block_indexes": [2]}),
     "qwen3_vl": _seeing("Qwen3VL", DENSE | SECTIONS, QWEN3_EYE),

@@ -30,10 +30,11 @@ DROPPED = {
     "qwen3_next": r"^mtp\.",
     "qwen3_5_text": r"^mtp\.",
     "gemma3": r"\.head\.",
+    "glm4v": "visual",
     "llava": "vision_tower|projector",
 }
 """Read off the converter's source."""
-WARNED = {"bert-classifier": {"dropped-in-use"}, "llava": {"tower-not-compared"}}
+WARNED = {"bert-classifier": {"dropped-in-use"}, **{name: {"tower-not-compared"} for name in ("llava", "glm4v")}}
 
 
 @pytest.fixture(scope="module")
@@ -87,8 +88,10 @@ def config_of(case):
 def test_a_sound_conversion_is_identical(cases, name):
     case = cases / name
     forward = sound(case)
-    backward = compare(case / "gguf/model.gguf", case / ("loaded" if (case / "loaded").exists() else "original"))
-    for result in (forward, backward):
+    # The benchmark takes every naming in both directions. Here the way back is taken where it has more to undo.
+    is_plain = not any(pair.part or pair.transform not in (None, PERMUTATION) for pair in forward.pairs)
+    forms = [*case.glob("loaded")] or ([] if is_plain and name != "llama" else [case / "original"])
+    for result in (forward, *(compare(case / "gguf/model.gguf", form) for form in forms)):
         assert (result.differs, {pair.verdict for pair in result.pairs}) == (False, {"identical"})
         assert "paired-by-values" not in codes(result, "note")
         assert codes(result) - {"mtp-not-compared"} == WARNED.get(name, set())
@@ -231,6 +234,11 @@ def test_a_tower_without_its_file_is_not_compared_and_fails_nothing(cases, tmp_p
     assert (result.differs, codes(result)) == (False, {"tower-not-compared"})
     assert set(result.expected) == {name for name in floats(cases / "qwen2_vl/original") if "visual" in name}
     assert next(each.status for each in result.checked if each.aspect == "values") != "passed"
+
+
+def test_a_pattern_outside_the_tower_does_not_miss_it(cases):
+    result = compare(cases / "llava/original", cases / "llava/gguf/model.gguf", pattern="embed_tokens")
+    assert (len(result.pairs), codes(result)) == (1, set())
 
 
 def test_the_mmproj_is_chosen_by_its_name_and_found_at_the_top_of_a_repo(cases, tmp_path, publish):

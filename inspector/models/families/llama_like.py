@@ -2,7 +2,7 @@
 
 from inspector.models.families import decoders, in_llama_cpp, towers
 from inspector.models.family import Family, Role
-from inspector.models.transforms import Tokens, Transform
+from inspector.models.transforms import Pick, Sizes, Tokens, Transform, divided
 
 _BASE = (
     Role("model.embed_tokens", "token_embd", ("vocab_size", "hidden_size")),
@@ -30,6 +30,21 @@ _RERANKER = tuple(
     Transform("a reranker's rows for yes and no", rf"^{table}\.", (Tokens(("yes", "no")),), "cls.output.", kept)
     for table, kept in (("output", False), ("token_embd", True))
 )
+
+
+def _pairs_apart(length: int, sizes: Sizes) -> list[range]:
+    """In each head, the first of every rotated pair, then the second, then the rest."""
+    width, rotated = (
+        sizes.get("head_dim") or divided(sizes["hidden_size"], sizes["num_attention_heads"]),
+        sizes["rotary_dim"],
+    )
+    starts = range(0, divided(length, width) * width, width)
+    spans = ((0, rotated, 2), (1, rotated, 2), (rotated, width, 1))
+    return [range(first + start, first + stop, step) for first in starts for start, stop, step in spans if start < stop]
+
+
+_ROTATED_APART = Transform("rotated pairs of Q and K parted", r"\.attn_[qk]\.", (Pick(_pairs_apart),))
+
 FAMILIES = (
     Family(
         "llama",
@@ -75,6 +90,7 @@ FAMILIES = (
     Family("cohere2", ("cohere2",)),
     Family("chatglm", ("glm",)),
     Family("glm4", ("glm4",)),
+    Family("glm4", ("glm4v", "glm4v_text"), transforms=(_ROTATED_APART,)),
     Family("hunyuan-dense", ("hunyuan_v1_dense",)),
     Family("qwen2vl", ("qwen2_vl", "qwen2_vl_text"), tower=towers.QWEN2),
     Family("qwen2vl", ("qwen2_5_vl", "qwen2_5_vl_text"), tower=towers.QWEN2_5),

@@ -41,6 +41,8 @@ DROPPED_IN_USE = Rule(
 _GGUF_KEYS = {
     "hidden_size": "embedding_length",
     "num_attention_heads": "attention.head_count",
+    "head_dim": "attention.key_length",
+    "rotary_dim": "rope.dimension_count",
     "v_head_dim": "attention.value_length_mla",
     "n_groups": "ssm.group_count",
     "linear_num_key_heads": "ssm.group_count",
@@ -53,7 +55,7 @@ _LAST_BITS = 4 * float(np.finfo(np.float32).eps)
 def sizes_of(config: Mapping[str, Any], metadata: Mapping[str, Any], prefix: str) -> Sizes:
     """The original's config decides, so that a GGUF cannot vouch for its own layout. Its keys only fill the gaps."""
     stated = {key: metadata.get(f"{prefix}.{theirs}") for key, theirs in _GGUF_KEYS.items()}
-    given = ((key.removeprefix("mamba_"), value) for key, value in (*stated.items(), *config.items()))
+    given = (*stated.items(), ("n_groups", config.get("mamba_n_groups")), *config.items())
     return {key: value for key, value in given if type(value) is int and value >= 0}
 
 

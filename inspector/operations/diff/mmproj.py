@@ -55,8 +55,7 @@ def pair_beside(tower: dict[str, Operand], repeater: converted.Repeater) -> Iter
     original, model = repeater.original, repeater.converted
     found, why = _find(original, model)
     if not found or not (record := _record(found)):
-        original.expected += [each.name for each in tower.values()]
-        yield TOWER_NOT_COMPARED.found(f"{_described(tower)} was not compared: {why}.")
+        yield _not_compared(original, tower, why)
         return
     path = found.files.chosen[0]
     for name in found.names:
@@ -77,25 +76,31 @@ def pair_alone(tower: dict[str, Operand], repeater: converted.Repeater) -> Itera
     language = list(original.left)
     yield from _pair(record, tower, _metadata(mmproj.checkpoint), repeater)
     if aside := original.set_aside(language):
-        message = f"The language model ({words.plural(len(aside), 'tensor')}) was not compared. Name its GGUF to compare both."
-        yield TOWER_NOT_COMPARED.found(message)
+        count = words.plural(len(aside), "tensor")
+        yield _about(aside, f"The language model ({count}) was not compared. Name its GGUF to compare both.")
 
 
 def dropped_by_mlx(original: Side, other: Side) -> Iterator[Finding]:
     """mlx-lm converts only the language model. A conversion that has any of the tower must have all of it."""
     is_mlx = other.checkpoint.files.manifests[0].metadata.get("format") == "mlx" and other.checkpoint.has_all_files
     if is_mlx and not any(map(_IN_TOWER.search, other.left)) and (tower := take_tower(original)):
-        original.expected += [each.name for each in tower.values()]
-        yield TOWER_NOT_COMPARED.found(f"{_described(tower)} was not compared: mlx-lm leaves it out.")
+        yield _not_compared(original, tower, "mlx-lm leaves it out")
 
 
 def is_understood(mmproj: Side) -> bool:
     return bool(_record(mmproj.checkpoint))
 
 
-def _described(tower: Mapping[str, Operand]) -> str:
-    kinds = {"audio" if "audio" in key else "vision" for key in tower}
-    return f"The {' and '.join(sorted(kinds, reverse=True))} tower ({words.plural(len(tower), 'tensor')})"
+def _not_compared(original: Side, tower: Mapping[str, Operand], why: str) -> Finding:
+    stored = [each.name for each in tower.values()]
+    original.expected += stored
+    kinds = " and ".join(sorted({"audio" if "audio" in key else "vision" for key in tower}, reverse=True))
+    return _about(stored, f"The {kinds} tower ({words.plural(len(stored), 'tensor')}) was not compared: {why}.")
+
+
+def _about(stored: list[str], message: str) -> Finding:
+    """It names its tensors, so that a pattern which leaves them out leaves it out too."""
+    return TOWER_NOT_COMPARED.found(message, stored[0], others=stored[1:])
 
 
 def _metadata(checkpoint: Checkpoint) -> Mapping[str, Any]:
