@@ -1,5 +1,6 @@
 """A base plus an adapter, as a checkpoint of lazy tensors under the base's names."""
 
+import json
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -7,6 +8,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.checkpoint.files import CheckpointFiles
 from inspector.checkpoint.tensor import Tensor, TensorInfo
 from inspector.core.findings import Finding
 from inspector.errors import FormatError, MissingFileError
@@ -36,6 +38,14 @@ def _readable(checkpoint: Checkpoint) -> dict[str, Tensor]:
 def _ready(tensor: Tensor, name: str) -> Tensor:
     tensor = tensor.in_float32() if isinstance(tensor, MergedTensor) else tensor
     return replace(tensor, info=tensor.info._replace(name=name))
+
+
+@dataclass(frozen=True)
+class _Reconfigured(CheckpointFiles):
+    config: Mapping[str, Any]
+
+    def read(self, path: str) -> bytes | None:
+        return json.dumps(self.config).encode() if path == self.beside("config.json") else super().read(path)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -89,6 +99,11 @@ class Adapted(Checkpoint):
         elif embedding and isinstance(text := config.get("text_config"), dict):
             config["text_config"] = text | {"vocab_size": self.changed[embedding].shape[0]}
         return config
+
+    @property
+    def files(self) -> CheckpointFiles:
+        config = self.config
+        return super().files if config == super().config else _Reconfigured(self.catalog, self.job, config)
 
     def known_info(self, name: str) -> TensorInfo | None:
         return self.changed[name].info if name in self.changed else super().known_info(name)

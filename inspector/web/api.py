@@ -176,7 +176,15 @@ def register(visitors: Visitors) -> None:
             page, allowed = _pager(offset, limit), budgets.parse(budget)
             first, second, origin = opened(a), opened(b), opened(base) if base else None
             result = Comparison(
-                first, second, str(pattern or ""), allowed, (), bool(weights_only), origin, max_error
+                first,
+                second,
+                str(pattern or ""),
+                allowed,
+                (),
+                bool(weights_only),
+                origin,
+                max_error,
+                visitors.gate.transformers(),
             ).run()
             pairs, paging = page(result.pairs)
             whole = checks.judgement(result) | {"differs": result.differs}

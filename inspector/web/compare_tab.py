@@ -144,7 +144,14 @@ class CompareTab:
             options = (pattern, budget.parse(limit), parse_renames(renames.split()), bool(weights_only))
             largest = error_limit.parse(max_error)
             opened = [Checkpoint.open(source, visitor.access, job) for source in (a, b, base) if source]
-            comparison = Comparison(opened[0], opened[1], *options, opened[2] if base else None, largest)
+            comparison = Comparison(
+                opened[0],
+                opened[1],
+                *options,
+                opened[2] if base else None,
+                largest,
+                self._page.visitors.gate.transformers(),
+            )
             result = comparison.run()
             job.check()
             visitor.results["compared"] = _Compared(typed, result, comparison.matches)

@@ -147,6 +147,17 @@ def test_the_hubs_older_names_of_a_vision_tower_pair_too(tmp_path):
     assert result.passes and not codes(result) and result.survival == pytest.approx(1, abs=1e-4)
 
 
+def test_added_tokens_are_the_adapters_own_change_of_settings(tmp_path):
+    base, adapter, _ = paths("llama/plain")
+    merged, config = tensors(paths("llama/plain")[2]), json.loads((base / "config.json").read_text())
+    tables = {name: torch.cat([merged[name], randn(3, 16)]) for name in ("lm_head.weight", "model.embed_tokens.weight")}
+    saved = tensors(adapter) | {f"base_model.model.{name}": each for name, each in tables.items()}
+    files = {WEIGHTS: save(saved), "adapter_config.json": (adapter / "adapter_config.json").read_bytes()}
+    after = write_all(tmp_path / "merged", model_files(merged | tables, config | {"vocab_size": 43}))
+    result = inspector.diff(write_all(tmp_path / "adapter", files), after, base=base)
+    assert result.passes and not codes(result) and result.survival == pytest.approx(1, abs=1e-4)
+
+
 def kohya(folder, alpha=None, gain=1.0):
     stem = "lora_unet_blocks_0_attn_proj"
     parts = {f"{stem}.lora_down.weight": randn(16, 32), f"{stem}.lora_up.weight": gain * randn(32, 16, seed=1)}

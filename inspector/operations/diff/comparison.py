@@ -12,6 +12,7 @@ from inspector.engine import budget
 from inspector.engine.driver import Driver
 from inspector.errors import BudgetError
 from inspector.models import anatomy
+from inspector.models.authority import Transformers
 from inspector.operations.diff import delta, error_limit, lineage, merges, pairing, review, verdicts
 from inspector.operations.diff.measure import Sums
 from inspector.operations.diff.operand import Match, Operand
@@ -55,12 +56,13 @@ class Comparison:
         weights_only: bool = False,
         base: Checkpoint | None = None,
         max_error: float | str | None = None,
+        transformers: Transformers | None = None,
     ) -> None:
         self._a, self._b, self._job, self._limit = a, b.using(a.job), a.job, limit
         self._base = None if base is None else base.using(a.job)
         self._given = (self._a, self._b) if self._base is None else (self._a, self._b, self._base)
         self._pattern, self._renames, self._weights_only = pattern or None, renames, weights_only
-        self._max_error = error_limit.parse(max_error)
+        self._max_error, self._transformers = error_limit.parse(max_error), transformers
         self._link = link_for(*self._given)
         self._findings: list[Finding] = []
         self._sums: dict[int, Sums] = {}
@@ -97,7 +99,7 @@ class Comparison:
 
     def _compared(self, singular_values: int, announce: Callable[[str], None] | None, scheduler: Any) -> Diff:
         sides, base = (self._a, self._b), self._base
-        companions = merges.companions(*sides, self._weights_only, self._pattern)
+        companions = merges.companions(*sides, self._weights_only, self._pattern, self._transformers)
         paired = pairing.pair(*sides, self._pattern, self._renames)
         self.matches = sorted(paired.matches, key=lambda match: names.natural_key(f"{match.a.name} {match.a.part}"))
         unread = {number for number, match in enumerate(self.matches) if self._has_equal_hashes(match)}

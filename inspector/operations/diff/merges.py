@@ -13,6 +13,7 @@ from inspector.core.job import Job
 from inspector.errors import BudgetError, UsageError
 from inspector.models import adapted, adapter_strength, adapters, anatomy
 from inspector.models.adapted import Adapted
+from inspector.models.authority import Transformers
 from inspector.models.merged_values import MergedTensor
 from inspector.operations.diff import verdicts
 from inspector.operations.diff.companions import comparer
@@ -100,13 +101,15 @@ def on_base(side: Checkpoint, other: Checkpoint, base: Checkpoint) -> Checkpoint
     return Adapted.of(base, side, untie=has_head and other.config.get("tie_word_embeddings") is False)
 
 
-def companions(a: Checkpoint, b: Checkpoint, weights_only: bool, pattern: str | None) -> Companions:
+def companions(
+    a: Checkpoint, b: Checkpoint, weights_only: bool, pattern: str | None, transformers: Transformers | None
+) -> Companions:
     """An adapter has its base's settings, and also its tokenizer and template unless it brings its own."""
-    of_models = comparer.compare(a, b, weights_only, pattern)
+    of_models = comparer.compare(a, b, weights_only, pattern, transformers)
     own = [side.adapter if isinstance(side, Adapted) and _has_tokenizer(side.adapter) else side for side in (a, b)]
     if own[0] is a and own[1] is b:
         return of_models
-    of_text = comparer.compare(own[0], own[1], weights_only, pattern)
+    of_text = comparer.compare(own[0], own[1], weights_only, pattern, transformers)
     aspects = ("tokenizer", "template")
     return Companions(
         statements=(
