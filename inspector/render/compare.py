@@ -74,8 +74,12 @@ def region(pair: Pair) -> str:
 
 def findings_in_app(result: Diff) -> list[Finding]:
     """The page has a box where the command line has an option."""
-    option = re.compile(r"give the base: --base \S+(?=\. )")
-    return [replace(each, message=option.sub("enter its base above", each.message)) for each in result.findings]
+
+    def reworded(message: str) -> str:
+        message = re.sub(r"give the base: --base \S+(?=\. )", "enter its base above", message)
+        return message.replace("compare with --weights-only", "tick Weights only")
+
+    return [replace(each, message=reworded(each.message)) for each in result.findings]
 
 
 def place(pair: Pair) -> str | None:

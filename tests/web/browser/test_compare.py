@@ -37,14 +37,14 @@ def test_a_merge_is_measured_against_the_base_that_its_adapter_names(visit, publ
     adapter["adapter_config.json"] = as_json(
         json.loads(adapter["adapter_config.json"]) | {"base_model_name_or_path": base}
     )
-    merged["config.json"] = as_json(json.loads(merged["config.json"]) | {"rms_norm_eps": 0.1})
+    merged["generation_config.json"] = as_json({"temperature": 0.5})
     page = visit(a=publish(adapter), b=publish(merged))
     verdict = page.locator("#compare-verdict .wi-verdict")
     expect(page.locator("#compare-verdict [data-code=adapter-needs-base]")).to_be_visible()
     press(page, "Did the fine-tune survive?")
     expect(field(page, "compare-base")).to_have_value(base)
     expect(page.locator("[data-view=survival] .wi-tag")).to_have_text(["all of it"])
-    expect(verdict).to_contain_class("error")
+    expect(verdict).to_contain_class("warning")
     page.get_by_label("Weights only").check()
     press(page, "Compare")
     expect(verdict).to_contain_class("good")
