@@ -9,6 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 import inspector
 from inspector.errors import FormatError
 from tests.helpers import assert_windows, onnx_model, randn, write
+from tests.operations.exported import exported, input_of
 
 TYPES = [name for name, number in TensorProto.DataType.items() if name not in ("UNDEFINED", "STRING")]
 WEIGHT = randn(40, 50).numpy()
@@ -89,3 +90,36 @@ def test_missing_external_data_is_named(external):
         assert [finding.check for finding in model.findings] == ["missing-shard"]
         with pytest.raises(inspector.InspectorError, match=r"m\.data.* is missing"):
             model["w0"].stats()
+
+
+def test_weights_are_named_and_oriented_by_their_nodes(tmp_path, run):
+    state, graph = exported()
+    path, name = write(tmp_path / "m.onnx", graph.SerializeToString()), "layers.1.up.weight"
+    stored, model = input_of(graph, "/layers.1/up/MatMul").name, inspector.open(path)
+    assert_windows(model[name], state[name])
+    assert_windows(model[stored], state[name].T)
+    assert (stored in model, stored in list(model), len(model.select("onnx::MatMul_*"))) == (True, False, 17)
+    (listed,) = run("ls", path, name, "--json").json["tensors"]
+    assert (listed["name"], listed["shape"], listed["stored_as"], listed["transposed"]) == (
+        name,
+        [24, 16],
+        stored,
+        True,
+    )
+    assert stored in run("ls", path, name).out
+    assert run("show", path, stored, "--json").json["shape"] == [16, 24]
+    assert {each.name for each in graph.graph.initializer} <= set(model.as_stored())
+    assert (model.counterpart(stored), model.as_stored().counterpart(name)) == (name, stored)
+
+
+def test_a_quantised_weight_is_named_by_its_node():
+    codes, scales = (WEIGHT * 20).astype(np.int8), np.linspace(1, 2, 50, dtype=np.float32)
+    tensors = [numpy_helper.from_array(codes, "val_1_quantized"), numpy_helper.from_array(scales, "val_1_scale")]
+    nodes = [
+        helper.make_node("DequantizeLinear", [each.name for each in tensors], ["real"]),
+        helper.make_node("MatMul", ["x", "real"], ["y"], "/blocks/blocks.0/fc/MatMul"),
+    ]
+    model = inspector.open(io.BytesIO(onnx_model(tensors, nodes).SerializeToString()))
+    assert list(model) == ["blocks.0.fc.weight"]
+    assert_windows(model["blocks.0.fc.weight"], (codes * scales).T)
+    assert_windows(model["val_1"], codes * scales)

@@ -11,7 +11,7 @@ from inspector.core.findings import Finding, Rule
 from inspector.errors import FormatError, MissingFileError, TensorNotFoundError
 from inspector.models import naming
 from inspector.operations.diff import buffers, dialects, fused, lookalikes, lora, padding, ports, spellings, ties
-from inspector.operations.diff.graphs import batch_norms, constants, orientation, places, unused
+from inspector.operations.diff.graphs import batch_norms, constants, order, orientation, places, unused
 from inspector.operations.diff.graphs.export import Export
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.side import Side
@@ -85,7 +85,9 @@ class _Pairer:
         buffers.set_aside(b, a)
         if export := Export.among(self._sides, matches, self._result.findings):
             batch_norms.unfold(export)
+            constants.add_one_to_norms(export)
         self._by_values()
+        ties.pair_unnamed_heads(self._sides, matches)
         self._settle_graphs(export)
         return self._finish()
 
@@ -151,8 +153,8 @@ class _Pairer:
                 if not places.is_optional(each) and (each.part or each.name not in paired)
             }
         if export:
+            order.follow(export)
             orientation.orient(export)
-            constants.add_one_to_norms(export)
             unused.set_aside(export)
             constants.set_aside_precomputed(export)
             constants.drop_zero_biases(export)

@@ -6,7 +6,7 @@ from inspector.checkpoint.checkpoint import link_for
 from inspector.core import names, words
 from inspector.core.findings import Finding, Rule
 from inspector.models import anatomy
-from inspector.operations.diff import lookalikes, port_layout, port_names, ties
+from inspector.operations.diff import kernel_axes, lookalikes, port_layout, port_names, ties
 from inspector.operations.diff.graphs import places
 from inspector.operations.diff.lookalikes import Lookalikes
 from inspector.operations.diff.operand import Match, Operand
@@ -25,6 +25,7 @@ EXCEPTION = "paired as the other names are, against its values"
 
 
 def pair(a: Side, b: Side) -> tuple[list[Match], list[Finding]]:
+    kernel_axes.align(a, b)
     found = lookalikes.find(a.left, b.left, a.checkpoint.job, link_for(a.checkpoint, b.checkpoint).workers)
     # Two numbered layers that differ only in their number are a fault, not another spelling.
     partners = {ours: theirs for ours, theirs in found.partners.items() if not _is_renumbered(ours, theirs)}

@@ -46,6 +46,22 @@ def pair(sides: Sequence[Side], matches: list[Match]) -> None:
                 matches.append(Match(*both, how="tied weights"))
 
 
+def pair_unnamed_heads(sides: Sequence[Side], matches: list[Match]) -> None:
+    """A matrix that nothing else explains, and that holds the other side's embedding."""
+    for number, (side, other) in enumerate((sides, sides[::-1])):
+        embedding, head = anatomy.embedding_and_head(other.checkpoint.names)
+        table = other.all.get(embedding or "")
+        if head or not table or len(table.shape) != 2 or stated(other) is False:
+            continue
+        for key, operand in list(side.left.items()):
+            turned = (
+                operand.transposed("transposed") if operand.shape[::-1] == table.shape != operand.shape else operand
+            )
+            if turned.shape == table.shape and not places.is_optional(operand) and _is_copy(turned, table, side):
+                del side.left[key]
+                matches.append(Match(*((table, turned) if number else (turned, table)), how="tied weights"))
+
+
 def _is_copy(head: Operand, embedding: Operand, side: Side) -> bool:
     with suppress(BudgetError, FormatError), np.errstate(all="ignore"):
         rows = min(16, head.shape[0], embedding.shape[0])

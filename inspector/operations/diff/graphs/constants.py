@@ -99,11 +99,22 @@ def _rows_in(table: Operand, used: Operand, job: Job) -> Operand | None:
 
 def add_one_to_norms(export: Export) -> None:
     """Gemma's norms multiply by 1 + weight, and an exporter may keep just the sum."""
-    for number, original, used in export.pairs() if export.original.family.norms_less_one else ():
-        uses = export.uses(used)
-        is_computed = uses and all(use.anonymous and use.role == "weight" for use in uses)
-        if is_computed and len(original.shape) == 1 and "norm" in original.name:
-            export.put(number, original.changed(lambda values, *_: values + np.float32(1), "norm + 1"), used)
+
+    def is_sum(used: Operand) -> bool:
+        return len(used.shape) == 1 and {(use.anonymous, use.role) for use in export.uses(used)} == {(True, "weight")}
+
+    def plus_one(norm: Operand) -> Operand:
+        return norm.changed(lambda values, *_: values + np.float32(1), "norm + 1")
+
+    if not export.original.family.norms_less_one:
+        return
+    for number, original, used in export.pairs():
+        if "norm" in original.name and is_sum(used):
+            export.put(number, plus_one(original), used)
+    shapes = {used.shape for used in export.graph.left.values() if is_sum(used)}
+    for key, original in export.original.left.items():
+        if "norm" in original.name and original.shape in shapes:
+            export.original.left[key] = plus_one(original)
 
 
 def drop_zero_biases(export: Export) -> None:

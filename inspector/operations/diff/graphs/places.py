@@ -131,4 +131,17 @@ def labels(side: Side) -> Mapping[str, str]:
         for use in uses_of(side, operand)[:1]
         if use.anonymous and use.is_learned and not use.place
     }
-    return {key: f"node.{use.node}.{use.role}" for key, use in unnamed.items()}
+    return {key: label_of(use) for key, use in unnamed.items()} if is_in_traced_order(side) else {}
+
+
+def label_of(use: Use) -> str:
+    return f"node.{use.node}.{use.role}"
+
+
+def is_in_traced_order(side: Side) -> bool:
+    """onnxruntime's tools sort the nodes anew, and not alike in every layer."""
+    return not any(
+        str(each.metadata.get("producer_name")).startswith(("onnx.", "onnxruntime"))
+        or "com.microsoft" in each.metadata.get("opsets", ())
+        for each in side.checkpoint.files.manifests
+    )
