@@ -82,7 +82,8 @@ def _exports(name: str, model: torch.nn.Module, inputs: Inputs, original: Path) 
             f"{name}, {label}", _has_moved(session.run(None, feed)[0], expected, limit), _fails(original, path)
         )
 
-    for exporter in ("TorchScript", "dynamo"):
+    # torch.export cannot trace T5.
+    for exporter in ("TorchScript",) if name.startswith("T5") else ("TorchScript", "dynamo"):
         options = {"dynamo": exporter == "dynamo", "input_names": list(inputs), "external_data": False}
         torch.onnx.export(wrapped, tuple(inputs.values()), path, verbose=False, **options)
         sound = onnx.load(path)

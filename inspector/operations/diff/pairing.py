@@ -80,13 +80,14 @@ class _Pairer:
         places.withdraw_misfits(matches, self._sides)
         for number, side in self._graphs:
             matches += list(places.copies(side, number, matches))
-        ties.pair(self._sides, matches)
+        ties.pair(self._sides, matches, only_copies=True)
         buffers.set_aside(a, b)
         buffers.set_aside(b, a)
         if export := Export.among(self._sides, matches, self._result.findings):
             batch_norms.unfold(export)
             constants.add_one_to_norms(export)
         self._by_values()
+        ties.pair(self._sides, matches, only_copies=False)
         ties.pair_unnamed_heads(self._sides, matches)
         self._settle_graphs(export)
         return self._finish()

@@ -22,8 +22,11 @@ def stated(side: Side) -> bool | None:
     return next((value for each in configs if isinstance(value := each.get("tie_word_embeddings"), bool)), None)
 
 
-def pair(sides: Sequence[Side], matches: list[Match]) -> None:
+def pair(sides: Sequence[Side], matches: list[Match], only_copies: bool) -> None:
+    """A head that is no copy of the embedding may yet have a partner under another name, so copies come first."""
     for number, (side, other) in enumerate((sides, sides[::-1])):
+        if not side.left:
+            continue
         partners = {(match.a, match.b)[number].name: (match.b, match.a)[number] for match in matches}
         twins = {name: group for group in side.checkpoint.files.shared_storage() for name in group}
         embedding, head = anatomy.embedding_and_head(other.checkpoint.names)
@@ -36,8 +39,8 @@ def pair(sides: Sequence[Side], matches: list[Match]) -> None:
                 continue
             partner = next((partners[name] for name in twins.get(operand.name, ()) if name in partners), None)
             if not partner and table and table.shape[1:] == operand.shape[1:]:
-                is_untied = False in (stated(side), stated(other))
-                is_tied = is_head and not head and (not is_untied or _is_copy(operand, table, side))
+                must_be_copy = only_copies or False in (stated(side), stated(other))
+                is_tied = is_head and not head and (not must_be_copy or _is_copy(operand, table, side))
                 partner = table if is_tied or (anatomy.is_embedding(operand.name) and not is_head) else None
             if partner:
                 del side.left[key]
@@ -49,9 +52,8 @@ def pair(sides: Sequence[Side], matches: list[Match]) -> None:
 def pair_unnamed_heads(sides: Sequence[Side], matches: list[Match]) -> None:
     """A matrix that nothing else explains, and that holds the other side's embedding."""
     for number, (side, other) in enumerate((sides, sides[::-1])):
-        embedding, head = anatomy.embedding_and_head(other.checkpoint.names)
-        table = other.all.get(embedding or "")
-        if head or not table or len(table.shape) != 2 or stated(other) is False:
+        table = other.all.get(anatomy.embedding_and_head(other.checkpoint.names)[0] or "") if side.left else None
+        if not table or len(table.shape) != 2 or stated(other) is False:
             continue
         for key, operand in list(side.left.items()):
             turned = (

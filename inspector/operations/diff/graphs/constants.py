@@ -15,6 +15,7 @@ from inspector.core.views import View
 from inspector.core.windows import Pace, Window
 from inspector.errors import BudgetError, FormatError
 from inspector.models import anatomy
+from inspector.operations.diff.converted import plus_one
 from inspector.operations.diff.graphs import places
 from inspector.operations.diff.graphs.export import Export
 from inspector.operations.diff.operand import Operand, as_float64
@@ -102,9 +103,6 @@ def add_one_to_norms(export: Export) -> None:
 
     def is_sum(used: Operand) -> bool:
         return len(used.shape) == 1 and {(use.anonymous, use.role) for use in export.uses(used)} == {(True, "weight")}
-
-    def plus_one(norm: Operand) -> Operand:
-        return norm.changed(lambda values, *_: values + np.float32(1), "norm + 1")
 
     if not export.original.family.norms_less_one:
         return
