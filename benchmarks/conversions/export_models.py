@@ -82,7 +82,8 @@ def _trained(model: nn.Module) -> nn.Module:
 def _alike(model: onnx.ModelProto, wanted: Callable[[list[int]], bool]) -> list[Any]:
     """The largest set of float initialisers of one wanted shape."""
     groups = defaultdict(list)
-    for tensor in model.graph.initializer:
+    # Softmax cancels a key's bias, so spoiling it would be a difference of weights that no output shows.
+    for tensor in (each for each in model.graph.initializer if not each.name.endswith(("key.bias", "k_proj.bias"))):
         if tensor.data_type == onnx.TensorProto.FLOAT and math.prod(tensor.dims) > 1 and wanted(list(tensor.dims)):
             groups[tuple(tensor.dims)].append(tensor)
     return max(groups.values(), key=len, default=[])
@@ -145,9 +146,7 @@ def _flipped(model: onnx.ModelProto, random: np.random.Generator) -> bool:
 
 
 def _bypassed(model: onnx.ModelProto, random: np.random.Generator) -> bool:
-    # Softmax cancels a key's bias, so its loss would be a difference of weights that no output shows.
     vectors = {each.name for each in _alike(model, lambda dims: len(dims) == 1)}
-    vectors = {name for name in vectors if not name.endswith(("key.bias", "k_proj.bias"))}
     if nodes := [node for node in model.graph.node if node.op_type in ("Add", "Mul") and vectors & {*node.input}]:
         node = nodes[random.integers(len(nodes))]
         node.op_type, node.input[:] = "Identity", [name for name in node.input if name not in vectors]

@@ -122,16 +122,12 @@ class Checkpoint(Mapping[str, Tensor]):
 
     @cached_property
     def _graph_names(self) -> GraphNames:
-        def weight_of(stored: str) -> str:
-            group = self.binder.owner(stored)
-            return group.name if group and group.roles["codes"] == stored else stored
-
         self.files.read_headers()
-        uses = self.files.wiring.uses
-        if self.raw:
-            return GraphNames(self.catalog.names, uses=by_tensor(uses, self.catalog.names, weight_of))
-        listed = self.binder.names(self.job)
-        return GraphNames.of(by_tensor(uses, listed, weight_of), listed, self._stored_info)
+        listed = self.catalog.names if self.raw else self.binder.names(self.job)
+        scaled = (each for manifest in self.files.manifests for each in manifest.scaled)
+        weights = {each.codes.name: each.name for each in scaled if each.name not in self.catalog.names}
+        uses = by_tensor(self.files.wiring.uses, {codes: name for codes, name in weights.items() if name in listed})
+        return GraphNames(listed, uses=uses) if self.raw else GraphNames.of(uses, listed, self._stored_info)
 
     def using(self, job: Job) -> "Checkpoint":
         """The same checkpoint, reporting to another job."""

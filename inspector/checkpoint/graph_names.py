@@ -50,10 +50,10 @@ class GraphNames:
         return cls(renamed.keys(), stored, {listed.get(name, name): each for name, each in uses.items()})
 
 
-def by_tensor(uses: Iterable[Use], names: Collection[str], weight_of: Callable[[str], str]) -> dict[str, list[Use]]:
-    """`weight_of` gives the name among `names` for a stored one, which differs for a quantised weight."""
+def by_tensor(uses: Iterable[Use], weights: Mapping[str, str]) -> dict[str, list[Use]]:
+    """`weights` has the name of each quantised weight, by that of its codes."""
     found: dict[str, list[Use]] = defaultdict(list)
     for use in uses:
-        name = use.tensor if use.tensor in names else weight_of(use.tensor)
+        name = weights.get(use.tensor, use.tensor)
         found[name].append(use._replace(name=name) if use.name == use.tensor else use)
     return dict(found)

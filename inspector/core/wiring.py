@@ -23,11 +23,13 @@ class Use(NamedTuple):
     """What a module calls this input: `weight`, `bias` and so on."""
     inputs_first: bool = False
     """A weight is stored [in, out]."""
+    crowded: bool = False
+    """Its module has several weights, as `MultiheadAttention` has, and so names none."""
 
     @property
     def place(self) -> str | None:
         """The name of the parameter that belongs here."""
-        return f"{self.module}.{self.role}" if self.module and self.role else None
+        return f"{self.module}.{self.role}" if self.module and self.role and not self.crowded else None
 
     @property
     def is_matrix(self) -> bool:

@@ -60,7 +60,7 @@ def wiring(graphs: Sequence[Graph], stored: Sequence[Mapping[str, Entry]]) -> Wi
     align = scopes.aligner(
         (use.module, use.name.rpartition(".")[0]) for use in uses if use.module and use.role and not use.anonymous
     )
-    uses = _placed([use._replace(module=align(use.module)) for use in uses])
+    uses = _with_crowds([use._replace(module=align(use.module)) for use in uses])
     main = graphs[0].message
     inputs_, outputs = (tuple(text(value.name) for value in values) for values in (main.input, main.output))
     return Wiring(tuple(uses), frozenset(map(align, filter(None, set(modules)))), inputs_, outputs)
@@ -124,8 +124,10 @@ def _uses(node: Any, inputs: Sequence[_Constant | None], number: int, module: st
         yield Use(entry.name, name, anonymous, number, kind, module, role, inputs_first)
 
 
-def _placed(uses: Sequence[Use]) -> list[Use]:
-    """A module names the weight of its product only if it has just one, unlike `MultiheadAttention`."""
+def _with_crowds(uses: Sequence[Use]) -> list[Use]:
     weights = {(use.module, use.tensor) for use in uses if use.is_learned and use.role == "weight"}
     products = Counter(module for module, _ in weights)
-    return [use._replace(module="") if use.is_learned and products[use.module] > 1 else use for use in uses]
+    return [
+        use._replace(crowded=True) if use.is_learned and use.module and products[use.module] > 1 else use
+        for use in uses
+    ]

@@ -85,6 +85,8 @@ class _Pairer:
         buffers.set_aside(b, a)
         if export := Export.among(self._sides, matches, self._result.findings):
             batch_norms.unfold(export)
+            constants.set_aside_weight_norms(export)
+            constants.flatten_vectors(export)
             constants.add_one_to_norms(export)
         self._by_values()
         ties.pair(self._sides, matches, only_copies=False)

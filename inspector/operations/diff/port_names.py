@@ -68,8 +68,10 @@ def learn(partners: Mapping[str, str], ours: Collection[str], theirs: Collection
 def _overridden(mapping: dict[str, str], proposal: Mapping[str, str]) -> dict[str, str]:
     if proposal.items() <= mapping.items():
         return mapping
-    taken = set(proposal.values())
-    return {ours: theirs for ours, theirs in mapping.items() if theirs not in taken} | dict(proposal)
+    takers = {theirs: ours for ours, theirs in proposal.items()}
+    # A tensor whose partner is taken gets the one that the taker gave up.
+    others = {ours: mapping.get(takers[theirs]) if theirs in takers else theirs for ours, theirs in mapping.items()}
+    return {ours: theirs for ours, theirs in others.items() if theirs and theirs not in takers} | dict(proposal)
 
 
 def _votes(partners: Mapping[str, str], own: Sequence[Column], their: Sequence[Column]) -> Counter[tuple[int, int]]:
@@ -112,21 +114,42 @@ def _interleaved(
         if 2 * count > len(own[number]):
             sources[home].append(own[number])
     for home, roles in sources.items():
-        members, layers = {name for column in roles for name in column}, len(roles[0])
-        others = {theirs for ours, theirs in partners.items() if ours not in members}
-        run = [name for name in their[home] if name not in others]
-        if any(len(column) != layers for column in roles) or len(run) != len(members):
+        layers = len(roles[0])
+        if any(len(column) != layers for column in roles):
             continue
-        slot_of = {name: position % len(roles) for position, name in enumerate(run)}
-        counts = [Counter(slot_of.get(partners.get(name, "")) for name in column) for column in roles]
-        proposal, in_slot = {}, 0
-        for slot, column, count in _slots(roles, counts):
-            proposal |= dict(zip(column, run[slot :: len(roles)], strict=True))
-            in_slot += count
-        agreeing = len(proposal.items() & partners.items())
-        is_telling = len(run) >= _UNLIKELY_BY_CHANCE and layers < _ALPHABETICAL_FROM and in_slot > 0.7 * len(run)
-        if len(proposal) == len(run) and (2 * agreeing > len(run) or is_telling):
-            yield proposal
+        fitted = [_fitted(partners, roles, run) for run in _runs(partners, roles, their[home])]
+        for agreeing, in_slot, proposal in sorted(fitted, key=lambda each: -each[0]):
+            count = layers * len(roles)
+            is_telling = count >= _UNLIKELY_BY_CHANCE and layers < _ALPHABETICAL_FROM and in_slot > 0.7 * count
+            if len(proposal) == count and (2 * agreeing > count or is_telling):
+                yield proposal
+
+
+def _runs(partners: Mapping[str, str], roles: Sequence[Column], numbered: Column) -> list[Column]:
+    """Which of the numbered tensors may be those of the layers."""
+    members = {name for column in roles for name in column}
+    theirs = {partners[name] for name in members & partners.keys()}
+    others = set(partners.values()) - theirs
+    starts = range(len(numbered) - len(members) + 1)
+    stretches = (numbered[start : start + len(members)] for start in starts)
+    runs = [
+        tuple(name for name in numbered if name not in others),
+        tuple(name for name in numbered if name in theirs),
+        max(stretches, key=lambda stretch: len(theirs.intersection(stretch)), default=()),
+    ]
+    return [run for run in dict.fromkeys(runs) if len(run) == len(members)]
+
+
+def _fitted(partners: Mapping[str, str], roles: Sequence[Column], run: Column) -> tuple[int, int, dict[str, str]]:
+    """How many tensors are where the pattern puts them, how many have their role's place at least, and the pattern."""
+    slot_of = {name: position % len(roles) for position, name in enumerate(run)}
+    counts = [Counter(slot_of.get(partners.get(name, "")) for name in column) for column in roles]
+    proposal: dict[str, str] = {}
+    in_slot = 0
+    for slot, column, count in _slots(roles, counts):
+        proposal |= dict(zip(column, run[slot :: len(roles)], strict=True))
+        in_slot += count
+    return len(proposal.items() & partners.items()), in_slot, proposal
 
 
 def _slots(roles: Sequence[Column], counts: Sequence[Counter[int | None]]) -> Iterator[tuple[int, Column, int]]:

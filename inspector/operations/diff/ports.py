@@ -78,13 +78,18 @@ def _twins(found: Lookalikes, mapping: Mapping[str, str], a: Side, b: Side) -> I
     taken = set(mapping), set(mapping.values())
     for group in found.twins:
         free = [
-            sorted((key for key in names.natural_sorted(keys) if key not in used), key=lambda key: _is_spare(side, key))
+            sorted(
+                (key for key in names.natural_sorted(keys) if key not in used),
+                key=lambda key: (_is_spare(side, key), not names.counters(key)),
+            )
             for keys, used, side in zip(group, taken, (a, b), strict=True)
         ]
         needed = max(sum(not _is_spare(side, key) for key in keys) for keys, side in zip(free, (a, b), strict=True))
         if needed <= min(map(len, free)):
             pairs = list(zip(free[0][:needed], free[1][:needed], strict=True))
-        elif sorted(map(len, free)) == [1, 2] and _may_be_tied(free, a, b):
+        elif _has_enough_partners(free, a, b):
+            pairs = list(zip(*free, strict=False))
+        elif (sorted(map(len, free)) == [1, 2] and _may_be_tied(free, a, b)) or _is_called_again(free, a, b):
             pairs = [(ours, theirs) for ours in free[0] for theirs in free[1]]
         else:
             continue
@@ -94,6 +99,20 @@ def _twins(found: Lookalikes, mapping: Mapping[str, str], a: Side, b: Side) -> I
 
 def _is_spare(side: Side, key: str) -> bool:
     return places.is_optional(side.left[key])
+
+
+def _has_enough_partners(keys: list[list[str]], a: Side, b: Side) -> bool:
+    """Whether a graph's have. The original may have more, in a part that the graph does not use."""
+    return any(side.format.holds_graph and len(keys[n]) < len(keys[1 - n]) for n, side in enumerate((a, b)))
+
+
+def _is_called_again(keys: list[list[str]], a: Side, b: Side) -> bool:
+    """A graph may hold a weight once for each call of its module."""
+    for number, side in enumerate((a, b)):
+        modules = {use.module for key in keys[number] for use in places.uses_of(side, side.left[key])}
+        if len(keys[1 - number]) == len(modules) == 1 and all(modules):
+            return True
+    return False
 
 
 def _may_be_tied(keys: list[list[str]], a: Side, b: Side) -> bool:

@@ -29,7 +29,7 @@ FOLDED_BATCH_NORM = Rule(
 )
 
 _EPSILONS = (1e-5, 1e-3, 1e-4, 2e-5, 1e-6, 1.001e-5)
-_FITS, _PARALLEL = 0.15, 0.98
+_FITS, _SAME, _PARALLEL = 0.15, 0.01, 0.98
 
 
 @dataclass(eq=False)
@@ -172,6 +172,7 @@ def _fold(export: Export, norm: Norm, layer: _Layer) -> float:
     own = original.all.get(layer.original.name.removesuffix("weight") + "bias")
     own = own if own and own.shape == norm.mean.shape else None
     exported = next((each for each in graph.all.values() if _is_bias_of(export.uses(each), layer.use)), None)
+    exported = exported or _added_later(norm.bias(own, None), export)
     bias = norm.bias(own, exported if exported and exported.shape == norm.mean.shape else None)
     taken = {part.name for part in (*norm.parts, bias)}
     original.left = {key: each for key, each in original.left.items() if each.name not in taken}
@@ -185,6 +186,18 @@ def _fold(export: Export, norm: Norm, layer: _Layer) -> float:
     if exported:
         graph.left = {key: each for key, each in graph.left.items() if each.name != exported.name}
     return norm.epsilon
+
+
+def _added_later(bias: Operand, export: Export) -> Operand | None:
+    """A quantised convolution leaves its bias to a node of its own."""
+    with suppress(BudgetError, FormatError):
+        wanted = bias.corner(export.job, 64)
+        for each in export.graph.left.values():
+            if each.shape == bias.shape and np.linalg.norm(
+                each.corner(export.job, 64) - wanted
+            ) < _SAME * np.linalg.norm(wanted):
+                return each
+    return None
 
 
 def _is_bias_of(uses: Sequence[Use], weight: Use) -> bool:

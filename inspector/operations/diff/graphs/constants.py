@@ -1,6 +1,7 @@
 """What an exporter computed ahead: from the original's tensors, or from none."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ from inspector.operations.diff.graphs import places
 from inspector.operations.diff.graphs.export import Export
 from inspector.operations.diff.operand import Operand, as_float64
 from inspector.operations.diff.side import Side
+from inspector.operations.diff.spellings import AXES_DROPPED
 
 PRECOMPUTED_WEIGHT = Rule(
     "precomputed-weight",
@@ -98,6 +100,15 @@ def _rows_in(table: Operand, used: Operand, job: Job) -> Operand | None:
     return None
 
 
+def flatten_vectors(export: Export) -> None:
+    """An exporter gives a vector the axes that it is broadcast along."""
+    wanted = {each.shape for each in export.original.left.values()}
+    for key, used in export.graph.left.items():
+        if used.shape not in wanted and (used.count,) in wanted and used.count == max(used.shape, default=0) > 1:
+            chosen = tuple(0 if length == 1 else slice(None) for length in used.shape)
+            export.graph.left[key] = used.sliced(chosen, AXES_DROPPED)
+
+
 def add_one_to_norms(export: Export) -> None:
     """Gemma's norms multiply by 1 + weight, and an exporter may keep just the sum."""
 
@@ -136,6 +147,26 @@ def set_aside_precomputed(export: Export) -> None:
         if (module := _computed_in(operand.name)) and homes.get(_last(module)):
             sources.append(export.original.left.pop(key).name)
             results.update(homes[_last(module)])
+    _give_up(export, sources, results)
+
+
+def set_aside_weight_norms(export: Export) -> None:
+    """Where the graph holds the weight that a direction and a length make."""
+    left = export.original.left
+    for module in {_computed_in(each.name) for each in left.values() if _WEIGHT_NORM.search(each.name)}:
+        parts = {key: each for key, each in left.items() if _WEIGHT_NORM.sub("", each.name) == module}
+        results = [
+            key
+            for key, used in export.graph.left.items()
+            for use in export.uses(used)[:1]
+            if use.is_learned and _last(use.module) == _last(module or "") and not _WEIGHT_NORM.search(use.name)
+            if any(used.shape == each.shape for each in parts.values())
+        ]
+        if results:
+            _give_up(export, [left.pop(key).name for key in parts], results[:1])
+
+
+def _give_up(export: Export, sources: list[str], results: Iterable[str]) -> None:
     if sources:
         export.original.expected += sources
         export.graph.expected += [export.graph.left.pop(key).name for key in results]

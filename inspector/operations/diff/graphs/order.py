@@ -17,7 +17,10 @@ def follow(export: Export) -> None:
             if label not in used_at and original.name not in originals:
                 originals[original.name], used_at[label], partners[original.name] = (number, original), used, label
     learnt = port_names.learn(
-        partners, originals, used_at, lambda name, label: originals[name][1].shape == used_at[label].shape
+        partners,
+        originals,
+        used_at,
+        lambda name, label: sorted(originals[name][1].shape) == sorted(used_at[label].shape),
     )
     exceptions = learnt.items() - partners.items()
     if len(learnt) == len(partners) > 2 * len(exceptions):

@@ -39,12 +39,20 @@ def take_places(side: Side, other: Side) -> None:
     visitors: dict[str, list[tuple[str, Operand]]] = defaultdict(list)
     first_seen = {}
     for key, operand in side.left.items():
-        for number, use in enumerate(uses_of(side, operand)):
+        for number, use in enumerate(uses := uses_of(side, operand)):
             seen = _as_used(side, operand, use)
             first_seen.setdefault(key, seen)
             # A convolution with a norm folded in may be traced as that norm.
             is_folded = use.is_learned and tail(f"{use.module}.running_var") in norms
-            if use.anonymous and use.is_learned and use.place and not number:
+            if (
+                number
+                and use.role
+                and not use.place
+                and use.name == uses[0].name
+                and (use.is_learned or not use.anonymous)
+            ):
+                visitors[key].append((f"{key} (use {number})", seen))
+            elif use.anonymous and use.is_learned and use.place and not number:
                 placed.setdefault(keys.get(use.place, use.place), seen)
             elif not use.anonymous and (is_folded or _is_at_home(use)):
                 placed.setdefault(keys.get(use.name, use.name), seen)
@@ -118,7 +126,10 @@ def copies(side: Side, which: int, matches: Sequence[Match]) -> Iterator[Match]:
     for key, operand in list(side.left.items()):
         for use in uses_of(side, operand)[:1]:
             known = partners.get(use.place) if use.place and (use.is_learned or not use.anonymous) else None
-            if known and not is_optional(operand) and (known.a, known.b)[which].shape == operand.shape:
+            if not known or is_optional(operand):
+                continue
+            twin = (known.a, known.b)[which]
+            if twin.shape == operand.shape and twin.name != operand.name:
                 del side.left[key]
                 yield replace(known, b=operand) if which else replace(known, a=operand)
 

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from inspector.core import names, words
 from inspector.core.findings import Rule, Severity
 from inspector.models import anatomy
+from inspector.operations.diff.graphs import places
 from inspector.operations.diff.graphs.export import Export
 
 UNUSED_PART = Rule(
@@ -66,15 +67,20 @@ class _Parts:
 
 def set_aside(export: Export) -> None:
     """What should not be lost stays unpaired."""
-    pairs = export.pairs()
-    live = {original.name for _, original, used in pairs if export.uses(used)}
+    # A bias of zeros finds a twin among a graph's shared tensors whether or not its module is there.
+    pairs = [
+        (original, used)
+        for number, original, used in export.pairs()
+        if not (places.is_optional(used) and export.matches[number].how)
+    ]
+    live = {original.name for original, used in pairs if export.uses(used)}
     parts = _Parts(export, live)
     unused: dict[tuple[str, Severity], list[str]] = defaultdict(list)
     for key, operand in list(export.original.left.items()):
         if (part := parts.of(operand.name))[1] != "error":
             unused[part].append(export.original.left.pop(key).name)
             export.original.expected.append(operand.name)
-    for _, original, used in pairs:
+    for original, used in pairs:
         if original.name in live or not anatomy.is_float(used.tensor.info) or anatomy.is_buffer(original.name):
             continue
         if (part := parts.of(original.name))[1] != "error":
