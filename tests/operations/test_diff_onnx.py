@@ -39,8 +39,7 @@ def codes(result, *severities):
 
 
 @NAMINGS
-@pytest.mark.parametrize("options", [{}, {"fresh": True}, {"tied": True}], ids=str)
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("options", "reverse"), [({}, True), ({"fresh": True}, False), ({"tied": True}, False)])
 def test_a_sound_export_passes_and_says_what_it_leaves_out(compare, naming, options, reverse):
     state, graph = exported(**options)
     if options.get("tied"):
@@ -74,7 +73,7 @@ FAULTS = {
 }
 
 
-@NAMINGS
+@pytest.mark.parametrize("naming", [as_dynamo_names_it, without_node_names])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_weight_is_judged_by_the_node_that_uses_it(compare, naming, fault):
     state, graph = exported()

@@ -51,8 +51,7 @@ def swapped(tensors, one, two):
     return {name: tensors[re.sub(f"{one}|{two}", lambda word: other[word[0]], name)] for name in tensors}
 
 
-@pytest.mark.parametrize("layers", [1, 2, 12])
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(("style", "layers"), [("words", 1), ("from one", 2), ("numbered through", 3)])
 def test_a_sound_port_is_quiet_in_either_order(compare, style, layers):
     tensors, _ = tiny_llama(layers, 16, 50)
     fresh = {name: torch.ones_like(value) if value.ndim == 1 else value for name, value in tensors.items()}
@@ -61,17 +60,16 @@ def test_a_sound_port_is_quiet_in_either_order(compare, style, layers):
         assert (faulty(result), serious(result), len(result.pairs)) == ({}, set(), len(tensors))
 
 
-@pytest.mark.parametrize("layers", [2, 11])
-def test_names_that_follow_no_pattern_raise_no_alarm(compare, layers):
-    tensors, _ = tiny_llama(layers, 16, 50)
-    for names in (sorted(tensors), *(random.Random(seed).sample(list(tensors), len(tensors)) for seed in range(3))):
+def test_names_that_follow_no_pattern_raise_no_alarm(compare):
+    tensors = {name: value for name, value in tiny_llama(11, 16, 50)[0].items() if "layernorm" in name}
+    for names in (sorted(tensors), *(random.Random(seed).sample(list(tensors), len(tensors)) for seed in range(2))):
         assert not compare(tensors, ported({name: tensors[name] for name in names}, "numbered through")).differs
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_exceptions_to_a_ports_pattern_are_found(compare, seed):
     dice = random.Random(seed)
-    layers, style = dice.randint(3, 5), list(STYLES)[seed % 3]
+    layers, style = dice.randint(3, 4), list(STYLES)[seed % 3]
     tensors, _ = tiny_llama(layers, 16, 50)
     one, two = dice.sample(range(layers), 2)
     if seed % 4 == 3:

@@ -4,6 +4,8 @@ from inspector.operations.diff import port_names
 from inspector.operations.diff.graphs import places
 from inspector.operations.diff.graphs.export import Export
 
+_ROLES = ("weight", "bias", "running_mean", "running_var")
+
 
 def follow(export: Export) -> None:
     """Every layer uses its tensors in the same order. The few that break it are paired as that order says."""
@@ -13,7 +15,7 @@ def follow(export: Export) -> None:
     for number, original, used in export.pairs():
         use, *more = export.uses(used) or [None]
         if use and use.role and not (more or use.module or use.anonymous or original.part or original.transforms):
-            label = places.label_of(use)
+            label = f"use.{len(_ROLES) * use.node + _ROLES.index(use.role)}"
             if label not in used_at and original.name not in originals:
                 originals[original.name], used_at[label], partners[original.name] = (number, original), used, label
     learnt = port_names.learn(

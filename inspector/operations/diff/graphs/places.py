@@ -142,11 +142,7 @@ def labels(side: Side) -> Mapping[str, str]:
         for use in uses_of(side, operand)[:1]
         if use.anonymous and use.is_learned and not use.place
     }
-    return {key: label_of(use) for key, use in unnamed.items()} if is_in_traced_order(side) else {}
-
-
-def label_of(use: Use) -> str:
-    return f"node.{use.node}.{use.role}"
+    return {key: f"node.{use.node}.{use.role}" for key, use in unnamed.items()} if is_in_traced_order(side) else {}
 
 
 def is_in_traced_order(side: Side) -> bool:
