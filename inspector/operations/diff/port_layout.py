@@ -52,7 +52,8 @@ def learn(matrices: Sequence[Matrix]) -> tuple[set[str], list[str]]:
 
 def _habits(roles: Sequence[Sequence[Matrix]]) -> dict[str, bool | None]:
     """For each kind of parameter, what the oblong roles do; without those, what the square matrices do."""
-    oblong, square = defaultdict(list), defaultdict(list)
+    oblong: dict[str, list[bool | None]] = defaultdict(list)
+    square: dict[str, list[bool | None]] = defaultdict(list)
     for role in roles:
         if role[0].is_table:
             continue

@@ -102,7 +102,7 @@ def _pair_unnamed(export: Export) -> None:
         rows = operand.corner(export.job, 16, 16, 3)
         rows = rows.reshape(len(rows), -1)
         with np.errstate(all="ignore"):
-            return np.nan_to_num(rows / np.linalg.norm(rows, axis=1, keepdims=True))
+            return np.asarray(np.nan_to_num(rows / np.linalg.norm(rows, axis=1, keepdims=True)))
 
     originals, graph = export.original.left, export.graph.left
     filters = {key: directions(each) for key, each in originals.items() if len(each.shape) > 2 and each.count}

@@ -63,7 +63,8 @@ class _Rows(View):
         *leading, _, width = (1, *self.base.shape)
         rows = (*map(range, leading), range(self.first, self.first + self.length), range(width))[1:]
         values = self.base.read(rows, job).reshape(-1)
-        return values[windows.flat_positions(window, self.filled) % values.size].reshape(windows.shape_of(window))
+        chosen: Array = values[windows.flat_positions(window, self.filled) % values.size]
+        return chosen.reshape(windows.shape_of(window))
 
 
 def is_constant(side: Side, operand: Operand) -> bool:

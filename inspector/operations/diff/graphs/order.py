@@ -13,8 +13,10 @@ def follow(export: Export) -> None:
         return
     originals, used_at, partners = {}, {}, {}
     for number, original, used in export.pairs():
-        use, *more = export.uses(used) or [None]
-        if use and use.role and not (more or use.module or use.anonymous or original.part or original.transforms):
+        if len(uses := export.uses(used)) != 1:
+            continue
+        use = uses[0]
+        if use.role and not (use.module or use.anonymous or original.part or original.transforms):
             label = f"use.{len(_ROLES) * use.node + _ROLES.index(use.role)}"
             if label not in used_at and original.name not in originals:
                 originals[original.name], used_at[label], partners[original.name] = (number, original), used, label

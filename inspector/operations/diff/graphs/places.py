@@ -37,7 +37,7 @@ def take_places(side: Side, other: Side) -> None:
     norms = {tail(name) for name in other.all if name.endswith(".running_var")}
     placed: dict[str, Operand] = {}
     visitors: dict[str, list[tuple[str, Operand]]] = defaultdict(list)
-    first_seen = {}
+    first_seen: dict[str, Operand] = {}
     for key, operand in side.left.items():
         for number, use in enumerate(uses := uses_of(side, operand)):
             seen = _as_used(side, operand, use)
