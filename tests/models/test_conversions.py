@@ -236,6 +236,18 @@ def test_a_tower_without_its_file_is_not_compared_and_fails_nothing(cases, tmp_p
     assert next(each.status for each in result.checked if each.aspect == "values") != "passed"
 
 
+def test_mistrals_own_tower_is_already_in_ggufs_order(cases, tmp_path):
+    stored = converted(cases / "mistral3")
+    spellings = {
+        "blk.0.attn_q.weight": "layers.0.attention.wq.weight",
+        "v.blk.0.attn_q.weight": "vision_encoder.transformer.layers.0.attention.wq.weight",
+        "mm.1.weight": "vision_language_adapter.w_in.weight",
+    }
+    original = saved(tmp_path / "m", {native: stored[name] for name, native in spellings.items()})
+    pairs = compare(original, cases / "mistral3/gguf/model.gguf").pairs
+    assert {pair.b: pair.a for pair in pairs if (pair.verdict, pair.transform) == ("identical", None)} == spellings
+
+
 def test_a_pattern_outside_the_tower_does_not_miss_it(cases):
     result = compare(cases / "llava/original", cases / "llava/gguf/model.gguf", pattern="embed_tokens")
     assert (len(result.pairs), codes(result)) == (1, set())

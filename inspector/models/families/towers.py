@@ -48,7 +48,8 @@ GEMMA3 = Tower(
 )
 PIXTRAL = Tower(
     "pixtral",
-    transforms=(
+    ((r"^vision_language_adapter\.w_in\.", "mm.1."), (r"^vision_language_adapter\.w_out\.", "mm.2.")),
+    (
         Transform(PERMUTATION, r"^v\.blk\.\d+\.attn_[qk]\.", (Pick(_interleaved),)),
         Transform(
             "the row of [IMG_BREAK]",

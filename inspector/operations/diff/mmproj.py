@@ -16,6 +16,7 @@ from inspector.core import names, words
 from inspector.core.findings import Finding, Rule
 from inspector.errors import FormatError, InspectorError, MissingFileError, is_damage
 from inspector.models import families, naming
+from inspector.models.family import PERMUTATION
 from inspector.models.transforms import Tower
 from inspector.operations.diff import converted
 from inspector.operations.diff.operand import Operand
@@ -175,7 +176,9 @@ def _pair(
     if record.swapped_once:
         _unswap(model, metadata.get("clip.vision.embedding_length"))
     yield from converted.drop(record.drops, original, model)
-    yield from replace(repeater, sizes=converted.sizes_of(vision, metadata, "clip.vision")).repeat(record.transforms)
+    # Mistral's own files have Q and K in GGUF's order.
+    needed = [each for each in record.transforms if each.label != PERMUTATION or original.dialect != "native"]
+    yield from replace(repeater, sizes=converted.sizes_of(vision, metadata, "clip.vision")).repeat(needed)
 
 
 def _tapped_layers(vision: Mapping[str, Any], model: Side) -> list[Any]:
