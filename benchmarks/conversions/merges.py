@@ -27,7 +27,7 @@ _TEXT = (
     "The old mill stood by the river, and every morning the miller went down to look at the water. "
     "When it was high he worked all day, and when it was low he sat in the sun and read about other places. "
 )
-_TYPES = ("Q4_0", "Q4_K_M")
+_TYPES = ("Q8_0", "Q4_0", "Q4_K_M")
 _MATRICES = ["q_proj", "k_proj", "v_proj", "down_proj"]
 _ADAPTERS = {
     "LoRA": LoraConfig(r=8, lora_alpha=16, target_modules=_MATRICES),

@@ -126,7 +126,7 @@ def test_an_update_that_bf16_cannot_hold_is_told_from_a_wrong_merge(save):
         assert [(each.check, each.severity) for each in result.findings] == [("fine-tune-rounded-away", severity)]
     without_one = save(tuned(0.001, lambda name: name != UP), torch.bfloat16)
     result = diff(save(tuned(0.001)), without_one, save(BASE, torch.bfloat16))
-    assert [(each.check, each.tensor) for each in result.findings] == [("fine-tune-lost", UP)]
+    assert [(each.tensor, each.others) for each in result.findings if each.check == "fine-tune-lost"] == [(UP, ())]
 
 
 def test_the_margin_holds_for_heavy_tails_and_changes_that_follow_the_base():

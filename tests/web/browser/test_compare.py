@@ -3,6 +3,7 @@ import re
 
 import pytest
 import torch
+from gradio_client import Client
 from playwright.sync_api import expect
 
 from tests.helpers import DATA, as_json, model_files, tiny_llama
@@ -54,3 +55,9 @@ def test_a_merge_is_measured_against_the_base_that_its_adapter_names(visit, publ
     page.reload()
     expect(page.locator("[data-view=survival] .wi-tag")).to_have_text(["none"])
     expect(page.get_by_label("Weights only")).to_be_checked()
+
+
+def test_the_api_takes_a_base(app):
+    adapter, base = (str(DATA / "merges/llama" / folder) for folder in ("plain/adapter", "base"))
+    reply = Client(app.url, verbose=False).predict(adapter, base, base=base, weights_only=True, api_name="/diff")
+    assert (reply["survival"], reply["passes"], reply["source"]["base"]) == (0, False, base)
