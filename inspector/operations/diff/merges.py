@@ -15,7 +15,7 @@ from inspector.models import adapted, adapter_strength, adapters, anatomy
 from inspector.models.adapted import Adapted
 from inspector.models.authority import Transformers
 from inspector.models.merged_values import MergedTensor
-from inspector.operations.diff import verdicts
+from inspector.operations.diff import extent, verdicts
 from inspector.operations.diff.companions import comparer
 from inspector.operations.diff.companions.comparer import Companions
 from inspector.operations.diff.measure import Sums
@@ -68,6 +68,8 @@ def is_adapted(side: Checkpoint, operand: Operand) -> bool:
 
 def in_view_of_adapters(sides: Sequence[Checkpoint], judged: Judgement, of_pairs: Sequence[Finding]) -> Judgement:
     """With the findings `of_pairs` and the adapters' caveats. A merge that we cannot repeat is not held against B."""
+    # With a base, a fine-tune is no guess.
+    of_pairs = [each for each in of_pairs if each.check != extent.PARTLY_CHANGED.code]
     merged = [side for side in sides if isinstance(side, Adapted)]
     caveats = [each for side in merged for each in side.caveats]
     agrees = judged.survival.carried == "all" and not any(pair.differs for pair in judged.pairs)

@@ -30,6 +30,7 @@ def test_a_fault_is_named_shown_and_shared(visit, publish):
     assert "broken,scaled" in download(page, "Download CSV").path().read_text()
 
 
+@pytest.mark.journey
 def test_a_merge_is_measured_against_the_base_that_its_adapter_names(visit, publish):
     def files(folder):
         return {path.name: path.read_bytes() for path in (DATA / "merges/llama" / folder).iterdir()}
