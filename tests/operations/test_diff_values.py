@@ -149,7 +149,7 @@ def test_gptqs_noise_is_excused_in_a_few_matrices_but_not_in_most(compare):
 
     def with_noise_in(count):
         noisy = [
-            w + (0.04 * w.std() * randn(*w.shape, seed=99) if n < count else 0) for n, w in enumerate(weights.values())
+            w + (0.052 * w.std() * randn(*w.shape, seed=99) if n < count else 0) for n, w in enumerate(weights.values())
         ]
         return {f"layers.{n}.{name}": part for n, w in enumerate(noisy) for name, part in fp8(w).items()}
 

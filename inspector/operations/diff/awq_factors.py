@@ -100,7 +100,8 @@ def fit(oriented: Match, job: Job) -> Fit | None:
 
 def _factor(a: Array, b: Array, axis: int) -> Array:
     squares = (a * a).sum(axis)
-    return np.where(squares > 0, (a * b).sum(axis) / squares, np.nan_to_num(np.linalg.norm(b) / np.linalg.norm(a)))
+    usual = np.nan_to_num(np.linalg.norm(b) / np.linalg.norm(a))
+    return np.asarray(np.where(squares > 0, (a * b).sum(axis) / squares, usual))
 
 
 def of_vector(original: Array, rescaled: Array) -> Iterator[Array]:

@@ -61,7 +61,7 @@ class Sources:
         """
         fitted, source = self._fits[number].rows.values, self.of[number]
         rows, columns = np.ones(len(fitted)), source.columns
-        if source.number in self._fits:
+        if source.number is not None and source.number in self._fits:
             columns = columns / self.of[source.number].misfit.multiple
         for reader in self.readers(number):
             read = slice(-self.of[reader].last_rows, None)

@@ -1,6 +1,6 @@
 """A calibrated quantiser moves some weights far on purpose. Where there was none, nothing excuses such a weight."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 
@@ -23,7 +23,7 @@ CALIBRATED = Rule(
     "Damage of that size cannot be told from calibration by the weights alone.",
 )
 
-_ENOUGH_TO_TELL = 4
+_ENOUGH_TO_TELL, _USUAL_FOR_GPTQ = 4, 1.9
 _NEEDS_IMPORTANCE = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS")
 
 
@@ -54,9 +54,13 @@ def withdraw_excuses(judged: Judgements) -> list[Finding]:
 
 
 def _noisy_but_excused(judged: Judgements, rounded: list[int]) -> set[int]:
-    """GPTQ adds much to the error of a few matrices. Where most have that much, the model has changed."""
-    noisy = {n for n in rounded if not rounding.fits_overall(judged.matches[n], judged.sums[n], plainly=True)}
-    if 2 * len(noisy) <= len(rounded) or len(rounded) < _ENOUGH_TO_TELL:
+    """GPTQ doubles the error of a few matrices. Where that of most is doubled, the model has changed."""
+
+    def beyond(margin: float, numbers: Iterable[int]) -> set[int]:
+        return {n for n in numbers if not rounding.fits_overall(judged.matches[n], judged.sums[n], margin)}
+
+    noisy = beyond(rounding.PLAIN_MARGIN, rounded)
+    if 2 * len(beyond(_USUAL_FOR_GPTQ, noisy)) <= len(rounded) or len(rounded) < _ENOUGH_TO_TELL:
         return noisy
     for number in noisy:
         judged.settle(number, replace(judged.pairs[number], verdict="changed"))

@@ -54,8 +54,8 @@ def _identical_shards(judged: Judgements, side: int) -> Finding | None:
     rounded = any(pair.verdict == "rounded" for pair in judged.pairs)
     return IDENTICAL_SHARDS.found(
         f"The {words.plural(identical.total(), 'tensor')} that {'agree' if rounded else 'are identical'} are exactly "
-        f"those in {'AB'[side]}'s {words.some(names.natural_sorted(identical))}; every tensor of the "
-        f"{words.plural(len(others), 'other shard')} differs. The shards may come from two checkpoints."
+        f"those in {'AB'[side]}'s {words.some(names.natural_sorted(identical))}; every other tensor differs. "
+        "The shards may come from two checkpoints."
     )
 
 

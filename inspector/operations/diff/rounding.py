@@ -46,7 +46,7 @@ _GAUSSIAN_ERROR = {
     "FP4": 0.122,
 }
 """The relative error of each scheme whose step is not simply its scale, on normally distributed weights."""
-_MARGIN = 1.5
+PLAIN_MARGIN = 1.5
 _MARGIN_WHEN_CALIBRATED = 2.5
 _MOST_CAST_ERROR = 0.15
 
@@ -74,19 +74,24 @@ def has_steps(match: Match) -> bool:
 
 
 def tolerance(
-    match: Match, squares: float, count: int, squared_scales: tuple[float, float], plainly: bool = False
+    match: Match,
+    squares: float,
+    count: int,
+    squared_scales: tuple[float, float],
+    undeclared: float = _MARGIN_WHEN_CALIBRATED,
 ) -> float:
     """The relative error that the two types can explain, for values with this sum of `squares`.
 
-    `plainly` leaves no room for a calibration that the layout does not declare.
+    `undeclared` is the margin for a layout that may hold a calibration, and does not say so.
     """
     errors = [float_slack(match)[0] / 2]
     for operand, squared_scale in zip((match.a, match.b), squared_scales, strict=True):
         if not is_quantised(operand):
             continue
         weight = operand.tensor.weight
-        is_calibrated = weight and weight.encoding.calibrated if plainly else steps.may_pass_errors_on(operand)
-        margin = _MARGIN_WHEN_CALIBRATED if is_calibrated else _MARGIN
+        margin = undeclared if steps.may_pass_errors_on(operand) else PLAIN_MARGIN
+        if weight and weight.encoding.calibrated:
+            margin = _MARGIN_WHEN_CALIBRATED
         # Rounding to steps of s leaves an error of s / √12. Past 0.7 nothing of the weight is left to call rounded.
         by_steps = min(margin * ratio(squared_scale * count / 12, squares), 0.7)
         known = margin * _GAUSSIAN_ERROR.get(steps.kind_of(operand), 0)
@@ -104,9 +109,9 @@ def explains(match: Match, sums: Sums) -> bool:
     return fits_overall(match, sums) and all(spot.calibration_explains for spot in sums.spots)
 
 
-def fits_overall(match: Match, sums: Sums, plainly: bool = False) -> bool:
+def fits_overall(match: Match, sums: Sums, undeclared: float = _MARGIN_WHEN_CALIBRATED) -> bool:
     error = ratio(sums.dd - sums.excused, sums.aa)
-    return error <= tolerance(match, min(sums.aa, sums.bb), sums.count, sums.squared_scales, plainly)
+    return error <= tolerance(match, min(sums.aa, sums.bb), sums.count, sums.squared_scales, undeclared)
 
 
 def underflows(match: Match, sums: Sums) -> bool:

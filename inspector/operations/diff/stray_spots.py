@@ -18,7 +18,8 @@ _MOST_UPSET = 0.01
 _CLIPPED_BY = 2.0
 _SMALL_BOX = 256
 _LEAST_ADJACENT = 8
-_NO_CALIBRATION_EXPLAINS = ("rows", "signs", "values, if calibrated")
+_ENOUGH_OFF, _USUAL_COLUMN = 3, 1.5
+_NO_CALIBRATION_EXPLAINS = ("rows", "blocks", "signs", "values, if calibrated")
 
 
 def of(strays: Strays, match: Match, sums: Sums) -> list[Spot]:
@@ -29,7 +30,7 @@ def of(strays: Strays, match: Match, sums: Sums) -> list[Spot]:
     spots = list(_of_lines(strays, match))
     if not is_local:
         return [spot for spot in spots if spot.zeroed]
-    return [*spots, *_of_ceiling(strays, match, sums), *_of_groups(strays, match)]
+    return [*spots, *_of_ceiling(strays, match, sums), *_of_outlier(strays, match), *_of_groups(strays, match)]
 
 
 def excused_error(strays: Strays, match: Match, sums: Sums) -> float:
@@ -50,7 +51,7 @@ def _of_lines(strays: Strays, match: Match) -> Iterator[Spot]:
     shape, found = match.a.shape, {}
     if strays.rows and len(shape) > 1:
         found["row"] = Lines(*(np.concatenate(parts, axis=-1) for parts in zip(*strays.rows, strict=True)))
-    may_be_idle = False
+    may_be_idle, rows_may_be_idle = False, math.isinf(_give(match)) and not _columns_are_inputs(match)
     if strays.columns is not None and len(numbers := np.flatnonzero(is_lost(strays.columns))):
         # The coarsest grids spend nothing on a column that an importance matrix calls idle.
         if math.isinf(_give(match)):
@@ -77,7 +78,7 @@ def _of_lines(strays: Strays, match: Match) -> Iterator[Spot]:
             fate = f"negated in {_side(strays)}, within [{region}]."
         else:
             fate = f"with other values in {_side(strays)}, within [{region}]."
-        yield Spot(is_zero, region, f"has {what} {fate}", may_be_idle and noun == "column")
+        yield Spot(is_zero, region, f"has {what} {fate}", may_be_idle if noun == "column" else rows_may_be_idle)
 
 
 def _beyond_neglect(columns: Lines) -> Array:
@@ -98,6 +99,25 @@ def _of_ceiling(strays: Strays, match: Match, sums: Sums) -> Iterator[Spot]:
         ceiling, largest = words.number(strays.ceiling, 3), words.number(strays.largest[-1], 3)
         text = f"is clipped to ±{ceiling} in {_side(strays)}, and should reach {largest}; the worst is at [{region}]."
         yield Spot(False, region, text)
+
+
+def _of_outlier(strays: Strays, match: Match) -> Iterator[Spot]:
+    """A coarse grid gives up an outlier only in a column that it neglects, and that shows all down the column."""
+    group, off = strays.groups.get("outliers"), strays.off_by_column
+    if group is None or off is None or not math.isinf(_give(match)) or _keeps_only_signs(match):
+        return
+    if (
+        _columns_are_inputs(match)
+        and off.mean() >= _ENOUGH_OFF
+        and off[group.worst.at[-1]] <= _USUAL_COLUMN * off.mean()
+    ):
+        yield _of_group(group, strays, match)
+
+
+def _columns_are_inputs(match: Match) -> bool:
+    """Unless a GGUF's matrix was turned to meet the other side."""
+    last = len(match.a.shape) - 1
+    return all(each.values.pace().order[-1] == last for each in (match.a, match.b) if steps.grain_of(each))
 
 
 def _keeps_only_signs(match: Match) -> bool:

@@ -22,8 +22,8 @@ _FAR_OFF_IF_PASSED_ON, _LARGE, _OUTLIER = 12.0, 4.0, 5.0
 _FLOOR_OF_USUAL, _LEAST_FLOOR = 0.05, 2e-4
 _USUAL_IF_CALIBRATED = 0.5
 _MAKERS_GIVE = 0.6
-_LOST = 0.3
-_RUN, _WELL_OFF_IN_A_RUN = 32, 6
+_LOST, _NEXT_TO_NOTHING = 0.3, 0.1
+_RUN, _WELL_OFF_IN_A_RUN, _FAR_OFF_IN_A_RUN = 32, 6, 12
 _LONG_RUN, _FLIPPED_IN_A_LONG_RUN = 256, 32
 _LEAST_UPSET, _LEAST_ROW, _WIDEST = 96, 128, 1 << 20
 LARGEST_KEPT, NEARLY_ALL = 4, 0.9
@@ -75,6 +75,7 @@ class Strays:
     groups: dict[str, Group] = field(default_factory=dict)
     rows: list[Lines] = field(default_factory=list)
     columns: Array | None = None
+    off_by_column: Array | None = None
     ceiling: float = 0.0
     largest: list[float] = field(default_factory=list)
 
@@ -100,6 +101,8 @@ class Strays:
         self.rows += other.rows
         if self.columns is not None and other.columns is not None:
             self.columns += other.columns
+        if self.off_by_column is not None and other.off_by_column is not None:
+            self.off_by_column += other.off_by_column
         self.ceiling = max(self.ceiling, other.ceiling)
         self.largest = sorted(self.largest + other.largest)[-LARGEST_KEPT:]
 
@@ -148,6 +151,7 @@ class _Window:
         if shape[-1] <= _WIDEST:
             strays.columns = np.zeros((4, shape[-1]), np.int64)
             strays.columns[:, columns.start : columns.stop : columns.step] = self._counts(column, axis=0)
+            strays.off_by_column = np.bincount(columns.start + columns.step * column, minlength=shape[-1])
         well_off = self._error > _WELL_OFF * self._step
         passes_on = any(map(steps.may_pass_errors_on, (self._match.a, self._match.b)))
         upset = self._upset_rows(row[well_off]) if passes_on else np.zeros(len(self._size), bool)
@@ -157,19 +161,23 @@ class _Window:
             strays.rows.append(Lines(flat_positions(self._window[:-1], shape[:-1])[lost], counts[:, lost]))
         calm = ~upset[row]
         strays.upset, strays.upset_error = int(upset.sum()), float(np.square(self._y - self._x)[~calm].sum())
-        beyond = self._beyond_calibration() & calm
+        beyond = self._beyond_calibration()
         tests = {
             "values": self._error > _FAR_OFF * self._step,
             "runs": self._crowded(well_off, _RUN, _WELL_OFF_IN_A_RUN),
-            "values, if calibrated": beyond & self._beyond_passing_on() if passes_on else beyond,
+            "values, if calibrated": beyond & self._beyond_passing_on(calm) if passes_on else beyond,
         }
         if self._width >= _LEAST_ROW:
             tests["rows"] = self._crowded(well_off & calm, self._width, self._width // 2)
         if passes_on:
             far = self._error > 2 * self._step + _USUAL_IF_CALIBRATED * self._usual
             tests["signs"] = self._crowded(self._flipped & far & calm, _RUN, _WELL_OFF_IN_A_RUN)
+            tests["blocks"] = self._crowded(far & calm, _RUN, _FAR_OFF_IN_A_RUN)
         else:
             tests["signs"] = self._crowded(self._flipped, _LONG_RUN, _FLIPPED_IN_A_LONG_RUN)
+            tests["outliers"] = (
+                self._lost & (np.abs(self._x) > 2 * _LARGE * self._usual) & (self._y / self._x < _NEXT_TO_NOTHING)
+            )
         strays.groups = {test: self._group(chosen) for test, chosen in tests.items() if chosen.any()}
 
     def _upset_rows(self, rows_of_well_off: Array) -> Array:
@@ -177,10 +185,10 @@ class _Window:
         upset[upset] = self._size[upset].max(axis=1) > _OUTLIER * self._usual
         return upset
 
-    def _beyond_passing_on(self) -> Array:
+    def _beyond_passing_on(self, calm: Array) -> Array:
         large = _LARGE * self._usual
         is_far = self._error > np.maximum(_FAR_OFF_IF_PASSED_ON * self._step, 2 * large)
-        return np.asarray(is_far | (self._gone & (self._error > large)))
+        return np.asarray(np.where(calm, is_far | (self._gone & (self._error > large)), is_far & self._gone))
 
     def _counts(self, line: Array, axis: int) -> Array:
         visible = self._visible.sum(axis=axis, dtype=np.int32)
