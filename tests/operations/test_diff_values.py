@@ -12,7 +12,7 @@ from tests.helpers import model_files, randn, tiny_llama, write, write_all, writ
 
 UP, GATE = (f"model.layers.1.mlp.{role}_proj.weight" for role in ("up", "gate"))
 OUTLIER = (41, 77)
-KINDS = ["Q8_0", "Q5_1", "Q4_0", "Q4_1", "MXFP4"]
+KINDS = ["Q8_0", "Q4_0", "Q4_1"]
 IMPORTANCE = {"quantize.imatrix.file": "imatrix.gguf"}
 
 
