@@ -3,6 +3,7 @@
 A column is one role in every layer, such as `layers.*.q_proj.weight`, in the order of the layers.
 """
 
+import heapq
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ _ROLES = (
     {"gain": "weight scale gamma gain", "shift": "bias beta shift offset"},
 )
 _UNLIKELY_BY_CHANCE, _ALPHABETICAL_FROM = 8, 11
+_STRETCHES_TRIED = 3
 
 
 def columns(all_names: Iterable[str], every_axis: bool = False) -> list[Column]:
@@ -135,7 +137,7 @@ def _runs(partners: Mapping[str, str], roles: Sequence[Column], numbered: Column
     runs = [
         tuple(name for name in numbered if name not in others),
         tuple(name for name in numbered if name in theirs),
-        max(stretches, key=lambda stretch: len(theirs.intersection(stretch)), default=()),
+        *heapq.nlargest(_STRETCHES_TRIED, stretches, key=lambda stretch: len(theirs.intersection(stretch))),
     ]
     return [run for run in dict.fromkeys(runs) if len(run) == len(members)]
 
