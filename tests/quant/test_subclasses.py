@@ -95,3 +95,11 @@ def test_narrow_integers_saturate_at_their_own_ends():
 @pytest.mark.parametrize("case", ["torchao-llama", "quanto-llama"])
 def test_what_the_makers_saved_passes_check(case):
     assert not inspector.check(FOLDER / case).count("error")
+
+
+@pytest.mark.parametrize("case", ["torchao.pt", "older-torchao.pt"])
+def test_transformers_admits_torchaos_classes_in_a_pickle(tmp_path, case):
+    shutil.copy(FOLDER / "torchao-llama/config.json", tmp_path)
+    shutil.copy(FOLDER / case, tmp_path / "pytorch_model.bin")
+    codes = {finding.check for finding in inspector.check(tmp_path).findings}
+    assert ("refused-pickle" in codes, "unknown-imports" in codes) == (False, True)

@@ -14,7 +14,10 @@ _WEIGHTS_ONLY = re.compile(
     r"|_utils\._rebuild_\w+|_tensor\._rebuild_from_type_v2)"
 )
 # torch admits these once their modules are imported, which transformers sees to.
-_ADMITTED_LATER = re.compile(r"torch\.(distributed\.(tensor|device_mesh)|nested|_dynamo\.decorators)\..+")
+_ADMITTED_LATER = re.compile(
+    r"torch\.(distributed\.(tensor|device_mesh)|nested|_dynamo\.decorators)\..+"
+    r"|torchao(\.[a-z]\w*)+\.[A-Z]\w+|torchao\.quantization\.quant_api\._\w+_quant\w*"
+)
 _ORDINARY = re.compile(
     r"torch\.(jit\._pickle\.\w+|_tensor\._rebuild_\w+)|builtins\.(bytes|frozenset)|ml_dtypes\.\w+"
     r"|numpy\.(ndarray|dtype|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))"

@@ -42,7 +42,7 @@ SHARED_FAULT = Rule(
     "values",
     "A trace was recorded with `--weights` that differ from the model's by more than rounding.",
     "The fault is then in both runs, so their agreement does not clear the port.",
-    "`diff` of the model and those weights says how they differ.",
+    "Compare the model with those weights to see how they differ.",
 )
 OLD_TRANSFORMERS = Rule(
     "old-transformers",

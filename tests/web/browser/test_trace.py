@@ -8,7 +8,7 @@ pytestmark = pytest.mark.browser
 LOG = DATA / "conversion/llama-bf16.eval-callback.log"
 
 
-def test_two_uploaded_traces(visit, tmp_path):
+def test_two_uploaded_traces_then_a_tolerance(visit, tmp_path):
     before, marker, after = LOG.read_text().partition("ffn_up-1")
     page = visit()
     go_to(page, "Trace")
@@ -23,10 +23,6 @@ def test_two_uploaded_traces(visit, tmp_path):
     press(page, "Compare traces")
     expect(page.locator(".wi-verdict")).to_contain_text("diverge in layer 1, at blk.1.ffn_up")
 
-
-def test_a_tolerance_settles_what_rounding_leaves_open(visit):
-    page = visit()
-    go_to(page, "Trace")
     page.locator("#trace-a input").fill(str(DATA / "released/trace"))
     page.locator("#trace-b input").fill(str(DATA / "conversion/llama-q4_k_m.eval-callback.log"))
     press(page, "Compare traces")
