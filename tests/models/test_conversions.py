@@ -88,9 +88,8 @@ def config_of(case):
 def test_a_sound_conversion_is_identical(cases, name):
     case = cases / name
     forward = sound(case)
-    # The benchmark takes every naming in both directions. Here the way back is taken where it has more to undo.
-    is_plain = not any(pair.part or pair.transform not in (None, PERMUTATION) for pair in forward.pairs)
-    forms = [*case.glob("loaded")] or ([] if is_plain and name != "llama" else [case / "original"])
+    # The benchmark takes every naming in both directions. Here the way back is taken where it has something new.
+    forms = [case / "original"] if name in ("llama", "bloom", "roberta", "mamba2", "gpt2") else case.glob("loaded")
     for result in (forward, *(compare(case / "gguf/model.gguf", form) for form in forms)):
         assert (result.differs, {pair.verdict for pair in result.pairs}) == (False, {"identical"})
         assert "paired-by-values" not in codes(result, "note")
