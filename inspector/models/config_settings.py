@@ -13,7 +13,7 @@ _NOISE = re.compile(
     r"|js_config$|^unsloth|name_or_path$|^model_name$|^label2id$|^num_labels$|^problem_type$|^torchscript$|loss"
     r"|jitter|checkpointing|^task_specific_params$|^finetuning_task$|^tokenizer_class$|^pretraining_tp$|flash"
     r"|^chunk_size_feed_forward$|^mask_(time|feature)_|^apply_spec_augment$|^use_bfloat16$|^summary_"
-    r"|^reorder_and_upcast_attn$|^processor_class$|^(image_processor|feature_extractor)_type$"
+    r"|^reorder_and_upcast_attn$|^is_encoder_decoder$|^processor_class$|^(image_processor|feature_extractor)_type$"
 )
 _SPELLINGS = {
     "n_layer": "num_hidden_layers",
@@ -76,6 +76,8 @@ def flat(config: Mapping[str, Any]) -> dict[str, Any]:
     _derive_heads(found)
     _derive_window(found)
     _name_labels(found)
+    if "use_bidirectional_attention" in found:
+        found["use_bidirectional_attention"] = found["use_bidirectional_attention"] or False
     for key in ("hidden_act", "activation_function"):
         if isinstance(found.get(key), str):
             found[key] = _ACTIVATIONS.get(found[key], found[key])
@@ -102,7 +104,7 @@ def _derive_window(found: dict[str, Any]) -> None:
     is_too_wide = rope.is_positive(window) and rope.is_positive(length) and window >= length
     if "sliding_window" in found and (not window or is_unused or is_too_wide):
         found["sliding_window"] = None
-    if is_plain and not found.get("sliding_window"):
+    if not kinds or (is_plain and not found.get("sliding_window")):
         found.pop("layer_types", None)
 
 

@@ -45,7 +45,7 @@ _YARN_KEYS = {
 }
 _RMS_EPSILON, _EPSILON = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"
 _TYPE, _OLD_FACTOR, _GAIN = "rope.scaling.type", "rope.scale_linear", "rope.scaling.attn_factor"
-_PATTERN = "attention.sliding_window_pattern"
+_PATTERN, _INNER, _AHEAD = "attention.sliding_window_pattern", "feed_forward_length", "nextn_predict_layers"
 _INTERPRETED = {*_KEYS.values(), *_ROPE_KEYS.values(), *_YARN_KEYS.values()}
 _INTERPRETED |= {_RMS_EPSILON, _EPSILON, _TYPE, _OLD_FACTOR, _GAIN, _PATTERN, "vocab_size"}
 
@@ -78,6 +78,8 @@ _PLAIN = (
     "smollm3",
 )
 """They use SiLU, and ignore a window or a soft cap."""
+_LAYERS_AT_27B = {"gemma2": 46, "gemma3": 62}
+_ONE_INNER_SIZE = ("llama", "qwen2", "qwen3", "phi3", "gemma", "gemma2", "gemma3", "bert")
 _WITHOUT_ROPE = (
     *("bert", "jina-bert-v2", "gpt2", "starcoder", "bloom", "mpt", "refact", "jais", "t5", "t5encoder", "mamba"),
     *("mamba2", "jamba", "nemotron_h", "nemotron_h_moe", "rwkv6", "rwkv6qwen2", "rwkv7", "arwkv7", "kimi-linear"),
@@ -111,40 +113,59 @@ class GgufSettings:
 def read(metadata: Mapping[str, Any], vector: Vector) -> GgufSettings:
     architecture = str(metadata.get("general.architecture"))
     own = gguf_keys.own_keys(metadata, architecture)
-    given = {usual: own[key] for usual, key in _KEYS.items() if key in own}
-    if epsilons := [own[key] for key in (_RMS_EPSILON, _EPSILON) if key in own]:
-        given["norm_eps"] = epsilons[0]
-    defaults: dict[str, Any] = {"sliding_window": None, **_DEFAULTS.get(architecture, {})}
-    built_in = set()
-    heads, hidden = given.get("num_attention_heads"), given.get("hidden_size")
-    if rope.is_positive(heads) and rope.is_positive(hidden):
-        defaults |= {"num_key_value_heads": heads, "head_dim": hidden // heads}
-    if architecture in _PLAIN:
-        given = {key: value for key, value in given.items() if not key.endswith(("window", "softcapping"))}
-        defaults |= {"hidden_act": "silu", "is_causal": True}
-    if architecture not in _WINDOW_PERIODS and "sliding_window" not in given:
-        built_in.add("sliding_window")
+    given = _given(architecture, own)
+    defaults = _defaults(architecture, given)
     if architecture not in _WITHOUT_ROPE:
         defaults |= {"rope_theta": 10_000.0, "rope_type": "default", "rope_freqs": None}
         defaults["rotated_dimensions"] = (defaults | given).get("head_dim")
         given |= {usual: own[key] for usual, key in _ROPE_KEYS.items() if key in own}
         given |= _scaling(architecture, own, vector)
     values = defaults | given
-    for key in ("sliding_window", "final_logit_softcapping", "clip_qkv"):
-        if values.get(key) == 0:
-            values[key] = None
+    values |= {key: None for key in ("sliding_window", "final_logit_softcapping", "clip_qkv") if values.get(key) == 0}
+    built_in = {"query_pre_attn_scalar"}
+    if architecture not in _WINDOW_PERIODS and "sliding_window" not in given:
+        built_in.add("sliding_window")
     window, length = values["sliding_window"], values.get("max_position_embeddings")
     if rope.is_positive(window) and rope.is_positive(length) and window >= length:
         values["sliding_window"] = None
     if values["sliding_window"] and (kinds := _layer_types(architecture, own)):
         values["layer_types"] = kinds
-        built_in.update(() if _PATTERN in own else ["layer_types"])
-    if architecture in ("gemma2", "gemma3") and rope.is_positive(heads) and rope.is_positive(hidden):
-        is_27b = given.get("num_hidden_layers") == (46 if architecture == "gemma2" else 62)
-        values["query_pre_attn_scalar"] = hidden // heads if is_27b else values["head_dim"]
-        built_in.add("query_pre_attn_scalar")
-    others = {key: value for key, value in own.items() if key not in _INTERPRETED}
+        if _PATTERN not in own:
+            built_in.add("layer_types")
+    interpreted = {*_INTERPRETED, _INNER} if "intermediate_size" in given else _INTERPRETED
+    others = {key: value for key, value in own.items() if key not in interpreted}
     return GgufSettings(architecture, values, frozenset(values.keys() - given.keys()), frozenset(built_in), others)
+
+
+def _given(architecture: str, own: Mapping[str, Any]) -> dict[str, Any]:
+    given = {usual: own[key] for usual, key in _KEYS.items() if key in own}
+    if epsilons := [own[key] for key in (_RMS_EPSILON, _EPSILON) if key in own]:
+        given["norm_eps"] = epsilons[0]
+    # A config does not count the layers that predict further ahead.
+    if type(layers := given.get("num_hidden_layers")) is int and type(ahead := own.get(_AHEAD)) is int:
+        given["num_hidden_layers"] = layers - ahead
+    if architecture in _ONE_INNER_SIZE and _INNER in own:
+        given["intermediate_size"] = own[_INNER]
+    if architecture in _PLAIN:
+        return {key: value for key, value in given.items() if not key.endswith(("window", "softcapping"))}
+    return given
+
+
+def _defaults(architecture: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"sliding_window": None, "norm_eps": None, **_DEFAULTS.get(architecture, {})}
+    if given.get("num_local_experts"):
+        defaults["num_experts_per_tok"] = 0
+    if architecture in _PLAIN:
+        defaults |= {"hidden_act": "silu", "is_causal": True}
+    if architecture in ("gemma", "gemma2", "gemma3"):
+        defaults |= {"hidden_act": "gelu_pytorch_tanh", "is_causal": True}
+    heads, hidden = given.get("num_attention_heads"), given.get("hidden_size")
+    if rope.is_positive(heads) and rope.is_positive(hidden):
+        defaults |= {"num_key_value_heads": heads, "head_dim": hidden // heads}
+        if architecture in _LAYERS_AT_27B:
+            is_27b = given.get("num_hidden_layers") == _LAYERS_AT_27B[architecture]
+            defaults["query_pre_attn_scalar"] = hidden // heads if is_27b else given.get("head_dim", hidden // heads)
+    return defaults
 
 
 def _layer_types(architecture: str, own: Mapping[str, Any]) -> list[str] | None:

@@ -6,6 +6,7 @@ fetches anything that a config names.
 """
 
 import base64
+import dataclasses
 import inspect
 import json
 import os
@@ -89,7 +90,8 @@ def _in_use(config: Any, outer_code: str = "") -> dict[str, Any]:
     code = outer_code + "".join(path.read_text(encoding="utf-8") for path in sources)
     mentioned = {*re.findall(r"(?:config|cfg)\.(?=(\w+))", code), *re.findall(r'(?:config|cfg), "(\w+)"', code)}
     mentioned |= {config.attribute_map.get(key) for key in (*mentioned, *_ALWAYS_READ)} | set(_ALWAYS_READ)
-    # Code may also reach a setting through a property, or be handed a part of the config whole.
+    # Code may also reach a setting through an argument of its name, or through a property.
+    mentioned |= {each.name for each in dataclasses.fields(config) if re.search(rf"\b{each.name}: ", code)}
     properties = (each for each in vars(type(config)).values() if isinstance(each, property) and each.fget)
     mentioned |= {key for each in properties for key in re.findall(r"self\.(\w+)", inspect.getsource(each.fget))}
     parts = {key: part for key, part in vars(config).items() if isinstance(part, transformers.PreTrainedConfig)}

@@ -21,7 +21,7 @@ _ADD_BOS_BY_DEFAULT = (
     *("llama", "llama3", "llama-v3", "llama-bpe", "falcon3", "falcon-h1", "lfm2", "tekken", "pixtral", "midm-2.0"),
     *("jina-v5-nano", "chameleon"),
 )
-_ENDING_TEXTS = frozenset(
+ENDING_TEXTS = frozenset(
     (
         *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<\uff5cend▁of▁sentence\uff5c>"),
         *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<EOT>", "_<EOT>", "[EOT]", "<|im_end|>", "<|ifm|im_end|>", "[e~["),
@@ -97,7 +97,7 @@ def _bracketed(texts: Mapping[int, str]) -> frozenset[int]:
 
 
 def _ending_by_text(texts: Mapping[int, str]) -> frozenset[int]:
-    found = {text: token for token, text in texts.items() if text in _ENDING_TEXTS}
+    found = {text: token for token, text in texts.items() if text in ENDING_TEXTS}
     # In gpt-oss and its kin, this one only parts the channels of one answer.
     if found.keys() & {"<|call|>", "<|calls|>"} and found.keys() & {"<|return|>", "<|flush|>"}:
         found.pop("<|end|>", None)

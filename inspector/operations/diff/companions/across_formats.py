@@ -26,6 +26,7 @@ _EPSILON_IN_CODE = {"olmo": 1e-5, "distilbert": 1e-12, "dbrx": 1e-5}
 _NEEDED = ("rope_theta", "norm_eps", "num_experts_per_tok", "attn_logit_softcapping", "final_logit_softcapping")
 """The settings have not been compared if one side has one of these, and the other's is not known."""
 _DERIVED = ("head_dim", "num_key_value_heads", "rotated_dimensions")
+_OF_HEADS = ("num_attention_heads", "num_key_value_heads", "head_dim")
 _MOST_FACTORS = 4096
 _UNLIMITED = 1 << 20
 """The context that the converter gives a model without positions."""
@@ -71,7 +72,10 @@ def with_gguf(a: Side, b: Side, complete: Completer) -> Iterator[Outcome]:
     yield from values.report([key for key in different if key not in (*guessed, *limits)], *pair)
     if gaps or guessed:
         yield skipped("settings", f"{words.some(gaps + guessed)} could not be compared, and the rest was")
-    yield examined("settings", f"llama.cpp would run with the settings of {original.config_file}")
+    yield examined(
+        "settings",
+        f"the {len(ours.values.keys() & theirs.values.keys())} that both formats know agree, defaults included",
+    )
 
 
 def with_params(a: Side, b: Side, complete: Completer) -> Iterator[Outcome]:
@@ -122,6 +126,8 @@ def _settings(side: Side, stored: GgufSettings) -> Settings:
 
 def _in_common_terms(config: Config) -> dict[str, Any]:
     found = config_settings.flat(config)
+    if (by_layer := items(found.get("moe_topk"))) and by_layer.count(by_layer[0]) == len(by_layer):
+        found["moe_topk"] = by_layer[0]
     for usual, spellings in _SPELLINGS.items():
         given = [found[key] for key in (usual, *spellings.split()) if rope.is_positive(found.get(key))]
         found |= {usual: given[0]} if given else {}
@@ -153,6 +159,7 @@ def _as_llama_cpp_would(side: Side, written: Config, full: Config | None, stored
         found.pop("rotated_dimensions", None)
     elif kind:
         found["rope_freqs"] = None
+    if kind:
         found.setdefault("rope_scaling.attention_factor", 1.0)
     if "rope_scaling.long_mscale" in found:
         found.pop("rope_scaling.attention_factor", None)
@@ -164,8 +171,15 @@ def _as_llama_cpp_would(side: Side, written: Config, full: Config | None, stored
     length, padding = found.get(values.CONTEXT), found.get("pad_token_id")
     if re.search("roberta|camembert", model_type) and type(length) is int and type(padding) is int:
         found[values.CONTEXT] = length - padding - 1
+    if "attention.key_length_swa" in stored.others:
+        # The config's width is that of the sliding layers, and the file's that of the others.
+        found.pop("head_dim", None)
+    if stored.architecture == "falcon":
+        found.pop(values.CONTEXT, None)  # The converter writes a constant.
     if stored.architecture == "bert":
         found["is_causal"] = bool(found.get("is_decoder"))
+    if found.get("use_bidirectional_attention") is True:
+        found["is_causal"] = False
     is_plain = model_type in config_defaults.DEFAULTS and stored.architecture in _PLAIN_ARCHITECTURES
     if is_plain and (architecture := families.of(model_type).gguf):
         found["architecture"] = architecture
@@ -177,12 +191,8 @@ def _differing(ours: Settings, theirs: Settings) -> list[str]:
     if theirs.values.get(values.CONTEXT) == _UNLIMITED:
         keys -= {values.CONTEXT}
     # A hybrid has a count for each layer, with zeros where a layer has no attention.
-    keys -= {key for key in keys if key.startswith(("num_", "head_dim")) and not _are_counts(key, ours, theirs)}
+    keys -= {key for key in _OF_HEADS if not all(rope.is_positive(each.values.get(key)) for each in (ours, theirs))}
     return values.differing(ours, theirs, keys)
-
-
-def _are_counts(key: str, *sides: Settings) -> bool:
-    return all(rope.is_positive(side.values[key]) for side in sides)
 
 
 def _gaps(ours: Settings, theirs: Settings) -> list[str]:

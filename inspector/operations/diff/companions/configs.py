@@ -16,7 +16,7 @@ Completer = Callable[[Config], Config | Refusal | Undecided]
 
 _OF_GENERATION = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
 _SURELY_READ = ("rope_theta", "rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "num_experts_per_tok")
-_SURELY_READ_TOO = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", values.CONTEXT)
+_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", values.CONTEXT)
 _OFF_IF_ABSENT = ("sliding_window", "layer_types", "id2label", "is_causal", "rope_type")
 _TWINS = {"llama", "mistral"}
 
@@ -64,7 +64,7 @@ def _differ_plainly(first: Config, second: Config) -> bool:
         a, b = first[key], second[key]
         if isinstance(a, dict) and isinstance(b, dict):
             return _differ_plainly(a, b)
-        return a == b or (key in (*_SURELY_READ, *_SURELY_READ_TOO, *_OF_GENERATION) and None not in (a, b))
+        return a == b or (key in (*_SURELY_READ, *_SIZES, *_OF_GENERATION) and None not in (a, b))
 
     return first.keys() == second.keys() and all(map(is_plain, first))
 
@@ -79,6 +79,8 @@ def _matters(key: str, a: Side, b: Side, left: Settings, right: Settings, config
         return not {str(first), str(second)} <= _TWINS
     if key in ("attention_bias", "mlp_bias"):
         return bool(first) != bool(second)
+    if key.endswith("is_causal"):
+        return first is False or second is False
     if key.endswith("pad_token_id"):
         # Positions start after it, or the last token before it is the one classified.
         return "roberta" in str(config.get("model_type")) or "SequenceClass" in str(config.get("architectures"))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from inspector.core import words
 from inspector.core.findings import Finding, Rule
+from inspector.formats.gguf.tokenizer import ENDING_TEXTS
 from inspector.models import vocabulary
 from inspector.models.tokenizer import quoted
 from inspector.operations.diff.companions.tokenizer_profile import SETTINGS, Profile
@@ -127,13 +128,13 @@ def _markers(a: Profile, b: Profile) -> Iterator[Finding]:
         return
     is_one_format = a.tokenizer.origin == b.tokenizer.origin
     for holder, other, only in ((a, b, a.markers - b.markers), (b, a, b.markers - a.markers)):
-        # Those with a role are matched whole, whatever their kind.
-        with_a_role = {*other.roles.values(), *(other.texts.get(token) for token in other.tokenizer.stops or ())}
+        # Each consumer matches some tokens whole, whatever their kind.
+        always_whole = ENDING_TEXTS if other.side.gguf else set(other.roles.values())
         texts = {token: holder.texts[token] for token in only if token in holder.texts and token in other.texts}
         split = [
             token
             for token, text in texts.items()
-            if text not in with_a_role and (is_one_format or _is_a_marker_anywhere(text, holder))
+            if text not in always_whole and (is_one_format or _is_a_marker_anywhere(text, holder))
         ]
         if split:
             yield SPECIAL_TOKEN_DIFFERS.found(
