@@ -92,8 +92,8 @@ def _in_use(config: Any, outer_code: str = "") -> dict[str, Any]:
     mentioned |= {config.attribute_map.get(key) for key in (*mentioned, *_ALWAYS_READ)} | set(_ALWAYS_READ)
     # Code may also reach a setting through an argument of its name, or through a property.
     mentioned |= {each.name for each in dataclasses.fields(config) if re.search(rf"\b{each.name}: ", code)}
-    properties = (each for each in vars(type(config)).values() if isinstance(each, property) and each.fget)
-    mentioned |= {key for each in properties for key in re.findall(r"self\.(\w+)", inspect.getsource(each.fget))}
+    getters = (each.fget for each in vars(type(config)).values() if isinstance(each, property) and each.fget)
+    mentioned |= {key for getter in getters for key in re.findall(r"self\.(\w+)", inspect.getsource(getter))}
     parts = {key: part for key, part in vars(config).items() if isinstance(part, transformers.PreTrainedConfig)}
     used = {key: value for key, value in config.to_dict().items() if key in mentioned}
     return used | {key: _in_use(part, code) for key, part in parts.items()}

@@ -81,7 +81,8 @@ def named(name: str) -> str | None:
 
 def steps_of(stage: Any) -> list[Mapping[str, Any]]:
     """Of a normaliser or pre-tokenizer in tokenizer.json, with its sequences spread out."""
-    found, todo = [], [stage]
+    found: list[Mapping[str, Any]] = []
+    todo = [stage]
     while todo:
         step = todo.pop()
         if member(step, "type") == "Sequence":

@@ -123,10 +123,10 @@ def of_folder(side: Side, listed: TokenList | None, wants_scores: bool) -> Profi
     prefix, suffix = (listed.prefix, listed.suffix) if listed and document else _by_class(side, tokenizer, roles)
     pieces = _pieces(side) if wants_scores or not document else None
     scores = [each[1] for each in items(member(document, "model", "vocab")) if len(items(each)) > 1] or None
-    algorithm = tokenizer.kind
+    algorithm, adds_space = tokenizer.kind, _adds_space(document)
     if pieces and not document:
         algorithm = "Unigram" if pieces.is_unigram else "BPE"
-    adds_space = _adds_space(document) if document else pieces and pieces.adds_space
+        adds_space = pieces.adds_space
     if isinstance(settings.get("add_prefix_space"), bool) and class_of(side) == "llama":
         adds_space = settings["add_prefix_space"]
     return Profile(
@@ -156,7 +156,7 @@ def _by_class(
         if by_default is None and not usual and f"add_{role}" not in settings:
             return None
         text = by_default or (roles.get(role) if settings.get(f"add_{role}") else None)
-        return (tokenizer.ids[text],) if text in tokenizer.ids else ()
+        return (tokenizer.ids[text],) if text and text in tokenizer.ids else ()
 
     return affix("bos_token", usual and usual[1]), affix("eos_token", usual and usual[2])
 
