@@ -51,12 +51,13 @@ def starts_at_zero(name: str) -> bool:
 
 def is_adapter(names: Collection[str]) -> bool:
     """Updates without the model that they update. PEFT may save the embedding and the head along with them."""
-    wrapped = (
-        name
-        for name in names
-        if ".base_layer." in name and not (name.endswith(".bias") or is_part(name) or _TOKEN_TABLE.search(name))
-    )
-    return any(map(is_part, names)) and not any(wrapped)
+    parts = {name for name in names if is_part(name)}
+    if not parts:
+        return False
+    weights = [name for name in names if not (name in parts or name.endswith(".bias") or _TOKEN_TABLE.search(name))]
+    # Under its prefix, PEFT saves any number of whole modules. Elsewhere, a model may merely have low-rank parts.
+    unprefixed = sum(not name.startswith(PEFT_PREFIX) for name in weights)
+    return unprefixed <= len(parts) and not any(".base_layer." in name for name in weights)
 
 
 def pairs(names: Collection[str]) -> dict[str, tuple[str, str]]:

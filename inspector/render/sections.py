@@ -19,7 +19,7 @@ _HEADINGS = {"nbytes": "size", "compressed_nbytes": "compressed", "nan": "NaN", 
 _COUNTS = ("tensors", "parameters", "count", "nan", "inf", "zeros")
 _FIGURES = ("min", "max", "mean", "std")
 _SHARES = ("sparsity", "coverage", "changed")
-_ERRORS = ("rel_error", "cosine", "max_abs", "rmse")
+_ERRORS = ("rel_error", "cosine", "max_abs", "rmse", "survival", "survival_margin")
 INDENT = "\N{NO-BREAK SPACE}" * 3
 
 

@@ -33,7 +33,22 @@ LANES_OF_THEIR_OWN = ("compare", "pair", "trace")
 """Jobs that have nothing to do with the open model."""
 LANES_THAT_RESTART = ("open", "view", "overview", "pair", "suggest", "check")
 """Jobs that the address alone starts again after a reload."""
-PARAMETERS = ("source", "tensor", "slice", "raw", "tab", "a", "b", "pattern", "budget", "rename", "pair")
+PARAMETERS = (
+    "source",
+    "tensor",
+    "slice",
+    "raw",
+    "tab",
+    "a",
+    "b",
+    "pattern",
+    "budget",
+    "rename",
+    "pair",
+    "base",
+    "max_error",
+    "weights_only",
+)
 """Ours, in the page's address. Others there may be secrets."""
 
 

@@ -20,7 +20,17 @@ def codes(result):
     return [finding.check for finding in result.findings if finding.severity != "note"]
 
 
-@pytest.mark.parametrize("name", ["exploration_head.weight", "flora_bias.weight", "attn.w_lora.lora.0.weight"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "exploration_head.weight",
+        "flora_bias.weight",
+        "attn.w_lora.lora.0.weight",
+        f"{MODULE}.lora_A.weight",
+        "time_embed.lora_a.bias",
+        "lora_te_gate.weight",
+    ],
+)
 def test_lora_in_a_name_does_not_hide_a_missing_layer(tmp_path, name):
     tensors, config = tiny_llama()
     tensors = {key: tensor for key, tensor in tensors.items() if ".layers.3." not in key} | {name: randn(8, 64)}

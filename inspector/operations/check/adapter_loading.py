@@ -212,5 +212,15 @@ def _unsaved(config: Mapping[str, Any], weights: Mapping[str, Shape], shapes: Ma
     modules = [name for name in weights if is_generative or not anatomy.is_head(f"{name}.weight")]
     in_base = {ending for module in modules for ending in lora_config.endings(module)}
     stored = {ending for name in shapes for ending in lora_config.endings(name.rpartition(".")[0])}
-    if not config.get("ensure_weight_tying") and (lost := (in_base - stored) & set(lora_config.saved_whole(config))):
+    if config.get("ensure_weight_tying"):
+        return
+    wanted = in_base & set(lora_config.saved_whole(config))
+    # Where the adapter holds a module under the base's own name, the same module of other layers must be there too.
+    series = {names.series_of(name) for name in modules if name in stored and wanted & set(lora_config.endings(name))}
+    in_some_layers = {
+        name
+        for name in modules
+        if name not in stored and names.series_of(name) in series and wanted & set(lora_config.endings(name))
+    }
+    if lost := (wanted - stored) | in_some_layers:
         yield MISSING_TENSOR.found(f"modules_to_save names {labels(lost)}, which the adapter does not hold.")

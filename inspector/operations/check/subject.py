@@ -60,7 +60,7 @@ class Subject:
 
     @cached_property
     def is_adapter(self) -> bool:
-        return self.file_name.startswith("adapter_model") or adapters.is_adapter(self.tensors)
+        return self.file_name.startswith(("adapter_model.", "adapter_model-")) or adapters.is_adapter(self.tensors)
 
     @cached_property
     def is_whole_model(self) -> bool:
