@@ -145,9 +145,9 @@ def made(folder: Path, family: str) -> Path:
     for file in files if has_merges else [PIECES]:
         shutil.copyfile(file, folder / file.name)
     port = folder.with_suffix(".gguf")
-    subprocess.run(
-        ["convert-hf-to-gguf", folder, "--outtype", "f32", "--outfile", port], capture_output=True, check=True
-    )
+    # llama.cpp expects certain tokens of a model that is named after Phi-3.
+    command = ["convert-hf-to-gguf", folder, "--outtype", "f32", "--outfile", port, "--model-name", "tiny"]
+    subprocess.run(command, capture_output=True, check=True)
     return port
 
 

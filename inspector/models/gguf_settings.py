@@ -183,7 +183,8 @@ def _scaling(architecture: str, own: Mapping[str, Any], vector: Vector) -> dict[
     gain = own[_GAIN] if rope.is_positive(own.get(_GAIN)) else 1.0
     scaling: dict[str, Any] = {} if gain == 1 else {"attention_factor": gain}
     found: dict[str, Any] = {}
-    if kind != "none" and rope.is_positive(factor) and factor != 1:
+    # Gemma 2's sliding layers take the factor even under `none`.
+    if (kind != "none" or architecture == "gemma2") and rope.is_positive(factor) and factor != 1:
         found["rope_type"], scaling["factor"] = "yarn" if kind == "yarn" else "linear", factor
     if found.get("rope_type") == "yarn" and rope.is_positive(factor):
         scaling |= {"beta_fast": 32, "beta_slow": 1, "mscale_all_dim": 0, rope.ORIGINAL_LENGTH: original}
@@ -194,7 +195,7 @@ def _scaling(architecture: str, own: Mapping[str, Any], vector: Vector) -> dict[
         scaling |= written | {"attention_factor": gain * written.get("attention_factor", usual_gain)}
     long, short = vector("rope_factors_long.weight"), vector("rope_factors_short.weight")
     if long or short:
-        found["rope_type"] = "longrope"
+        found["rope_type"] = f"longrope and {found['rope_type']}" if found else "longrope"
         scaling |= {
             "long_factor": long,
             "short_factor": short,

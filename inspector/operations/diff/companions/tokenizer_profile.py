@@ -126,7 +126,9 @@ def of_folder(side: Side, listed: TokenList | None, wants_scores: bool) -> Profi
     algorithm, adds_space = tokenizer.kind, _adds_space(document)
     if pieces and not document:
         algorithm = "Unigram" if pieces.is_unigram else "BPE"
-        adds_space = pieces.adds_space
+        # Gemma's class never adds one, and only T5's kin end a text with a token unasked.
+        adds_space = pieces.adds_space and not class_of(side).startswith("gemma")
+        suffix = suffix if pieces.is_unigram else suffix or ()
     if isinstance(settings.get("add_prefix_space"), bool) and class_of(side) == "llama":
         adds_space = settings["add_prefix_space"]
     return Profile(
