@@ -25,6 +25,8 @@ class Use(NamedTuple):
     """A weight is stored [in, out]."""
     crowded: bool = False
     """Its module has several weights, as `MultiheadAttention` has, and so names none."""
+    position: int = 0
+    """Which of the node's inputs it is."""
 
     @property
     def place(self) -> str | None:

@@ -60,7 +60,8 @@ class Grouping:
     def _add(self, layout: Layout, scale_ending: str) -> None:
         cut, stored = -len(scale_ending), self._stored
         stems = [name[:cut] for name in stored if name.endswith(scale_ending)]
-        if taken := self._layouts.keys() | self._declared.keys():
+        declared_codes = {group.roles["codes"] for group in self._declared.values()}
+        if taken := self._layouts.keys() | self._declared.keys() | declared_codes:
             stems = [stem for stem in stems if stem + layout.ending not in taken]
         names = [stem + layout.ending for stem in stems]
         columns: dict[str, list[str | None]] = {}

@@ -121,7 +121,7 @@ def _uses(node: Any, inputs: Sequence[_Constant | None], number: int, module: st
         anonymous = bool(_MADE_UP.search(name))
         if anonymous and node.op_type == "InstanceNormalization":
             role = None  # A GroupNorm is exported as this with ones and zeros, and its own parameters afterwards.
-        yield Use(entry.name, name, anonymous, number, kind, module, role, inputs_first)
+        yield Use(entry.name, name, anonymous, number, kind, module, role, inputs_first, position=position)
 
 
 def _with_crowds(uses: Sequence[Use]) -> list[Use]:

@@ -13,7 +13,7 @@ from inspector.engine.driver import Driver
 from inspector.errors import BudgetError
 from inspector.models import anatomy
 from inspector.models.authority import Transformers
-from inspector.operations.diff import delta, error_limit, lineage, merges, pairing, review, verdicts
+from inspector.operations.diff import delta, error_limit, lineage, merges, pairing, review, undecoded, verdicts
 from inspector.operations.diff.measure import Sums
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.result import Diff, Pair
@@ -155,6 +155,7 @@ class Comparison:
     def _pairs(self, unread: set[int], announce: Callable[[str], None] | None, scheduler: Any) -> list[Pair]:
         job, matches = self._job, self.matches
         todo = {n: match for n, match in enumerate(matches) if match.a.shape == match.b.shape and n not in unread}
+        todo = {n: match for n, match in todo.items() if match.how != undecoded.HOW}
         left = self._left()
         if left is not None and self._base is not None:
             left = int(left * _FIRST_PASS)
@@ -214,7 +215,7 @@ class Comparison:
 
 def _unpaired(paired: pairing.Pairing) -> Iterator[Finding]:
     for rule, here, there, unpaired in ((UNPAIRED_A, "A", "B", paired.only_a), (UNPAIRED_B, "B", "A", paired.only_b)):
-        for name in unpaired:
+        for name in () if paired.ran_out else unpaired:
             message = (
                 f"{name} is only in {here}. If {there} has it under another name, pair them with --rename OLD=NEW."
             )

@@ -1,15 +1,13 @@
 """Which tensors hold the same values, for those whose names say nothing."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from inspector.core.dtypes import Array
-from inspector.core.job import Job
-from inspector.errors import BudgetError, FormatError
 from inspector.operations.diff.operand import Operand
+from inspector.operations.diff.side import Side
 
 HOW = "paired by size and values"
 _MOST_CANDIDATES = 3000
@@ -25,8 +23,9 @@ class Lookalikes:
     transposed: set[tuple[str, str]] = field(default_factory=set)
 
 
-def find(a: Mapping[str, Operand], b: Mapping[str, Operand], job: Job, workers: int) -> Lookalikes:
+def find(first: Side, second: Side, workers: int) -> Lookalikes:
     """Two tensors are partners if their corners are close, and far closer than either is to any other."""
+    a, b = first.left, second.left
     by_shape: dict[tuple[int, ...], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, operands in enumerate((a, b)):
         for key, operand in operands.items():
@@ -35,22 +34,21 @@ def find(a: Mapping[str, Operand], b: Mapping[str, Operand], job: Job, workers: 
     found = Lookalikes()
     for left, right in by_shape.values():
         if left and right and len(left) + len(right) <= _MOST_CANDIDATES:
-            distances = _distances([a[key] for key in left], [b[key] for key in right], job, workers)
+            distances = _distances([a[key] for key in left], [b[key] for key in right], first, workers)
             _sort_out(left, right, distances, _CLOSE if a[left[0]].count >= 4 else _EQUAL, found)
     return found
 
 
-def _distances(a: list[Operand], b: list[Operand], job: Job, workers: int) -> Array:
+def _distances(a: list[Operand], b: list[Operand], reader: Side, workers: int) -> Array:
     """For each of `a` and each of `b`: as they are, and for matrices also with one transposed."""
-    shape = a[0].shape
+    shape, job = a[0].shape, reader.checkpoint.job
     side = min(12, *shape) if len(shape) == 2 else 6
     side = 256 if sum(length > 1 for length in shape) == 1 else side
 
     def probe(operand: Operand) -> Array:
-        try:
+        corner = np.full([min(side, length) for length in operand.shape], np.nan)
+        with reader.looking():
             corner = np.nan_to_num(operand.corner(job, side), posinf=0, neginf=0)
-        except (BudgetError, FormatError):
-            corner = np.full([min(side, length) for length in operand.shape], np.nan)
         return corner.reshape(-1, 1) if len(shape) == 2 and 1 in shape else corner
 
     left, right = (np.array(list(job.map(probe, operands, workers))) for operands in (a, b))

@@ -10,10 +10,22 @@ from inspector.core import names, words
 from inspector.core.findings import Finding, Rule
 from inspector.errors import FormatError, MissingFileError, TensorNotFoundError
 from inspector.models import naming
-from inspector.operations.diff import buffers, dialects, fused, lookalikes, lora, padding, ports, spellings, ties
-from inspector.operations.diff.graphs import batch_norms, constants, order, orientation, places, unused
+from inspector.operations.diff import (
+    buffers,
+    dialects,
+    fused,
+    lookalikes,
+    lora,
+    padding,
+    ports,
+    spellings,
+    ties,
+    undecoded,
+)
+from inspector.operations.diff.graphs import batch_norms, constants, integer_biases, order, orientation, places, unused
 from inspector.operations.diff.graphs.export import Export
 from inspector.operations.diff.operand import Match, Operand
+from inspector.operations.diff.result import OUT_OF_BUDGET_CODE
 from inspector.operations.diff.side import Side
 
 PAIRED_BY_VALUES = Rule(
@@ -23,15 +35,26 @@ PAIRED_BY_VALUES = Rule(
     "Tensors with no counterpart by name were paired by size and values.",
     "Their names were not checked.",
 )
+PAIRING_OUT_OF_BUDGET = Rule(
+    OUT_OF_BUDGET_CODE,
+    "warning",
+    "values",
+    "Tensors are left without a partner, and the budget did not allow looking for one by their values.",
+    "They may be sound or lost, so the comparison cannot pass.",
+    "Raise the budget.",
+)
 
 
 @dataclass
 class Pairing:
+    """If the budget `ran_out`, what is only on one side may yet have a partner."""
+
     matches: list[Match] = field(default_factory=list)
     only_a: list[str] = field(default_factory=list)
     only_b: list[str] = field(default_factory=list)
     expected: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    ran_out: bool = False
 
 
 def pair(a: Checkpoint, b: Checkpoint, pattern: str | None, renames: Sequence[tuple[str, str]]) -> Pairing:
@@ -67,6 +90,7 @@ class _Pairer:
     def run(self) -> Pairing:
         a, b = self._sides
         for number, side in self._graphs:
+            integer_biases.decode(side)
             places.take_places(side, self._sides[1 - number])
         matches, findings = lora.apply(self._sides)
         self._result = Pairing(matches, findings=findings + dialects.translate(self._sides))
@@ -75,6 +99,7 @@ class _Pairer:
             message = f"No tensor of either checkpoint matches `{self._pattern}`. List the names with `ls`."
             raise TensorNotFoundError(message)
         self._by_name()
+        undecoded.pair(self._sides, matches)
         self._experts()
         self._fused()
         places.withdraw_misfits(matches, self._sides)
@@ -172,10 +197,14 @@ class _Pairer:
                 aligned, found = _aligned(match, [side.checkpoint for side in self._sides])
                 matches.append(spellings.with_prefix_noted(aligned))
                 findings += found
-        findings += [*spellings.findings(matches, *self._sides), *_of_guesses(matches)]
+        findings += [*spellings.findings(matches, *self._sides), *_of_guesses(matches), *undecoded.findings(matches)]
         only_a, only_b = (_unpaired(side, chosen) for side in self._sides)
         expected = names.natural_sorted({name for side in self._sides for name in side.expected} & chosen)
-        return Pairing(matches, only_a, only_b, expected, findings)
+        ran_out = any(side.ran_out for side in self._sides)
+        if ran_out and (left := only_a + only_b):
+            message = f"The budget ran out while partners were sought for {words.plural(len(left), 'tensor')}"
+            findings.append(PAIRING_OUT_OF_BUDGET.found(f"{message}: {words.some(left)}."))
+        return Pairing(matches, only_a, only_b, expected, findings, ran_out)
 
 
 def _concerns(finding: Finding, chosen: set[str], sides: Sequence[Side]) -> bool:

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from inspector.core import names
+from inspector.operations.diff import port_words
 
 Column = tuple[str, ...]
 Fits = Callable[[str, str], bool]
@@ -64,7 +65,8 @@ def learn(partners: Mapping[str, str], ours: Collection[str], theirs: Collection
         for proposal in list(propose):
             if all(map(fits, proposal, proposal.values())):
                 mapping = _overridden(mapping, proposal)
-    return mapping
+    spelt_alike = port_words.respelt(partners, ours, theirs)
+    return _overridden(mapping, {name: other for name, other in spelt_alike.items() if fits(name, other)})
 
 
 def _overridden(mapping: dict[str, str], proposal: Mapping[str, str]) -> dict[str, str]:
@@ -172,8 +174,8 @@ def _all_numbers_in_order(
     """For experts within layers, and blocks within stages."""
     homes = {name: members for members in _templates(theirs) for name in members}
     for members in _templates(ours):
-        known = [mapping[name] for name in members if name in mapping]
-        if known and len(home := homes[known[len(known) // 2]]) == len(members):
+        firsts = Counter(homes[mapping[name]][0] for name in members if name in mapping)
+        if firsts and len(home := homes[firsts.most_common(1)[0][0]]) == len(members):
             proposal = dict(zip(members, home, strict=True))
             if 2 * sum(mapping.get(name) == other for name, other in proposal.items()) > len(members):
                 yield proposal

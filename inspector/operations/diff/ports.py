@@ -26,7 +26,7 @@ EXCEPTION = "paired as the other names are, against its values"
 
 def pair(a: Side, b: Side) -> tuple[list[Match], list[Finding]]:
     kernel_axes.align(a, b)
-    found = lookalikes.find(a.left, b.left, a.checkpoint.job, link_for(a.checkpoint, b.checkpoint).workers)
+    found = lookalikes.find(a, b, link_for(a.checkpoint, b.checkpoint).workers)
     # Two numbered layers that differ only in their number are a fault, not another spelling.
     partners = {ours: theirs for ours, theirs in found.partners.items() if not _is_renumbered(ours, theirs)}
     if not partners and not found.twins:

@@ -29,7 +29,9 @@ _ABOUT = {
     "values": "the values",
 }
 UNDECIDED_CODE, NEEDS_BASE_CODE = "fine-tune-undecided", "adapter-needs-base"
-"""These two say that something could not be checked, not that it failed."""
+UNDECODED_CODE, OUT_OF_BUDGET_CODE = "undecoded-weight", "pairing-out-of-budget"
+"""These four say that something could not be checked, not that it failed."""
+_UNDECIDED = (UNDECIDED_CODE, UNDECODED_CODE, OUT_OF_BUDGET_CODE)
 _NEVER_READ = ("shape", "transposed")
 """Pairs of these causes have no values to set against each other."""
 
@@ -130,12 +132,12 @@ class Diff(Judged):
 
     @property
     def is_undecided(self) -> bool:
-        """It was asked whether a fine-tune survived, and cannot tell."""
-        return any(each.check == UNDECIDED_CODE and not each.accepted for each in self.findings)
+        """It cannot tell whether a fine-tune survived, or what some tensors hold or stand for."""
+        return any(each.check in _UNDECIDED and not each.accepted for each in self.findings)
 
     @property
     def differs(self) -> bool:
-        """Each unpaired tensor has an error of its own."""
+        """Each unpaired tensor has an error of its own, unless the budget cut the search for its partner short."""
         return any(pair.differs for pair in self.pairs) or bool(self.count("error"))
 
     @property
@@ -167,7 +169,7 @@ class Diff(Judged):
             *self.statements,
             self._of_values(),
         )
-        faults = [each for each in self.findings if each.check not in (UNDECIDED_CODE, NEEDS_BASE_CODE)]
+        faults = [each for each in self.findings if each.check not in (*_UNDECIDED, NEEDS_BASE_CODE)]
         return by_aspect(statements, faults)
 
     def _of_values(self) -> Checked:
@@ -178,7 +180,7 @@ class Diff(Judged):
             return skipped("values", "whether the fine-tune survived cannot be told")
         # What has no counterpart lowers the coverage too, but is a finding rather than a gap.
         incomparable = self.only_a or self.only_b or any(pair.cause in _NEVER_READ for pair in self.pairs)
-        if self.unchecked or self._is_sampled or (self.coverage < 1 and not incomparable):
+        if self.unchecked or self.is_undecided or self._is_sampled or (self.coverage < 1 and not incomparable):
             return skipped("values", f"{words.percent(self.coverage)} of the bytes{chosen} were compared")
         return examined("values", f"every pair{chosen} was compared in full")
 

@@ -2,11 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 
-from inspector.errors import BudgetError, FormatError
 from inspector.models import anatomy
 from inspector.operations.diff.graphs import places
 from inspector.operations.diff.operand import Match, Operand
@@ -65,7 +63,7 @@ def pair_unnamed_heads(sides: Sequence[Side], matches: list[Match]) -> None:
 
 
 def _is_copy(head: Operand, embedding: Operand, side: Side) -> bool:
-    with suppress(BudgetError, FormatError), np.errstate(all="ignore"):
+    with side.looking(), np.errstate(all="ignore"):
         rows = min(16, head.shape[0], embedding.shape[0])
         ours, theirs = (each.corner(side.checkpoint.job, rows, 64) for each in (head, embedding))
         return bool(np.linalg.norm(ours - theirs) < _COPY * np.linalg.norm(theirs))

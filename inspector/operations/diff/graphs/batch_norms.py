@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +12,6 @@ from inspector.core.dtypes import Array
 from inspector.core.findings import Rule
 from inspector.core.job import Job
 from inspector.core.wiring import Use
-from inspector.errors import BudgetError, FormatError
 from inspector.operations.diff import lookalikes
 from inspector.operations.diff.graphs import places
 from inspector.operations.diff.graphs.export import Export
@@ -63,7 +61,7 @@ class _Layer:
 def unfold(export: Export) -> None:
     if not (norms := sorted(_norms(export), key=lambda norm: -norm.module.count("."))):
         return
-    with suppress(BudgetError, FormatError):
+    with export.original.looking():
         _pair_unnamed(export)
     layers = [
         _Layer(number, original, used, use)
@@ -73,7 +71,7 @@ def unfold(export: Export) -> None:
     ]
     folds = []
     for norm in norms:
-        if layer := _layer_of(norm, layers, export.job):
+        if layer := _layer_of(norm, layers, export):
             layers.remove(layer)
             folds.append((norm, layer))
     epsilons = {_fold(export, _with_epsilon(norm, layer, export), layer) for norm, layer in _in_order(folds)}
@@ -116,15 +114,15 @@ def _pair_unnamed(export: Export) -> None:
                 export.add(originals.pop(fits[0]), graph.pop(key), lookalikes.HOW)
 
 
-def _layer_of(norm: Norm, layers: Sequence[_Layer], job: Job) -> _Layer | None:
+def _layer_of(norm: Norm, layers: Sequence[_Layer], export: Export) -> _Layer | None:
     """Among those nearest by name, the one that the graph names, or whose values fit, or else its neighbour."""
-    path = norm.module.split(".")
+    path, job = norm.module.split("."), export.job
     fitting = [each for each in layers if each.used.shape[each.axis] == norm.mean.count]
     if traced := [each for each in fitting if f".{each.use.module}".endswith(f".{norm.module}")]:
         return traced[0]
     shared = {each: _shared_length(each.original.name.split("."), path) for each in fitting}
     nearest = [each for each in fitting if shared[each] == max(shared.values())]
-    with suppress(BudgetError, FormatError):
+    with export.original.looking():
         factors = [replace(norm, epsilon=epsilon).factors(job) for epsilon in _EPSILONS[:2]]
         misfits = {layer: min(layer.misfit(each, job) for each in factors) for layer in nearest}
         if misfits and min(misfits.values()) < _FITS:
@@ -158,7 +156,7 @@ def _in_order(folds: Sequence[tuple[Norm, _Layer]]) -> Iterator[tuple[Norm, _Lay
 def _with_epsilon(norm: Norm, layer: _Layer, export: Export) -> Norm:
     stated = export.original.config.get("batch_norm_eps")
     best, *others = (replace(norm, epsilon=each) for each in ([stated] if isinstance(stated, float) else _EPSILONS))
-    with suppress(BudgetError, FormatError):
+    with export.original.looking():
         misfits = [layer.misfit(each.factors(export.job), export.job) for each in (best, *others)]
         if 2 * min(misfits) < misfits[0]:
             return others[misfits.index(min(misfits)) - 1]
@@ -190,7 +188,7 @@ def _fold(export: Export, norm: Norm, layer: _Layer) -> float:
 
 def _added_later(bias: Operand, export: Export) -> Operand | None:
     """A quantised convolution leaves its bias to a node of its own."""
-    with suppress(BudgetError, FormatError):
+    with export.original.looking():
         wanted = bias.corner(export.job, 64)
         for each in export.graph.left.values():
             if each.shape == bias.shape and np.linalg.norm(

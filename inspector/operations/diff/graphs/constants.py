@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +13,6 @@ from inspector.core.job import Job
 from inspector.core.manifest import Shape
 from inspector.core.views import View
 from inspector.core.windows import Pace, Window
-from inspector.errors import BudgetError, FormatError
 from inspector.models import anatomy
 from inspector.operations.diff.converted import plus_one
 from inspector.operations.diff.graphs import places
@@ -39,7 +37,7 @@ GRAPH_CONSTANTS = Rule(
     "The original computes them in code.",
 )
 
-_TABLE = re.compile(r"emb|wpe|token|relative_(attention|position)_bias")
+_TABLE = re.compile(r"emb|wpe|token|(^|[._])pos(itions?)?([._]|$)|relative_(attention|position)_bias")
 _WEIGHT_NORM = re.compile(r"\.(parametrizations\.weight\.original\d|weight_[gv])$")
 _MOST_VALUES = 1 << 22
 
@@ -83,15 +81,15 @@ def pair_looked_up(export: Export) -> None:
             continue
         for place, used in export.graph.left.items():
             fits = used.shape[-1:] == table.shape[-1:] and 0 < used.count <= _MOST_VALUES
-            if fits and is_constant(export.graph, used) and (rows := _rows_in(table, used, export.job)):
+            if fits and is_constant(export.graph, used) and (rows := _rows_in(table, used, export)):
                 export.add(rows, used)
                 del export.original.left[key], export.graph.left[place]
                 break
 
 
-def _rows_in(table: Operand, used: Operand, job: Job) -> Operand | None:
-    length = (1, *used.shape)[-2]
-    with suppress(BudgetError, FormatError), np.errstate(all="ignore"):
+def _rows_in(table: Operand, used: Operand, export: Export) -> Operand | None:
+    length, job = (1, *used.shape)[-2], export.job
+    with export.original.looking(), np.errstate(all="ignore"):
         wanted = used.corner(job, 4, 4, 64)
         for first, count in ((0, 1), (0, length), (2, length), (1, length), (1, 1)):
             if first + count <= table.shape[-2] and table.count == table.shape[-1] * table.shape[-2]:
@@ -131,7 +129,7 @@ def drop_zero_biases(export: Export) -> None:
     """An exporter leaves out the addition of nothing."""
     for key, bias in list(export.original.left.items()):
         if bias.name.endswith("bias") and bias.count == max(bias.shape, default=0) <= _MOST_VALUES:
-            with suppress(BudgetError, FormatError):
+            with export.original.looking():
                 if not as_float64(bias.values.read(windows.whole(bias.shape), export.job)).any():
                     export.original.expected.append(export.original.left.pop(key).name)
 
@@ -142,12 +140,15 @@ def set_aside_precomputed(export: Export) -> None:
     for key, used in export.graph.left.items():
         if used.count > 1 and anatomy.is_float(used.tensor.info):
             for use in export.uses(used):
-                homes.setdefault(_last(use.module), []).extend([key] if use.anonymous else [])
+                for home in dict.fromkeys((_last(use.module), use.module)):
+                    homes.setdefault(home, []).extend([key] if use.anonymous else [])
     sources, results = [], set()
     for key, operand in list(export.original.left.items()):
-        if (module := _computed_in(operand.name)) and homes.get(_last(module)):
+        module = _computed_in(operand.name)
+        # transformers saves some attention modules with a level that its classes no longer have.
+        if module and (made := homes.get(_last(module)) or homes.get(module.removesuffix(".self"))):
             sources.append(export.original.left.pop(key).name)
-            results.update(homes[_last(module)])
+            results.update(made)
     _give_up(export, sources, results)
 
 

@@ -84,6 +84,8 @@ def _as_used(side: Side, operand: Operand, use: Use) -> Operand:
 
 def _is_at_home(use: Use) -> bool:
     module, _, leaf = use.name.rpartition(".")
+    if use.crowded:
+        return use.name.startswith(f"{use.module}.")
     if not use.place or use.place == use.name:
         return True
     if module == use.module:
@@ -93,6 +95,8 @@ def _is_at_home(use: Use) -> bool:
 
 def _places(use: Use) -> list[str]:
     """An addition or a product by elements does not say what its module calls the operand."""
+    if use.crowded and not use.anonymous:
+        return [f"{use.module}.{each}" for each in (tail(use.name), use.name.rpartition(".")[2])]
     if not use.place:
         return []
     if use.kind != "arithmetic" or use.anonymous:
