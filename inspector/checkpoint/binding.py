@@ -109,7 +109,8 @@ class Binder:
     def group(self, name: str) -> PartGroup | None:
         if bound := self._bound.get(name):
             return bound.group
-        return self._declared_groups().get(name) or grouping.find(name, self._catalog.names)
+        declared = self._declared_groups()
+        return declared.get(name) or grouping.find(name, self._catalog.names, declared)
 
     def bind(self, group: PartGroup, job: Job) -> Bound:
         if group.name not in self._bound:

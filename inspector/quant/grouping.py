@@ -26,12 +26,17 @@ class _Table(NamedTuple):
     columns: Mapping[str, Sequence[str | None]]
 
 
-def find(name: str, stored: Collection[str]) -> PartGroup | None:
+def find(name: str, stored: Collection[str], declared: Mapping[str, PartGroup]) -> PartGroup | None:
     """One weight, without going through the other names."""
     for layout in LAYOUTS:
         if roles := layout.find(name, stored):
-            return PartGroup(name, roles, layout)
+            return None if roles["codes"] in _codes_of(declared) else PartGroup(name, roles, layout)
     return None
+
+
+def _codes_of(declared: Mapping[str, PartGroup]) -> set[str]:
+    """No layout may claim these, whatever their names look like."""
+    return {group.roles["codes"] for group in declared.values()}
 
 
 def declared(weights: Iterable[Scaled], stored: Collection[str]) -> dict[str, PartGroup]:
@@ -60,8 +65,7 @@ class Grouping:
     def _add(self, layout: Layout, scale_ending: str) -> None:
         cut, stored = -len(scale_ending), self._stored
         stems = [name[:cut] for name in stored if name.endswith(scale_ending)]
-        declared_codes = {group.roles["codes"] for group in self._declared.values()}
-        if taken := self._layouts.keys() | self._declared.keys() | declared_codes:
+        if taken := self._layouts.keys() | self._declared.keys() | _codes_of(self._declared):
             stems = [stem for stem in stems if stem + layout.ending not in taken]
         names = [stem + layout.ending for stem in stems]
         columns: dict[str, list[str | None]] = {}

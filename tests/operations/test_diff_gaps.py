@@ -55,14 +55,17 @@ def test_an_integer_bias_is_compared_on_its_real_values(tmp_path, is_fused, chan
     original = folder(tmp_path / "a", state)
     result = inspector.diff(original, graph(tmp_path, tensors, nodes))
     assert ([pair.verdict for pair in result.pairs], serious(result)) == (["rounded"] * 2, set())
+    assert inspector.open(tmp_path / "model.onnx")["fc.bias_quantized"].caveat is None
     tensors["fc.bias_quantized"][3] += 500
     assert faulty(inspector.diff(original, graph(tmp_path / "spoilt", tensors, nodes))) == {"fc.bias"}
 
 
 @pytest.mark.parametrize(("case", "name"), [("undecoded.pt", "nf4.weight"), ("older-undecoded.pt", "int4.weight")])
 def test_codes_that_are_not_decoded_neither_differ_nor_pass(tmp_path, case, name):
-    sides = [folder(tmp_path, {name: randn(16, 64)}), SUBCLASSES / case]
-    for result in (inspector.diff(*sides), inspector.diff(*sides[::-1])):
+    sides = [folder(tmp_path / "a", {name: randn(16, 64)}), SUBCLASSES / case]
+    base = folder(tmp_path / "base", {name: randn(16, 64, seed=1)})
+    picked = inspector.diff(*sides, "*d_[dw]*[at]")
+    for result in (inspector.diff(*sides), inspector.diff(*sides[::-1]), inspector.diff(*sides, base=base), picked):
         assert (result.differs, result.passes, result.only_a, result.only_b) == (False, False, (), ())
         assert "undecoded-weight" in serious(result)
 
@@ -101,6 +104,16 @@ def test_a_port_that_keeps_the_words_is_taken_at_them_outside_the_layers(tmp_pat
     assert compare("sound", tensors).passes
     swap = {"embed.norm.bias": tensors["head.dense.bias"], "head.dense.bias": tensors["embed.norm.bias"]}
     assert faulty(compare("spoilt", tensors | swap)) == swap.keys()
+
+
+def test_k_and_v_swapped_in_every_layer_of_a_port_whose_names_end_in_weight(tmp_path):
+    places = [(layer, role) for layer in range(2) for role in ("query", "key", "value")]
+    values = {place: randn(8, 8, seed=number) for number, place in enumerate(places)}
+    original = {f"encoder.{layer}.attention.self.{role}.weight": values[layer, role] for layer, role in places}
+    taken = {"query": "query", "key": "value", "value": "key"}
+    port = {f"h{layer}.{role[0]}.weight": values[layer, taken[role]] for layer, role in places}
+    result = inspector.diff(folder(tmp_path / "a", original), folder(tmp_path / "b", port))
+    assert faulty(result) == {name for name in original if "query" not in name}
 
 
 def test_a_module_with_several_weights_must_use_its_own(tmp_path):

@@ -112,6 +112,7 @@ class Comparison:
             judged = measurement.run(pairs, self._cache_topic(), self._left(), announce, scheduler)
             judged = merges.in_view_of_adapters(sides, judged, self._findings)
             pairs, fine_tune, self._findings = judged.pairs, judged.survival, judged.findings
+            self._findings = undecoded.without_read_errors(self._findings, self.matches)
             self._sums = {number: sums for number, sums in self._sums.items() if pairs[number].verdict}
         if singular_values:
             self._decompose(pairs, singular_values)

@@ -60,8 +60,9 @@ class Pairing:
 def pair(a: Checkpoint, b: Checkpoint, pattern: str | None, renames: Sequence[tuple[str, str]]) -> Pairing:
     singles = [list(each.names) if len(each) == 1 else names.matching(each.names, pattern) for each in (a, b)]
     if 1 in (len(a), len(b)) and len(singles[0]) == len(singles[1]) == 1:
-        match, findings = _aligned(Match(Operand.of(a[singles[0][0]]), Operand.of(b[singles[1][0]])), (a, b))
-        return Pairing([match], findings=findings)
+        picked = Match(Operand.of(a[singles[0][0]]), Operand.of(b[singles[1][0]]))
+        match, findings = _aligned(undecoded.unless_comparable(picked), (a, b))
+        return Pairing([match], findings=[*findings, *undecoded.findings([match])])
     listed = [[info.name for info in each.listing().tensors] for each in (a, b)]
     sides = [
         Side(checkpoint, _readable(checkpoint, keys))

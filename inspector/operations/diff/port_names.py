@@ -7,6 +7,7 @@ import heapq
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 from inspector.core import names
 from inspector.operations.diff import port_words
@@ -61,8 +62,12 @@ def learn(partners: Mapping[str, str], ours: Collection[str], theirs: Collection
             learnt |= proposal
             taken.update(proposal.values())
     mapping = _overridden(mapping, learnt)
-    for propose in (_all_numbers_in_order(mapping, ours, theirs), _by_role_words(mapping)):
-        for proposal in list(propose):
+    # Each step starts from what the one before has put right.
+    for propose in (
+        partial(_all_numbers_in_order, ours=ours, theirs=theirs),
+        *(partial(_by_role_words, roles=roles) for roles in _ROLES),
+    ):
+        for proposal in list(propose(mapping)):
             if all(map(fits, proposal, proposal.values())):
                 mapping = _overridden(mapping, proposal)
     spelt_alike = port_words.respelt(partners, ours, theirs)
@@ -190,15 +195,14 @@ def _role(name: str, roles: Mapping[str, str]) -> tuple[str | None, str]:
     return None, name
 
 
-def _by_role_words(mapping: Mapping[str, str]) -> Iterator[dict[str, str]]:
+def _by_role_words(mapping: Mapping[str, str], roles: Mapping[str, str]) -> Iterator[dict[str, str]]:
     """Two roles swapped in every layer have the majority on their side, but K is still not V."""
-    for roles in _ROLES:
-        groups: dict[str, dict[str, str]] = defaultdict(dict)
-        for ours, theirs in mapping.items():
-            role, rest = _role(ours, roles)
-            if role and _role(theirs, roles)[0]:
-                groups[rest][role] = ours
-        for group in groups.values():
-            by_role = {_role(mapping[ours], roles)[0]: mapping[ours] for ours in group.values()}
-            if by_role.keys() == group.keys():
-                yield {ours: by_role[role] for role, ours in group.items()}
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
+    for ours, theirs in mapping.items():
+        role, rest = _role(ours, roles)
+        if role and _role(theirs, roles)[0]:
+            groups[rest][role] = ours
+    for group in groups.values():
+        by_role = {_role(mapping[ours], roles)[0]: mapping[ours] for ours in group.values()}
+        if by_role.keys() == group.keys():
+            yield {ours: by_role[role] for role, ours in group.items()}

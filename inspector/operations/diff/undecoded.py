@@ -11,6 +11,7 @@ from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.core.views import View
 from inspector.core.windows import Window
+from inspector.engine.sweep import UNREADABLE_TENSOR
 from inspector.errors import FormatError
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.result import UNDECODED_CODE
@@ -52,6 +53,19 @@ def pair(sides: Sequence[Side], matches: list[Match]) -> None:
                 codes = side.left.pop(key)
                 _take_parts(side, codes)
                 matches.append(_unread(codes, other.left.pop(partner), number))
+
+
+def unless_comparable(match: Match) -> Match:
+    """For two tensors that were picked by hand."""
+    if match.a.shape == match.b.shape or _is_codes(match.a) == _is_codes(match.b):
+        return match
+    return _unread(match.a, match.b, 0) if _is_codes(match.a) else _unread(match.b, match.a, 1)
+
+
+def without_read_errors(found: Sequence[Finding], matches: Sequence[Match]) -> list[Finding]:
+    """That these pairs cannot be read is said once, and is no fault of theirs."""
+    unread = {match.a.name for match in matches if match.how == HOW}
+    return [each for each in found if each.check != UNREADABLE_TENSOR.code or each.tensor not in unread]
 
 
 def findings(matches: Sequence[Match]) -> Iterator[Finding]:
