@@ -95,9 +95,10 @@ def test_what_the_converter_wrote_fits_its_record(path):
     assert not {check for check, _ in found(inspector.scan(path))} & {"config-mismatch", "missing-tensor"}
 
 
-def test_one_record_is_seen_by_scan_diff_and_trace(tmp_path, monkeypatch):
+@pytest.mark.parametrize("architecture", ["toy", "llama"])
+def test_one_record_is_seen_by_scan_diff_and_trace(tmp_path, monkeypatch, architecture):
     roles = (Role("toy.words", "token_embd"), Role("toy.floors.*.ask", "blk.*.attn_q", ("queries", "hidden_size")))
-    toy = Family("toy", ("toy_lm",), roles, {"breadth": "hidden_size"}, permutes_qk=True)
+    toy = Family(architecture, ("toy_lm",), roles, {"breadth": "hidden_size"}, permutes_qk=True)
     monkeypatch.setattr(families, "FAMILIES", (*families.FAMILIES, toy))
     config = {"model_type": "toy_lm", "breadth": 8, "num_attention_heads": 1, "vocab_size": 20}
     tensors = {"toy.words.weight": randn(20, 8), "toy.floors.0.ask.weight": randn(8, 8, seed=1)}
@@ -108,7 +109,7 @@ def test_one_record_is_seen_by_scan_diff_and_trace(tmp_path, monkeypatch):
 
     words, query = (tensor.numpy() for tensor in tensors.values())
     converted = {"token_embd.weight": words, "blk.0.attn_q.weight": np.ascontiguousarray(interleaved(query))}
-    difference = inspector.diff(model, write_gguf(tmp_path / "m.gguf", converted, "toy"))
+    difference = inspector.diff(model, write_gguf(tmp_path / "m.gguf", converted, architecture))
     assert (difference.differs, difference.findings) == (False, ())
 
     values = randn(1, 4)

@@ -94,7 +94,7 @@ def test_a_small_shift_of_all_logits_is_no_fault(tmp_path):
     assert compared(inner).first_divergence.name == "lm_head.output"
     a = write(tmp_path / "a/pytorch-m.bin", logits.numpy().tobytes())
     for values, differs in ((logits + 0.2, False), (logits + 0.2 * randn(1, 50_000, seed=1), True)):
-        b = write(tmp_path / "b/llamacpp-m.bin", values.numpy().tobytes())
+        b = write(tmp_path / "b/llamacpp-m-bf16.bin", values.numpy().tobytes())
         assert inspector.compare_traces(a, b).differs == differs
 
 
@@ -162,6 +162,24 @@ def test_logits_named_after_a_quantised_gguf_are_not_blamed_for_rounding(tmp_pat
         for name, size in (("m-Q4_K_M", 0.2), ("m-bf16", 0.2), ("m-Q8_0", 1))
     ]
     assert [(each.differs, bool(each.undecided)) for each in results] == [(False, True), (True, False), (True, False)]
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "tolerance", "code"),
+    [
+        ("model", 0.2, None, "drowned-trace"),
+        ("model", 1, None, "outputs"),
+        ("model", 0.2, 0.1, "outputs"),
+        ("model.F16", 0.2, None, "outputs"),
+    ],
+)
+def test_logits_of_an_unknown_type_are_blamed_only_beyond_rounding(tmp_path, name, size, tolerance, code):
+    logits = np.fromfile(LOGITS / "llamacpp-llama-bf16.bin", "<f4")
+    noisy = logits + size * logits.std() * randn(len(logits)).numpy()
+    port = write(tmp_path / f"llamacpp-{name}.bin", noisy.tobytes())
+    result = inspector.compare_traces(RELEASED, port, tolerance=tolerance)
+    assert codes(result) - {"tokens"} == {code}
+    assert (result.differs, bool(result.undecided)) == (code == "outputs", code == "drowned-trace")
 
 
 def test_a_fault_in_the_borrowed_weights_is_no_all_clear(tmp_path):

@@ -8,7 +8,6 @@ from inspector.core import names, words
 from inspector.core.findings import Finding, Rule, worst_first
 from inspector.core.job import Job
 from inspector.errors import UsageError
-from inspector.models import families
 from inspector.models.transformers_version import outdated
 from inspector.operations.check.result import Checked, absent, by_aspect, examined, skipped
 from inspector.operations.diff.dialects import UNKNOWN_ARCHITECTURE
@@ -211,11 +210,19 @@ def _judge(
         seems_quantised = a.named_quantised or b.named_quantised or (found.doubtful and found.rounding)
         if seems_quantised and not is_shared and not first and ends.error <= _NEVER_ROUNDING:
             findings.append(DROWNED_TRACE.found(f"{message} The port seems quantised, which may be all the cause."))
+        elif not measured and _may_be_quantised(a, b) and tolerance is None and ends.error <= _NEVER_ROUNDING:
+            doubt = "The port's type is not known. Quantisation may be all the cause; without it, this is a fault."
+            findings.append(DROWNED_TRACE.found(f"{message} {doubt}"))
         elif is_shared or measured:
             findings.append(OUTPUTS.found(message))
         else:
             findings.append(OUTPUTS.found(message, remedy="If the port is quantised, record with `--weights`."))
     return first, findings
+
+
+def _may_be_quantised(a: Run, b: Run) -> bool:
+    """A reference that ran with the port's weights has their rounding too, whatever their type."""
+    return (a.type_unknown or b.type_unknown) and not (a.borrowing or b.borrowing)
 
 
 def _shared_faults(a: Run, b: Run) -> Iterator[Finding]:
@@ -250,7 +257,8 @@ def _steps(a: Run, b: Run) -> list[Step]:
 
 def _caveats(a: Run, b: Run, has_steps: bool) -> Iterator[Finding]:
     for side, other in ((a, b), (b, a)) if has_steps else ():
-        if side.activations and other.log and not families.of(architecture := steps.architecture_of(side.about)).gguf:
+        if side.activations and other.log and not steps.family_of(side.about).gguf:
+            architecture = steps.architecture_of(side.about)
             yield UNKNOWN_ARCHITECTURE.found(
                 f"The architecture {architecture} is not in the table of known transforms, so Q and K may differ by "
                 "design."

@@ -23,6 +23,7 @@ from inspector.sources.base import Source
 
 _OUTPUT = re.compile(r"(pytorch|llamacpp)-.*(?<!-tokens)\.bin")
 _QUANTISED = re.compile(r"llamacpp.*[-_.]([it]?q[1-8]_[a-z0-9]|(mx|nv)fp4).*", re.IGNORECASE)
+_UNQUANTISED = re.compile(r"llamacpp.*[-_.](bf16|fp?16|fp?32)[-_.].*", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,8 @@ class Run:
     log: Log | None = None
     named_quantised: bool = False
     """llama-debug names its files after the GGUF, whose name usually gives its type."""
+    type_unknown: bool = False
+    """The outputs are llama.cpp's, and their name gives no type."""
 
     @property
     def about(self) -> Mapping[str, Any]:
@@ -91,5 +94,7 @@ def load(given: SourceLike, prefer: str, access: Access, job: Job) -> Run:
     if output and source.has(tokens_path, job):
         tokens = tuple(_numbers(source, tokens_path, "<i4", job).tolist())
     values = _numbers(source, output, "<f4", job).astype(float) if output else None
-    named_quantised = bool(_QUANTISED.fullmatch(posixpath.basename(output)))
-    return Run(address, tokens or None, values, "-embeddings" in output, activations, parsed, named_quantised)
+    name = posixpath.basename(output)
+    quantised = bool(_QUANTISED.fullmatch(name))
+    unknown = from_llama and not quantised and not _UNQUANTISED.fullmatch(name)
+    return Run(address, tokens or None, values, "-embeddings" in output, activations, parsed, quantised, unknown)

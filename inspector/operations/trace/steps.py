@@ -13,6 +13,7 @@ from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core import names
 from inspector.core.dtypes import Array
 from inspector.models import families
+from inspector.models.family import Family
 from inspector.models.naming import gguf_namer
 from inspector.operations.diff.measure import ratio
 from inspector.operations.diff.operand import as_float64, rope_order
@@ -105,9 +106,15 @@ def architecture_of(about: Mapping[str, Any]) -> str:
     return families.of(model_type).gguf or model_type.removesuffix("_text").replace("_", "")
 
 
-def _module_keys(activations: Checkpoint, architecture: str) -> dict[str, str]:
-    order = recorded_order(activations)
-    namer, keyed = gguf_namer(architecture, order), {}
+def family_of(about: Mapping[str, Any]) -> Family:
+    """The model's own record comes first, since several families share one GGUF name."""
+    own = families.of(about.get("model_type", "llama"))
+    return own if own.gguf else families.of(architecture_of(about))
+
+
+def _module_keys(activations: Checkpoint) -> dict[str, str]:
+    about, order = activations.files.manifests[0].metadata, recorded_order(activations)
+    namer, keyed = gguf_namer(architecture_of(about), order, family_of(about)), {}
     for name in order:
         module, _, what = name.rpartition(".")
         if layer := _LAYER_OUTPUT.search(name):
@@ -122,14 +129,13 @@ def _module_keys(activations: Checkpoint, architecture: str) -> dict[str, str]:
 def keys_of(trace: Log | Checkpoint | None) -> list[str]:
     """The steps that it could be compared on, under names that logs and recordings share."""
     if isinstance(trace, Checkpoint):
-        return list(_module_keys(trace, architecture_of(trace.files.manifests[0].metadata)))
+        return list(_module_keys(trace))
     return list(_node_keys(trace)) if trace else []
 
 
 def against_log(activations: Checkpoint, log: Log) -> Iterator[Step]:
     about = activations.files.manifests[0].metadata
-    architecture = architecture_of(about)
-    modules, family = _module_keys(activations, architecture), families.of(architecture)
+    modules, family = _module_keys(activations), family_of(about)
     for key, node in _node_keys(log).items():
         name = modules.get(key)
         if not name or not activations[name].count or (values := as_float64(activations[name].numpy())).ndim < 2:
