@@ -7,10 +7,9 @@ from typing import Any
 
 from inspector.core import words
 from inspector.core.job import Job
-from inspector.core.manifest import Shape
 from inspector.errors import QuotaError
 from inspector.models.authority import Transformers
-from inspector.models.fit import Fit, Refusal, Undecided
+from inspector.models.fit import Refusal, Undecided
 from inspector.sources.cache import Cache
 from inspector.web.settings import Limits
 
@@ -27,16 +26,16 @@ class _RationedTransformers(Transformers):
         super().__init__()
         self._slots = slots
 
-    def ask(
-        self, config: Mapping[str, Any], shapes: Mapping[str, Shape], base_only: bool, cache: Cache, job: Job
-    ) -> Fit | Refusal | Undecided:
+    def consult(
+        self, question: Mapping[str, Any], about: str, cache: Cache, job: Job
+    ) -> dict[str, Any] | Refusal | Undecided:
         if not self._slots.acquire(blocking=False):
             with job.phase("Waiting for other checks to finish"):
                 while not self._slots.acquire(timeout=0.2):
                     job.check()
         try:
             with self:
-                return super().ask(config, shapes, base_only, cache, job)
+                return super().consult(question, about, cache, job)
         finally:
             self._slots.release()
 

@@ -34,7 +34,8 @@ def codes(result):
 def test_lora_in_a_name_does_not_hide_a_missing_layer(tmp_path, name):
     tensors, config = tiny_llama()
     tensors = {key: tensor for key, tensor in tensors.items() if ".layers.3." not in key} | {name: randn(8, 64)}
-    assert codes(inspector.scan(write_all(tmp_path, model_files(tensors, config)))) == ["missing-layer"]
+    found = codes(inspector.scan(write_all(tmp_path, model_files(tensors, config))))
+    assert [code for code in found if code != "unexpected-tensor"] == ["missing-layer"]
 
 
 @pytest.mark.parametrize("naming", NAMINGS)

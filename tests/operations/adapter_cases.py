@@ -80,6 +80,11 @@ CASES = {
     "lost B": (lambda: without("lora_B"), {}, MISSING),
     "lost magnitudes": (lora, {"use_dora": True}, MISSING),
     "lost embedding": (lora, {"modules_to_save": ["embed_tokens"]}, MISSING),
+    "one layer's saved norm lost": (
+        lambda: lora() | {f"{PREFIX}model.layers.0.input_layernorm.weight": torch.ones(base_shapes()["model.norm"])},
+        {"modules_to_save": ["input_layernorm"]},
+        MISSING,
+    ),
     "no config": (lora, None, CONFIG),
     "no type": (lora, {"peft_type": ...}, CONFIG),
     "rank as text": (lora, {"r": "4"}, CONFIG),

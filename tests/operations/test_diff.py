@@ -221,7 +221,7 @@ def test_unpaired_tensors_fail_unless_renamed_or_recognised_by_value(compare):
     twins = {"p": a["x.weight"], "q": a["x.weight"], "kept": a["kept"]}
     result = compare(a, twins)
     assert (result.differs, result.only_b, result.coverage < 0.1) == (True, ("p", "q"), True)
-    assert unequal(compare(a, twins, rename=["x.weight=p", "q=y.weight"])) == {"y.weight": ("changed", None)}
+    assert unequal(compare(a, twins, rename=["x.weight=p", "q=y.weight"])) == {"y.weight": ("broken", "swapped")}
 
 
 def test_a_debug_file_against_one_hub_tensor(tmp_path, publish, hub, run):
@@ -232,7 +232,7 @@ def test_a_debug_file_against_one_hub_tensor(tmp_path, publish, hub, run):
 
 
 def test_an_unknown_architecture_says_so(tmp_path):
-    converted = write_gguf(tmp_path / "m", {"token_embd.weight": randn(4, 4).numpy(), "x": randn(3).numpy()}, "falcon")
+    converted = write_gguf(tmp_path / "m", {"token_embd.weight": randn(4, 4).numpy(), "x": randn(3).numpy()}, "rwkv7")
     assert "unknown-architecture" in {finding.check for finding in inspector.diff(LLAMA, converted).findings}
 
 
@@ -261,7 +261,8 @@ def test_awqs_folded_scales_are_explained_but_hide_no_damage(compare):
     original = {"l.0.norm.weight": norm, "l.0.gate.weight": gate}
     result = compare(original, folded(factors, gate), None, config)
     assert {(pair.verdict, pair.transform) for pair in result.pairs} == {("rounded", "AWQ's folded scales")}
-    assert list(unequal(compare(original, folded(factors.flip(0), gate), None, config))) == ["l.0.norm.weight"]
+    uncompensated = compare(original, folded(factors.flip(0), gate), None, config)
+    assert list(unequal(uncompensated)) == ["l.0.gate.weight", "l.0.norm.weight"]
     assert "l.0.gate.weight" in unequal(
         compare(original, folded(factors, with_cell(gate, slice(300, 310), randn(10, 128, seed=5))), None, config)
     )
@@ -285,8 +286,9 @@ def test_equal_hashes_are_not_read_and_configs_are_compared(publish, run):
     tensors, config = tiny_llama(hidden=256)
     a, b = publish(model_files(tensors, config)), publish(model_files(tensors, config | {"rope_theta": 5}))
     result = run("diff", a, b, "--json").json
-    assert (result["differs"], result["rel_error"], result["coverage"]) == (False, 0, 1)
-    assert [finding["check"] for finding in result["findings"]] == ["equal-hashes"]
+    assert (result["differs"], result["rel_error"], result["coverage"]) == (True, 0, 1)
+    assert [finding["check"] for finding in result["findings"]] == ["setting-differs", "equal-hashes"]
+    assert run("diff", a, b, "--weights-only").status == 0
     assert result["bytes_read"] < 100_000
     assert result["config"] == [{"key": "rope_theta", "a": None, "b": 5}]
 

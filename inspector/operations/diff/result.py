@@ -17,7 +17,7 @@ CHANGED = Rule(
     "changed",
     "error",
     "values",
-    "A pair differs by more than rounding, for no known cause. It is listed as a finding only once it is accepted.",
+    "A pair differs by more than rounding, for no known cause. It is listed where few pairs changed, or once accepted.",
     "Training changes a tensor in this way, and a conversion should not.",
 )
 _ABOUT = {
@@ -32,6 +32,7 @@ UNDECIDED_CODE, NEEDS_BASE_CODE = "fine-tune-undecided", "adapter-needs-base"
 UNDECODED_CODE, OUT_OF_BUDGET_CODE = "undecoded-weight", "pairing-out-of-budget"
 """These four say that something could not be checked, not that it failed."""
 _UNDECIDED = (UNDECIDED_CODE, UNDECODED_CODE, OUT_OF_BUDGET_CODE)
+_LEFT_OUT = ("tower-not-compared", "mtp-not-compared")
 _NEVER_READ = ("shape", "transposed")
 """Pairs of these causes have no values to set against each other."""
 
@@ -150,7 +151,8 @@ class Diff(Judged):
 
     @property
     def acceptable(self) -> tuple[Finding, ...]:
-        changed = (pair for pair in self.pairs if pair.verdict == "changed" and pair.differs)
+        listed = {each.tensor for each in self.findings if each.check == CHANGED.code}
+        changed = (pair for pair in self.pairs if pair.verdict == "changed" and pair.differs and pair.a not in listed)
         return (*self.findings, *(CHANGED.found(f"{pair.label} has changed.", pair.a) for pair in changed))
 
     def accepting(self, accepted: Mapping[Finding, Finding]) -> Self:
@@ -169,7 +171,7 @@ class Diff(Judged):
             *self.statements,
             self._of_values(),
         )
-        faults = [each for each in self.findings if each.check not in (*_UNDECIDED, NEEDS_BASE_CODE)]
+        faults = [each for each in self.findings if each.check not in (*_UNDECIDED, *_LEFT_OUT, NEEDS_BASE_CODE)]
         return by_aspect(statements, faults)
 
     def _of_values(self) -> Checked:
@@ -182,6 +184,8 @@ class Diff(Judged):
         incomparable = self.only_a or self.only_b or any(pair.cause in _NEVER_READ for pair in self.pairs)
         if self.unchecked or self.is_undecided or self._is_sampled or (self.coverage < 1 and not incomparable):
             return skipped("values", f"{words.percent(self.coverage)} of the bytes{chosen} were compared")
+        if any(each.check in _LEFT_OUT for each in self.findings):
+            return skipped("values", f"every pair{chosen} was compared, but a part of the model has no partner")
         return examined("values", f"every pair{chosen} was compared in full")
 
     @property

@@ -27,15 +27,17 @@ def review(
 
 
 def overall_error(pairs: Sequence[Pair], sums: Mapping[int, Sums]) -> float | None:
-    """Infinite if a value is finite on one side only. A sampled pair stands for all of itself."""
+    """A sampled pair stands for all of itself. One with a value that is finite on one side only is wholly wrong."""
     measured = [(pairs[number], each) for number, each in sums.items() if each.count]
     if not measured:
         return 0.0 if pairs and all(pair.verdict == "identical" for pair in pairs) else None
-    if any(each.unlike for _, each in measured):
-        return math.inf
+    sizes = [(each.count / pair.coverage, each.unlike) for pair, each in measured]
+    lost = sum(size for size, unlike in sizes if unlike) / sum(size for size, _ in sizes)
+    measured = [(pair, each) for pair, each in measured if not each.unlike]
     error = _pooled([(pair, each) for pair, each in measured if not _would_drown_the_weights(pair, each)])
     # Where only such tensors differ, zero would say that nothing does.
-    return error or _pooled([(pair, each) for pair, each in measured if each.dd])
+    error = error or _pooled([(pair, each) for pair, each in measured if each.dd])
+    return math.hypot(error, math.sqrt(lost))
 
 
 def _pooled(measured: Sequence[tuple[Pair, Sums]]) -> float:

@@ -15,6 +15,7 @@ from inspector.core.dtypes import Array
 from inspector.models import families
 from inspector.models.family import Family
 from inspector.models.naming import gguf_namer
+from inspector.models.transforms import Pick
 from inspector.operations.diff.measure import ratio
 from inspector.operations.diff.operand import as_float64, rope_order
 from inspector.operations.trace.log import Log, Node, corners
@@ -140,6 +141,8 @@ def against_log(activations: Checkpoint, log: Log) -> Iterator[Step]:
         name = modules.get(key)
         if not name or not activations[name].count or (values := as_float64(activations[name].numpy())).ndim < 2:
             continue
+        if _has_reordered_outputs(key, family):
+            continue
         if "rope_" in key and values.ndim == 4:
             values = values.swapaxes(1, 2)
         rows = values.reshape(values.shape[1] if values.ndim > 2 else len(values), -1)
@@ -152,6 +155,12 @@ def against_log(activations: Checkpoint, log: Log) -> Iterator[Step]:
         if rows.size == math.prod(node.shape):
             error = max(_of_corners(rows, node), _of_sum(rows, node, key == "output"))
             yield Step(_layer(key), name, node.name, error, len(node.printed), key if key == "output" else node.weight)
+
+
+def _has_reordered_outputs(key: str, family: Family) -> bool:
+    """The converter moved this module's rows, so the log has its outputs in another order."""
+    applied = (each for each in family.transforms if re.search(each.source, f"{key}.weight"))
+    return any(isinstance(step, Pick) and step.axis == 0 for each in applied for step in each.steps)
 
 
 def _of_corners(rows: Array, node: Node) -> float:
