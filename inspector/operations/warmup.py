@@ -4,7 +4,7 @@ import numpy as np
 
 
 def compile_kernels() -> None:
-    from inspector.operations.diff import kernels as comparing
+    from inspector.operations.diff.values import kernels as comparing
     from inspector.quant import kernels as decoding
     from inspector.stats import kernels as counting
 

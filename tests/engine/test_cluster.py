@@ -98,7 +98,7 @@ def test_an_outage_ends_the_job_and_the_workers_retries_are_shown(client, publis
 
 
 def test_all_tasks_of_a_diff_use_the_same_arithmetic(client, tmp_path, monkeypatch):
-    monkeypatch.setattr("inspector.operations.diff.streaming._WORTH_COMPILING", 1_000_000)
+    monkeypatch.setattr("inspector.operations.diff.values.streaming._WORTH_COMPILING", 1_000_000)
     a, b = (write(tmp_path / str(side), {f"t{n}": randn(500, 600, seed=n + side) for n in range(6)}) for side in (0, 9))
     assert same(inspector.diff(a, b, client=client), inspector.diff(a, b))
 
@@ -131,7 +131,7 @@ def test_what_cannot_be_pickled_for_another_reason_is_an_error(client, tmp_path)
 def test_every_layout_goes_to_the_workers(client, case, monkeypatch):
     folder = case.with_name(case.name.split(".")[0])
     expected = inspector.diff(folder, folder)
-    monkeypatch.setattr("inspector.operations.diff.streaming.Differencer.examine", None)
+    monkeypatch.setattr("inspector.operations.diff.values.streaming.Differencer.examine", None)
     assert same(inspector.diff(folder, folder, client=client), expected)
 
 

@@ -13,7 +13,7 @@ import inspector
 from inspector.core.job import Job
 from inspector.models import families
 from inspector.models.family import PERMUTATION
-from inspector.operations.diff.rearranged import Grouped, Picked
+from inspector.operations.diff.values.rearranged import Grouped, Picked
 from tests.helpers import ROOT
 from tests.models.conversions import Gguf, floats, unpack, untransformed
 from tests.models.family_cases import CASES, IN_MLX

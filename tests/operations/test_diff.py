@@ -62,7 +62,7 @@ def test_a_real_quantisation_is_rounded():
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_metrics_equal_float64(compare, monkeypatch, compiled):
-    monkeypatch.setattr("inspector.operations.diff.streaming._WORTH_COMPILING", 0 if compiled else 1 << 60)
+    monkeypatch.setattr("inspector.operations.diff.values.streaming._WORTH_COMPILING", 0 if compiled else 1 << 60)
     a = {"w": randn(1500, 1000).bfloat16(), "v": randn(9) * 1e-20}
     b = {name: value + 0.01 * value.std() * randn(*value.shape, seed=1) * (value > 0) for name, value in a.items()}
     result = compare(a, b)

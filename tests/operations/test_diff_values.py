@@ -98,7 +98,7 @@ def test_any_block_of_random_codes_is_found_and_no_sound_matrix(against, kind):
 
 
 def test_the_place_is_the_same_in_any_windows_and_a_sample_raises_no_alarm(against, monkeypatch, tmp_path):
-    monkeypatch.setattr("inspector.operations.diff.streaming._CHUNK_VALUES", 200)
+    monkeypatch.setattr("inspector.operations.diff.values.streaming._CHUNK_VALUES", 200)
     weight = heavy_tailed(64)
     assert against(weight, blocks(DAMAGE["columns zero"][0](weight), "Q4_0")).pairs[0].region == ":, 100:112"
     assert against(weight, blocks(weight, "Q4_0")).findings == ()

@@ -13,12 +13,14 @@ from inspector.engine.driver import Driver
 from inspector.errors import BudgetError
 from inspector.models import anatomy
 from inspector.models.authority import Transformers
-from inspector.operations.diff import delta, error_limit, lineage, merges, pairing, review, undecoded, verdicts
-from inspector.operations.diff.measure import Sums
+from inspector.operations.diff import delta, error_limit, lineage, merges
+from inspector.operations.diff.matching import pairing, undecoded
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.result import Diff, Pair
-from inspector.operations.diff.streaming import Differencer
 from inspector.operations.diff.survival.measuring import Measurement
+from inspector.operations.diff.values import review, verdicts
+from inspector.operations.diff.values.measure import Sums
+from inspector.operations.diff.values.streaming import Differencer
 
 UNPAIRED_A = Rule("unpaired-a", "error", "values", "A tensor is only in A.", "B lost it, or names it differently.")
 UNPAIRED_B = Rule("unpaired-b", "error", "values", "A tensor is only in B.", "A lacks it, or names it differently.")

@@ -15,13 +15,13 @@ from inspector.models import adapted, adapter_strength, adapters, anatomy
 from inspector.models.adapted import Adapted
 from inspector.models.authority import Transformers
 from inspector.models.merged_values import MergedTensor
-from inspector.operations.diff import extent, verdicts
 from inspector.operations.diff.companions import comparer
 from inspector.operations.diff.companions.comparer import Companions
-from inspector.operations.diff.measure import Sums
 from inspector.operations.diff.operand import Match, Operand, as_float64
 from inspector.operations.diff.result import NEEDS_BASE_CODE, Diff, Pair
 from inspector.operations.diff.survival.judgement import Judgement, undecided
+from inspector.operations.diff.values import extent, verdicts
+from inspector.operations.diff.values.measure import Sums
 
 NEEDS_BASE = Rule(
     NEEDS_BASE_CODE,

@@ -10,7 +10,7 @@ from inspector.core.job import Job
 from inspector.errors import UsageError
 from inspector.models.transformers_version import outdated
 from inspector.operations.check.result import Checked, absent, by_aspect, examined, skipped
-from inspector.operations.diff.dialects import UNKNOWN_ARCHITECTURE
+from inspector.operations.diff.matching.dialects import UNKNOWN_ARCHITECTURE
 from inspector.operations.trace import departure, gaps, outputs, runs, steps
 from inspector.operations.trace.gaps import PARTIAL_TRACE
 from inspector.operations.trace.outputs import OUTPUTS, TOKENS, Outputs

@@ -8,7 +8,7 @@ import numpy as np
 from inspector.core import words
 from inspector.core.dtypes import Array
 from inspector.core.findings import Finding, Rule
-from inspector.operations.diff.measure import ratio
+from inspector.operations.diff.values.measure import ratio
 
 TOKENS = Rule(
     "tokens",

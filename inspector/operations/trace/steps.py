@@ -16,8 +16,8 @@ from inspector.models import families
 from inspector.models.family import Family
 from inspector.models.naming import gguf_namer
 from inspector.models.transforms import Pick
-from inspector.operations.diff.measure import ratio
 from inspector.operations.diff.operand import as_float64, rope_order
+from inspector.operations.diff.values.measure import ratio
 from inspector.operations.trace.log import Log, Node, corners
 
 _PRINT_ROUNDING = 5e-5

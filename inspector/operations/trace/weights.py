@@ -15,7 +15,7 @@ from inspector.errors import UsageError
 from inspector.models import anatomy
 from inspector.operations.diff.comparison import Comparison
 from inspector.operations.diff.operand import Match, Operand
-from inspector.operations.diff.rounding import is_quantised
+from inspector.operations.diff.values.rounding import is_quantised
 from inspector.operations.trace.provenance import Borrowing
 
 

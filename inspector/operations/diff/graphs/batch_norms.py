@@ -12,10 +12,10 @@ from inspector.core.dtypes import Array
 from inspector.core.findings import Rule
 from inspector.core.job import Job
 from inspector.core.wiring import Use
-from inspector.operations.diff import lookalikes
 from inspector.operations.diff.graphs import places
 from inspector.operations.diff.graphs.export import Export
 from inspector.operations.diff.graphs.norm_values import Norm
+from inspector.operations.diff.matching import lookalikes
 from inspector.operations.diff.operand import Operand
 
 FOLDED_BATCH_NORM = Rule(

@@ -14,12 +14,12 @@ from inspector.core.manifest import Shape
 from inspector.core.views import View
 from inspector.core.windows import Pace, Window
 from inspector.models import anatomy
-from inspector.operations.diff.converted import plus_one
 from inspector.operations.diff.graphs import places
 from inspector.operations.diff.graphs.export import Export
+from inspector.operations.diff.matching.converted import plus_one
+from inspector.operations.diff.matching.side import Side
+from inspector.operations.diff.matching.spellings import AXES_DROPPED
 from inspector.operations.diff.operand import Operand, as_float64
-from inspector.operations.diff.side import Side
-from inspector.operations.diff.spellings import AXES_DROPPED
 
 PRECOMPUTED_WEIGHT = Rule(
     "precomputed-weight",

@@ -7,8 +7,8 @@ from inspector.core.findings import Finding
 from inspector.core.job import Job
 from inspector.core.wiring import Use
 from inspector.operations.diff.graphs import places
+from inspector.operations.diff.matching.side import Side
 from inspector.operations.diff.operand import Match, Operand
-from inspector.operations.diff.side import Side
 
 
 @dataclass(frozen=True)

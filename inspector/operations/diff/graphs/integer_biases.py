@@ -10,8 +10,8 @@ from inspector.core.views import Remembered, View
 from inspector.core.windows import Values, Window
 from inspector.core.wiring import Use
 from inspector.operations.diff.graphs import places
+from inspector.operations.diff.matching.side import Side
 from inspector.operations.diff.operand import Operand
-from inspector.operations.diff.side import Side
 from inspector.quant.parts import granularity
 from inspector.quant.scheme import Scheme
 from inspector.quant.weight import BlockValues, Dequantised, Weight

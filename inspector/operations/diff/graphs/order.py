@@ -1,8 +1,8 @@
 """Where nodes do not name their modules, only their order shows that a named tensor feeds the wrong one."""
 
-from inspector.operations.diff import port_names
 from inspector.operations.diff.graphs import places
 from inspector.operations.diff.graphs.export import Export
+from inspector.operations.diff.matching import port_names
 
 _ROLES = ("weight", "bias", "running_mean", "running_var")
 

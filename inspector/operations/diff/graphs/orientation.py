@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from inspector.core import names
-from inspector.operations.diff import lookalikes
 from inspector.operations.diff.graphs import places
 from inspector.operations.diff.graphs.export import Export
+from inspector.operations.diff.matching import lookalikes
 from inspector.operations.diff.operand import Operand
 
 _LAYER = re.compile(r".*?\.\d+\.")

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from inspector.core.wiring import Use
+from inspector.operations.diff.matching.side import Side
 from inspector.operations.diff.operand import Match, Operand
-from inspector.operations.diff.side import Side
 
 SHARED = "stored once in the graph"
 """Marks a further use of a tensor. It may have a partner, and needs none."""

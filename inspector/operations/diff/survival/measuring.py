@@ -15,7 +15,7 @@ from inspector.errors import InspectorError, UsageError, is_damage
 from inspector.models.adapted import Adapted
 from inspector.models.adapter_rules import labels
 from inspector.models.merged_values import MergedTensor
-from inspector.operations.diff import pairing, rounding
+from inspector.operations.diff.matching import pairing
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.result import Pair
 from inspector.operations.diff.survival import judgement
@@ -23,6 +23,7 @@ from inspector.operations.diff.survival.alignment import Triple, align
 from inspector.operations.diff.survival.estimate import Term
 from inspector.operations.diff.survival.judgement import Judgement
 from inspector.operations.diff.survival.projection import Projection, Projector, short_float
+from inspector.operations.diff.values import rounding
 
 NOT_IN_BASE = Rule(
     "not-in-base",
