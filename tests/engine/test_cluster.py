@@ -66,7 +66,7 @@ def test_workers_do_the_reading_within_the_budget_and_show_no_token(client, publ
 def test_progress_moves_within_a_task_and_what_was_finished_outlasts_a_stop(client, publish, hub, verb):
     # Each worker's one task has a tensor of 0.2 MB, which finishes long before the two of 4 MB after it.
     sides = [
-        publish(model_files({f"t{n}": randn(1040 if n % 3 else 50, 1000, seed=n + side) for n in range(9)}))
+        publish(model_files({f"t{n}": randn(1040 if n % 3 else 50, 1000, seed=n + 9 * side) for n in range(9)}))
         for side in range(1 if verb is inspector.scan else 2)
     ]
     job, total = inspector.Job(), len(sides) * 25_560_000

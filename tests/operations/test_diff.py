@@ -320,4 +320,5 @@ def test_onnxs_anonymous_weights_pair_with_their_originals():
     result = inspector.diff(
         "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx"
     )
-    assert (unequal(result), result.only_a, result.only_b) == ({}, ("pooler.dense.bias", "pooler.dense.weight"), ())
+    assert (unequal(result), result.only_a, result.only_b) == ({}, (), ())
+    assert {"pooler.dense.bias", "pooler.dense.weight"} <= set(result.expected)

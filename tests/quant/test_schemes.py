@@ -38,10 +38,11 @@ def test_awq_is_recognised_under_another_label(tmp_path, monkeypatch):
     monkeypatch.setattr(Scheme, "label", "reworded")
     gate, factors = randn(320, 128), (randn(128, seed=2) / 2).exp()
     config = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32}}
-    parts = {f"gate.{key}": part.contiguous() for key, part in awq(gate * factors).items()}
-    result = inspector.diff(
-        write(tmp_path / "a", {"gate.weight": gate}), write_all(tmp_path / "b", model_files(parts, config))
-    )
+    norm = 1 + randn(128) / 10
+    original = {"l.0.gate.weight": gate, "l.0.norm.weight": norm}
+    parts = {f"l.0.gate.{key}": part.contiguous() for key, part in awq(gate * factors).items()}
+    parts["l.0.norm.weight"] = norm / factors
+    result = inspector.diff(write(tmp_path / "a", original), write_all(tmp_path / "b", model_files(parts, config)))
     assert (result.pairs[0].verdict, [finding.check for finding in result.findings]) == ("rounded", ["folded-scales"])
 
 
