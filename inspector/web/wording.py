@@ -13,6 +13,9 @@ _PHRASES: Final = (
     ("sign in (in the app, with `hf auth login`, or with HF_TOKEN)", "press Sign in, at the top of the page"),
     ("or sign out and unset HF_TOKEN.", "and paste it under Sign in."),
     ("Check its weights with `diff`", "Check its weights in the Compare tab"),
+    ("compare with --weights-only.", "tick “Weights only”."),
+    ("give the base: --base ", "put the base in the Base box: "),
+    ("`ls` says why.", "The Tensors tab says why."),
     ("Open it again.", "Try again, and it is read afresh."),
 )
 

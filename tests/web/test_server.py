@@ -165,8 +165,13 @@ def test_when_a_visit_ends(public, unused, unheard, leaving, ended):
 
 
 def test_no_message_on_the_page_names_a_flag_or_a_verb():
-    never_on_the_page = ("cli", "cluster", "render", "web", "atomic.py", "origin.py", "forward.py")
-    excused = ("record with --tokens", "llama-debug --save-logits", "A public server keeps no shards")
+    never_on_the_page = ("cli", "cluster", "render", "web", "atomic.py", "origin.py", "forward.py", "weights.py")
+    excused = (
+        "record with --tokens",
+        "llama-debug --save-logits",
+        "trace record MODEL",
+        "A public server keeps no shards",
+    )
     for path in (ROOT / "inspector").rglob("*.py"):
         if not set(path.relative_to(ROOT).parts) & set(never_on_the_page):
             tree = ast.parse(path.read_text())

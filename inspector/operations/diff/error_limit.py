@@ -13,7 +13,7 @@ MAX_ERROR = Rule(
     "max-error",
     "error",
     "values",
-    "A pair that would pass as rounded has a larger relative error than --max-error allows.",
+    "A pair that would pass as rounded has a larger relative error than the largest that you allowed.",
     "Its type is too coarse for the limit.",
     "Store it in a finer type, or raise the limit.",
 )

@@ -93,7 +93,8 @@ class Measurement:
             )
         seen = sum(each.count for each in outcomes.values() if isinstance(each, Projection))
         if seen < sum(triple.count for _, triple in self._triples):
-            return "no change of A's was among what could be read", "Raise the budget."
+            way_out = "Raise the budget." if self._checkpoints[0].job.is_limited else "The other findings say why."
+            return "no change of A's was among what could be read", way_out
         return "A does not differ from the base", "A must be the fine-tune or its adapter, and B what was made from it."
 
     def _of_the_baseless(self) -> list[Finding]:
