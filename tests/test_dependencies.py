@@ -10,6 +10,14 @@ from tests.requirements import PROJECT, ROOT, by_name, pinned, providers
 OURS = {"inspector", "tests", "benchmarks", "surface"}
 # Each says in its docstring what its own environment needs.
 RUN_APART = {"make_cases.py", "make_families.py", "make_rslora.py", "adapter_cases.py", "fuzz.py"}
+RUN_APART |= {
+    "make_merges.py",
+    "make_subclass_cases.py",
+    "quantisers.py",
+    "merges.py",
+    "exports.py",
+    "export_models.py",
+}
 PLAIN = by_name(PROJECT["dependencies"])
 EXTRAS = by_name(line for lines in PROJECT["optional-dependencies"].values() for line in lines)
 FULL, LIGHT, DEV = (pinned(f"requirements{kind}.txt") for kind in ("", "-light", "-dev"))
@@ -32,7 +40,7 @@ def imported(path):
     ids=["inspector", "tests", "benchmarks"],
 )
 def test_what_is_imported_is_declared(folder, declared):
-    paths = [path for path in (ROOT / folder).rglob("*.py") if path.name not in RUN_APART]
+    paths = [path for path in (ROOT / folder).rglob("*.py") if folder == "inspector" or path.name not in RUN_APART]
     modules = {name.split(".")[0] for path in paths for name in imported(path)} - OURS - sys.stdlib_module_names
     assert "numpy" in modules
     assert {module for module in modules if not PROVIDERS.get(module, set()) & declared.keys()} == set()

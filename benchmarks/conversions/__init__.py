@@ -36,7 +36,11 @@ def _row(work: str, outcomes: list[Outcome]) -> Row:
 def run(folder: Path) -> Iterator[Row]:
     for part in os.environ.get("INSPECTOR_BENCH_PARTS", ",".join(PARTS)).split(","):
         (folder / part).mkdir()
-        outcomes = list(importlib.import_module(f"{__name__}.{part}").outcomes(folder / part))
+        try:
+            outcomes = list(importlib.import_module(f"{__name__}.{part}").outcomes(folder / part))
+        except (ModuleNotFoundError, FileNotFoundError) as error:
+            yield Row(PARTS[part], f"not run: {error}; its module says what it needs", "98 %; none", False)
+            continue
         for each in outcomes:
             if each.spoilt != each.failed_by_diff:
                 print("Missed:" if each.spoilt else "False alarm:", each.label, file=sys.stderr)
