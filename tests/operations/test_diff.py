@@ -322,3 +322,12 @@ def test_onnxs_anonymous_weights_pair_with_their_originals():
     )
     assert (unequal(result), result.only_a, result.only_b) == ({}, (), ())
     assert {"pooler.dense.bias", "pooler.dense.weight"} <= set(result.expected)
+
+
+def test_unrelated_experts_of_one_type_cost_no_search_for_swaps(publish, hub):
+    a, b = (
+        publish(model_files({f"experts.{n}.weight": randn(64, 64, seed=n + first).bfloat16() for n in range(200)}))
+        for first in (0, 200)
+    )
+    assert {pair.verdict for pair in inspector.diff(a, b).pairs} == {"changed"}
+    assert len(hub.seen("cdn")) < 20

@@ -85,7 +85,10 @@ class _Finder:
         match, sums = judged.matches[number], judged.sums[number]
         if match.count < _LEAST_VALUES or match.a.source or match.b.source or not sums.bb:
             return None
-        within = 2 * rounding.tolerance(match, sums.bb, sums.count, sums.squared_scales) + 1e-9
+        within = 1e-9
+        # Within one plain type a swap keeps the norm exactly. Any leeway would let thousands of experts qualify.
+        if match.a.tensor.dtype != match.b.tensor.dtype or any(map(rounding.is_quantised, (match.a, match.b))):
+            within += 2 * rounding.tolerance(match, sums.bb, sums.count, sums.squared_scales)
         candidates = self._with_norm_of(number, within + (_SAMPLED_NORMS if sums.count < match.count else 0))
         for held in self._forms(match, candidates) if candidates else ():
             with suppress(FormatError):
