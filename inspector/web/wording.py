@@ -14,7 +14,7 @@ _PHRASES: Final = (
     ("or sign out and unset HF_TOKEN.", "and paste it under Sign in."),
     ("Check its weights with `diff`", "Check its weights in the Compare tab"),
     ("compare with --weights-only.", "tick “Weights only”."),
-    ("give the base: --base ", "fill in the box for A’s base: "),
+    ("give the base: --base ", "fill in the box for the base: "),
     ("`ls` says why.", "The Tensors tab says why."),
     ("Open it again.", "Try again, and it is read afresh."),
 )
