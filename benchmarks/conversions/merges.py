@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import inspector
+from benchmarks.conversions.llama_gguf import writer_for
 from benchmarks.conversions.outcome import Outcome
 
 Weights = dict[str, torch.Tensor]
@@ -130,14 +131,7 @@ def _save(weights: Weights, model: Any, folder: Path) -> Path:
 
 def _quantised(weights: Weights, config: Any, folder: Path) -> dict[str, Path]:
     """The converter takes seconds to start, so its file is written here, with no tokenizer."""
-    writer = gguf.GGUFWriter(folder / "whole.gguf", "llama")
-    writer.add_block_count(_LAYERS)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer = writer_for(folder / "whole.gguf", config, _LAYERS)
     table = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, _LAYERS)
     for name, weight in weights.items():
         values = weight.bfloat16().float()

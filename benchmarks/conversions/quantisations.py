@@ -23,6 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import inspector
 from benchmarks.conversions import quantisers
+from benchmarks.conversions.llama_gguf import writer_for
 from benchmarks.conversions.outcome import Outcome
 from benchmarks.measure import SMOLLM, snapshot
 
@@ -138,14 +139,7 @@ def _write_gguf(path: Path, config: Any, words: dict[str, Any], weights: quantis
     """With only the commonest tokens, so that the time goes on the layers."""
     tokens = sorted(words["vocab"], key=words["vocab"].get)[:_TOKENS]
     merges = [each if isinstance(each, str) else " ".join(each) for each in words["merges"]]
-    writer, names = gguf.GGUFWriter(path, "llama"), gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, _LAYERS)
-    writer.add_block_count(_LAYERS)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer, names = writer_for(path, config, _LAYERS), gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, _LAYERS)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
