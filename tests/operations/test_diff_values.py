@@ -332,3 +332,17 @@ def test_awq_is_rounded_just_where_the_layer_computes_the_same(compare, left_out
     moved = not torch.allclose(output_of(rescaled), output_of(layer), atol=1e-4)
     assert (result.differs, "uncompensated" in codes(result)) == (moved, moved)
     assert moved == (left_out is not None)
+
+
+@pytest.mark.parametrize("saved", [True, False])
+@pytest.mark.parametrize("seed", range(3))
+def test_awq_factors_milder_than_its_rounding_need_their_inverse_too(compare, seed, saved):
+    weight, norm = randn(256, 128, seed=seed), 1 + randn(128, seed=9) / 10
+    factors = (randn(128, seed=seed + 20) * 0.05).exp()
+    limit = 0.8 * (weight * factors).abs().amax(1, keepdim=True)
+    parts = awq((weight * factors).clamp(-limit, limit))
+    a = {"layers.0.ffn_norm.weight": norm, "layers.0.ffn_up.weight": weight}
+    b = {f"layers.0.ffn_up.{key}": part for key, part in parts.items()}
+    b["layers.0.ffn_norm.weight"] = norm / factors if saved else norm
+    result = compare(a, b, {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32}})
+    assert (result.differs, "uncompensated" in codes(result)) == (not saved, not saved)

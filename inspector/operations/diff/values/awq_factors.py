@@ -20,6 +20,7 @@ _MOST_LEFT = 0.7
 _ROUNDS = 4
 _MOST = 0.9
 _CLIPPING = 0.06
+_LEAST_GROWTH, _STANDARD_ERRORS = 1.04, 6
 
 
 class Misfit(NamedTuple):
@@ -102,6 +103,25 @@ def _factor(a: Array, b: Array, axis: int) -> Array:
     squares = (a * a).sum(axis)
     usual = np.nan_to_num(np.linalg.norm(b) / np.linalg.norm(a))
     return np.asarray(np.where(squares > 0, (a * b).sum(axis) / squares, usual))
+
+
+def left_over(oriented: Match, job: Job) -> tuple[str, Array] | None:
+    """The axis and its factors, if some columns or rows are surely larger than the original's.
+
+    Rounding scatters a line's values and clipping shrinks them, but neither makes a line grow. AWQ's largest factor is
+    always above one, so this finds factors that are too mild to show in the matrix's error.
+    """
+    rows, columns = oriented.a.shape
+    for axis, (name, band) in enumerate({"columns": (_BAND, columns), "rows": (rows, _BAND)}.items()):
+        a, b = oriented.a.corner(job, *band), oriented.b.corner(job, *band)
+        with np.errstate(all="ignore"):
+            factors, growth = _factor(a, b, axis), a * (b - a)
+            is_sure = growth.sum(axis) > _STANDARD_ERRORS * np.linalg.norm(growth, axis=axis)
+            # A line of values near one step can be rounded up as a whole.
+            is_above_a_step = (a * a).mean(axis) > 4 * np.median((b - a) ** 2)
+        if (is_sure & is_above_a_step & (factors > _LEAST_GROWTH)).any():
+            return name, factors
+    return None
 
 
 def of_vector(original: Array, rescaled: Array) -> Iterator[Array]:

@@ -54,10 +54,14 @@ def unfold(judged: Judgements) -> list[Finding]:
     layers = defaultdict(list)
     for number in judged.sums:
         layers[awq_roles.layer_of(judged.pairs[number].a)].append(number)
-    is_rescaled, tried = "AWQ" in methods[side], 0
+    is_awq = "AWQ" in methods[side]
+    is_rescaled, tried = is_awq, 0
     with suppress(BudgetError, FormatError):
-        for numbers in (each for each in layers.values() if not suspects.isdisjoint(each)):
-            is_rescaled |= _Layer(judged, numbers, suspects, side).settle()
+        for numbers in (each for each in layers.values() if is_awq or not suspects.isdisjoint(each)):
+            layer = _Layer(judged, numbers, suspects, side)
+            is_rescaled |= layer.settle()
+            if is_rescaled:
+                layer.condemn_mild_factors()
             if (tried := tried + 1) >= _LAYERS_TRIED and not is_rescaled:
                 break
     folded = any(awq_factors.TRANSFORM in (pair.transform or "") for pair in judged.pairs)
@@ -111,6 +115,22 @@ class _Layer:
             self._settle_norm(norm)
         return any(source.number is not None and number in self._suspects for number, source in sources.of.items())
 
+    def condemn_mild_factors(self) -> None:
+        """Of the matrices that pass so far. Those with a source are held against just the factors that it earns."""
+        for number in self._fits:
+            pair, source = self._judged.pairs[number], self._sources.of[number].number
+            if pair.verdict != "rounded" and pair.cause not in _LOOKS_LIKE:
+                continue
+            if source is not None and self._judged.pairs[source].differs:
+                continue
+            match = self._oriented(number)
+            if awq_factors.TRANSFORM not in match.a.transforms:
+                match = replace(match, a=awq_factors.folded(match.a, *self._sources.earned(number)))
+            found = awq_factors.left_over(match, self._judged.job)
+            # One factor for the whole matrix is better called a scale.
+            if found and (pair.verdict == "rounded" or found[1].min() < 1):
+                self._condemn_factors(number, *found)
+
     def _with(self, number: int, rows: Array, columns: Array) -> Match:
         """The original is rescaled rather than the other side undone, where each value has its own step."""
         match, original = self._judged.matches[number], awq_factors.folded(self._oriented(number).a, rows, columns)
@@ -133,9 +153,11 @@ class _Layer:
         free = self._with(number, fit.rows.values, fit.columns.values)
         sums = judged.measure(number, free)
         if sums.count and (rounding.fits_overall(free, sums) or sums.rel_error < _FLOAT_ERROR):
-            factors = axes[axis][0].values / axes[axis][1] / misfits[axis].multiple
-            other = "norm or matrix before" if axis == "columns" else "matrix after"
-            self._condemn(number, f"has its {axis} multiplied by {_range(factors)}", f"no {other} it has their inverse")
+            self._condemn_factors(number, axis, axes[axis][0].values / axes[axis][1] / misfits[axis].multiple)
+
+    def _condemn_factors(self, number: int, axis: str, factors: Array) -> None:
+        other = "norm or matrix before" if axis == "columns" else "matrix after"
+        self._condemn(number, f"has its {axis} multiplied by {_range(factors)}", f"no {other} it has their inverse")
 
     def _settle_norm(self, norm: int) -> None:
         """Every matrix that reads the norm must carry its factors, not only those that were seen to."""
