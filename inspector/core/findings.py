@@ -9,6 +9,8 @@ from inspector.core import names
 
 Severity = Literal["error", "warning", "note"]
 Aspect = Literal["files", "loading", "settings", "tokenizer", "template", "values"]
+Gap = Literal["undecided", "partial"]
+"""Not a fault but a gap in the evidence: one that keeps a result from passing, or a part that was left out."""
 SEVERITIES = ("error", "warning", "note")
 
 
@@ -26,6 +28,7 @@ class Finding:
     accepted_because: str | None = None
     others: tuple[str, ...] = ()
     """The further tensors that it stands for."""
+    gap: Gap | None = None
 
     @property
     def label(self) -> str:
@@ -46,6 +49,7 @@ class Rule:
     summary: str
     reason: str
     remedy: str = ""
+    gap: Gap | None = None
 
     def found(
         self,
@@ -59,7 +63,8 @@ class Rule:
     ) -> Finding:
         """The message is the `fact`, then the remedy: the rule's own, unless this case has another."""
         message = f"{fact} {self.remedy if remedy is None else remedy}".rstrip()
-        return Finding(self.code, severity or self.severity, tensor, message, where, self.aspect, others=tuple(others))
+        severity = severity or self.severity
+        return Finding(self.code, severity, tensor, message, where, self.aspect, others=tuple(others), gap=self.gap)
 
 
 def count(findings: Iterable[Finding], severity: str) -> int:

@@ -18,17 +18,18 @@ from inspector.models.merged_values import MergedTensor
 from inspector.operations.diff.companions import comparer
 from inspector.operations.diff.companions.comparer import Companions
 from inspector.operations.diff.operand import Match, Operand, as_float64
-from inspector.operations.diff.result import NEEDS_BASE_CODE, Diff, Pair
+from inspector.operations.diff.result import Diff, Pair
 from inspector.operations.diff.survival.judgement import Judgement, undecided
 from inspector.operations.diff.values import extent, verdicts
 from inspector.operations.diff.values.measure import Sums
 
 NEEDS_BASE = Rule(
-    NEEDS_BASE_CODE,
+    "adapter-needs-base",
     "warning",
     "values",
     "A is an adapter and B a whole model, and no base was given.",
     "Adding the update to B would count it twice if B is the merge.",
+    gap="partial",
 )
 
 _LEAST_EPS = 1e-6

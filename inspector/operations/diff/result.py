@@ -28,11 +28,6 @@ _ABOUT = {
     "template": "the chat template",
     "values": "the values",
 }
-UNDECIDED_CODE, NEEDS_BASE_CODE = "fine-tune-undecided", "adapter-needs-base"
-UNDECODED_CODE, OUT_OF_BUDGET_CODE = "undecoded-weight", "pairing-out-of-budget"
-"""These four say that something could not be checked, not that it failed."""
-_UNDECIDED = (UNDECIDED_CODE, UNDECODED_CODE, OUT_OF_BUDGET_CODE)
-_LEFT_OUT = ("tower-not-compared", "mtp-not-compared")
 _NEVER_READ = ("shape", "transposed")
 """Pairs of these causes have no values to set against each other."""
 
@@ -134,7 +129,7 @@ class Diff(Judged):
     @property
     def is_undecided(self) -> bool:
         """It cannot tell whether a fine-tune survived, or what some tensors hold or stand for."""
-        return any(each.check in _UNDECIDED and not each.accepted for each in self.findings)
+        return any(each.gap == "undecided" and not each.accepted for each in self.findings)
 
     @property
     def differs(self) -> bool:
@@ -171,7 +166,7 @@ class Diff(Judged):
             *self.statements,
             self._of_values(),
         )
-        faults = [each for each in self.findings if each.check not in (*_UNDECIDED, *_LEFT_OUT, NEEDS_BASE_CODE)]
+        faults = [each for each in self.findings if not each.gap]
         return by_aspect(statements, faults)
 
     def _of_values(self) -> Checked:
@@ -184,7 +179,7 @@ class Diff(Judged):
         incomparable = self.only_a or self.only_b or any(pair.cause in _NEVER_READ for pair in self.pairs)
         if self.unchecked or self.is_undecided or self._is_sampled or (self.coverage < 1 and not incomparable):
             return skipped("values", f"{words.percent(self.coverage)} of the bytes{chosen} were compared")
-        if any(each.check in _LEFT_OUT for each in self.findings):
+        if any(each.gap == "partial" for each in self.findings):
             return skipped("values", f"every pair{chosen} was compared, but a part of the model has no partner")
         return examined("values", f"every pair{chosen} was compared in full")
 

@@ -28,6 +28,7 @@ TOWER_NOT_COMPARED = Rule(
     "values",
     "One tower of a multimodal model was not compared, since the converter puts it in another file or in none.",
     "The verdict says nothing about that tower. A GGUF's is compared if its mmproj file lies beside it.",
+    gap="partial",
 )
 MMPROJ_COMPARED = Rule(
     "mmproj-compared",

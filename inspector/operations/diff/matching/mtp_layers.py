@@ -14,6 +14,7 @@ MTP_NOT_COMPARED = Rule(
     "A GGUF has layers that predict further tokens, and the original has none.",
     "transformers leaves them out on loading. Only speculative decoding runs them.",
     "Compare with the files that the GGUF was converted from.",
+    gap="partial",
 )
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers|blk)\.(\d{1,6})\.")

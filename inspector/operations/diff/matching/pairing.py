@@ -26,7 +26,6 @@ from inspector.operations.diff.matching import (
 )
 from inspector.operations.diff.matching.side import Side
 from inspector.operations.diff.operand import Match, Operand
-from inspector.operations.diff.result import OUT_OF_BUDGET_CODE
 
 PAIRED_BY_VALUES = Rule(
     "paired-by-values",
@@ -36,12 +35,13 @@ PAIRED_BY_VALUES = Rule(
     "Their names were not checked.",
 )
 PAIRING_OUT_OF_BUDGET = Rule(
-    OUT_OF_BUDGET_CODE,
+    "pairing-out-of-budget",
     "warning",
     "values",
     "Tensors are left without a partner, and the budget did not allow looking for one by their values.",
     "They may be sound or lost, so the comparison cannot pass.",
     "Raise the budget.",
+    gap="undecided",
 )
 
 

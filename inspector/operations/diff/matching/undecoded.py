@@ -15,15 +15,15 @@ from inspector.engine.sweep import UNREADABLE_TENSOR
 from inspector.errors import FormatError
 from inspector.operations.diff.matching.side import Side
 from inspector.operations.diff.operand import Match, Operand
-from inspector.operations.diff.result import UNDECODED_CODE
 
 UNDECODED_WEIGHT = Rule(
-    UNDECODED_CODE,
+    "undecoded-weight",
     "warning",
     "values",
     "One side holds a weight as codes that cannot be decoded. It was not compared, so the comparison cannot pass.",
     "Its layout is unknown, or a part is missing.",
     "Dequantise it with the library that made it, and compare that.",
+    gap="undecided",
 )
 
 HOW = "not decoded"

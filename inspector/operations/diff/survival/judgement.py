@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from inspector.core import names
 from inspector.core.findings import Finding, Rule
-from inspector.operations.diff.result import UNDECIDED_CODE, Pair
+from inspector.operations.diff.result import Pair
 from inspector.operations.diff.survival.estimate import Estimate, Term, estimate
 from inspector.operations.diff.survival.result import Carried, LayerSurvival, Survival, figure, label
 
@@ -33,11 +33,12 @@ ROUNDED_AWAY = Rule(
     "Merge and save in float32, or keep the adapter apart.",
 )
 UNDECIDED = Rule(
-    UNDECIDED_CODE,
+    "fine-tune-undecided",
     "warning",
     "values",
     "How much of A's change B carries cannot be told.",
     "B may be the fine-tune, or the base.",
+    gap="undecided",
 )
 
 _WORDING: dict[Carried, tuple[Rule, str, str]] = {

@@ -133,10 +133,9 @@ def _underflow(match: Match, sums: Sums) -> Cause:
 
 def _by_moving(match: Match, sums: Sums, job: Job) -> Cause | None:
     whole = sums.count == match.a.count
-    moved_exactly = match.a.tensor.dtype == match.b.tensor.dtype and not any(
-        map(rounding.is_quantised, (match.a, match.b))
-    )
-    allowed = 1e-9 if moved_exactly else rounding.tolerance(match, sums.aa, sums.count, sums.squared_scales)
+    allowed = 1e-9
+    if not rounding.is_one_plain_type(match):
+        allowed = rounding.tolerance(match, sums.aa, sums.count, sums.squared_scales)
     # Moving values about keeps their norm, which rules it out for nearly every pair without another read.
     if not sums.aa or (abs(math.sqrt(sums.bb / sums.aa) - 1) > allowed if whole else sums.rel_error < 0.5):
         return None

@@ -73,6 +73,11 @@ def has_steps(match: Match) -> bool:
     return is_quantised(match.a) or is_quantised(match.b)
 
 
+def is_one_plain_type(match: Match) -> bool:
+    """Then values that were only moved keep their norm to the last digit."""
+    return match.a.tensor.dtype == match.b.tensor.dtype and not has_steps(match)
+
+
 def tolerance(
     match: Match,
     squares: float,

@@ -20,7 +20,7 @@ from inspector.operations.diff.values.measure import Sums
 
 _PROBE_VALUES, _LEAST_VALUES = 256, 4
 _FAR = 0.3
-_MOST_PROBES, _MOST_MISSES = 4096, 24
+_MOST_PROBES, _MOST_MISSES, _PROBES_AT_ONCE = 4096, 24, 64
 _MOST_APART, _CLEARLY_CLOSER = 0.95, 0.8
 _SAMPLED_NORMS = 0.25
 
@@ -53,8 +53,8 @@ def find(judged: Judgements) -> None:
 
 class _Finder:
     def __init__(self, judged: Judgements) -> None:
-        self._judged, self._probes = judged, 0
-        self._of_a = cache(lambda number: self._probe(judged.matches[number].a))
+        self._judged = judged
+        self._of_a: dict[int, Array] = {}
         self._alike = cache(self._of_shape)
         self._by_shape: dict[Shape, list[int]] | None = None
 
@@ -86,8 +86,8 @@ class _Finder:
         if match.count < _LEAST_VALUES or match.a.source or match.b.source or not sums.bb:
             return None
         within = 1e-9
-        # Within one plain type a swap keeps the norm exactly. Any leeway would let thousands of experts qualify.
-        if match.a.tensor.dtype != match.b.tensor.dtype or any(map(rounding.is_quantised, (match.a, match.b))):
+        # Any leeway that is not needed would let thousands of experts qualify.
+        if not rounding.is_one_plain_type(match):
             within += 2 * rounding.tolerance(match, sums.bb, sums.count, sums.squared_scales)
         candidates = self._with_norm_of(number, within + (_SAMPLED_NORMS if sums.count < match.count else 0))
         for held in self._forms(match, candidates) if candidates else ():
@@ -115,20 +115,26 @@ class _Finder:
         # Against the spread, since every norm's gains are close to every other's. A constant is nobody's copy.
         if not (spread := float(np.linalg.norm(held - held.mean()))):
             return None
-        own = float(np.linalg.norm(self._of_a(number) - held))
+        self._fetch([number])
+        own = float(np.linalg.norm(self._of_a[number] - held))
         best, nearest = min(_MOST_APART * spread, _CLEARLY_CLOSER * own), None
-        for other in candidates[:_MOST_PROBES]:
-            if self._probes > _MOST_PROBES + 2 * len(self._judged.pairs):
-                break
-            if (apart := float(np.linalg.norm(self._of_a(other) - held))) < best:
+        for place, other in enumerate(candidates[:_MOST_PROBES]):
+            if other not in self._of_a:
+                # The nearest norm is often right. After that, more and more are read at once.
+                self._fetch(candidates[place : place + min(place + 1, _PROBES_AT_ONCE)])
+            if (apart := float(np.linalg.norm(self._of_a[other] - held))) < best:
                 best, nearest = apart, other
             if best < _FAR * spread and nearest is not None and held.ndim > 1:
                 break
         return nearest
 
+    def _fetch(self, numbers: list[int]) -> None:
+        judged, new = self._judged, [number for number in numbers if number not in self._of_a]
+        probes = judged.job.map(self._probe, [judged.matches[number].a for number in new], judged.workers)
+        self._of_a.update(zip(new, probes, strict=True))
+
     def _probe(self, operand: Operand) -> Array:
         """From the middle, since a first row is often padding; and an odd row, which a Q/K permutation moves."""
-        self._probes += 1
         *leading, width = operand.shape
         window = [range(middle := min(length // 2 | 1, length - 1), middle + 1) for length in leading]
         for axis in reversed(range(len(leading))):
