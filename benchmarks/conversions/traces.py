@@ -1,8 +1,9 @@
 """Sound and spoilt runs of SmolLM2-135M-Instruct in llama.cpp, as `trace compare` judges their logs.
 
-It needs transformers, the Hub, and `convert-hf-to-gguf`, `llama-quantize`, `llama-debug` and `llama-eval-callback` on
-PATH. A run is spoilt if its logits move further from the sound file's than that file's are from F32's. A sound run
-counts as failed unless the trace clears it, and a spoilt one as caught only if the right layer is named.
+It needs Linux, transformers, the Hub, and `c++`, `convert-hf-to-gguf`, `llama-quantize`, `llama-debug` and
+`llama-eval-callback` on PATH. A run is spoilt if its logits move further from the sound file's than that file's are
+from F32's. A sound run counts as failed unless the trace clears it, and a spoilt one as caught only if the right layer
+is named.
 """
 
 import shutil
@@ -24,7 +25,7 @@ FLOATS, QUANTISED = ("F32", "F16", "BF16"), ("Q8_0", "Q4_K_M")
 PROMPTS = ("The capital of France is", "Water boils at 100", "import numpy as")
 MATRICES = ((4, "ffn_down"), (20, "ffn_down"), (29, "ffn_up"))
 ROPE_BASE = ("--override-kv", "llama.rope.freq_base=float:100")
-ATTEMPTS = 20
+FLUSH = "flush_log.so"
 
 
 def run(*command: object) -> bytes:
@@ -36,11 +37,8 @@ def in_llama_cpp(port: Path, prompt: str, *options: str) -> tuple[Path, np.ndarr
     log, arguments = port.with_suffix(".log"), ("-m", port, "-p", prompt, "-t", 1, "-c", 256, "-fit", "off", *options)
     run("llama-debug", *arguments, "--save-logits", "--logits-output-dir", port.parent)
     logits = np.fromfile(port.with_name(f"llamacpp-{port.stem}.bin"), "<f4").astype(float)
-    for _ in range(ATTEMPTS):
-        if b"sum =" in (output := run("llama-eval-callback", *arguments)).partition(b"result_output")[2]:
-            log.write_bytes(output)
-            return log, logits - logits.mean()
-    raise RuntimeError("llama.cpp cuts every log short. Run this on an idle machine.")
+    log.write_bytes(run("env", f"LD_PRELOAD={port.with_name(FLUSH)}", "llama-eval-callback", *arguments))
+    return log, logits - logits.mean()
 
 
 def recorded(model: str, folder: Path, prompt: str, weights: Path | None = None) -> Path:
@@ -62,6 +60,7 @@ def blamed_layer(reference: Path, log: Path) -> int | None:
 
 
 def outcomes(folder: Path) -> Iterator[Outcome]:
+    run("c++", "-shared", "-fPIC", Path(__file__).with_name("flush_log.cpp"), "-o", folder / FLUSH)
     model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     run("convert-hf-to-gguf", model, "--outtype", "f32", "--outfile", folder / "F32.gguf")
     for kind in (*FLOATS[1:], *QUANTISED):
