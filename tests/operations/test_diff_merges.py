@@ -1,6 +1,7 @@
 """Adapters, judged by what PEFT itself made of them (make_merges.py)."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -156,6 +157,27 @@ def test_added_tokens_are_the_adapters_own_change_of_settings(tmp_path):
     after = write_all(tmp_path / "merged", model_files(merged | tables, config | {"vocab_size": 43}))
     result = inspector.diff(write_all(tmp_path / "adapter", files), after, base=base)
     assert result.passes and not codes(result) and result.survival == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("holders", "expected"),
+    [("adapter", {"one-sided-companion"}), ("base adapter", {"one-sided-companion"}), ("adapter merged", set())],
+)
+def test_an_adapters_own_tokenizer_stands_for_the_bases(tmp_path, holders, expected):
+    for folder in paths("llama/plain"):
+        shutil.copytree(folder, tmp_path / folder.name)
+    for name in holders.split():
+        shutil.copy(DATA / "tokenizer.model", tmp_path / name)
+    result = inspector.diff(tmp_path / "adapter", tmp_path / "merged", base=tmp_path / "base")
+    assert [each.check for each in result.findings if each.severity != "note"] == list(expected)
+
+
+def test_damage_in_an_adapters_own_tokenizer_is_reported(tmp_path):
+    base, adapter, merged = paths("llama/plain")
+    for folder, settings in ((adapter, b"{,"), (merged, b"{}")):
+        shutil.copy(DATA / "tokenizer.model", shutil.copytree(folder, tmp_path / folder.name))
+        write_all(tmp_path / folder.name, {"tokenizer_config.json": settings})
+    assert "bad-config" in codes(inspector.diff(tmp_path / "adapter", tmp_path / "merged", base=base))
 
 
 def kohya(folder, alpha=None, gain=1.0):

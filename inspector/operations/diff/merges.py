@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import ml_dtypes
 
+from inspector.checkpoint.catalog import BAD_CONFIG
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
@@ -17,6 +18,7 @@ from inspector.models.authority import Transformers
 from inspector.models.merged_values import MergedTensor
 from inspector.operations.diff.companions import comparer
 from inspector.operations.diff.companions.comparer import Companions
+from inspector.operations.diff.companions.side import ONE_SIDED
 from inspector.operations.diff.operand import Match, Operand, as_float64
 from inspector.operations.diff.result import Diff, Pair
 from inspector.operations.diff.survival.judgement import Judgement, undecided
@@ -35,6 +37,8 @@ NEEDS_BASE = Rule(
 _LEAST_EPS = 1e-6
 """A product of two factors in float32 is off by several steps."""
 _USUAL_STEPS, _MOST_STEPS = 0.6, 2
+_TEXT_ASPECTS = ("tokenizer", "template")
+_TEXT_FILES = ("tokenizer", "chat template", "chat_template", "special_tokens_map", "added_tokens")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")
 
 
@@ -113,19 +117,25 @@ def companions(
     if own[0] is a and own[1] is b:
         return of_models
     of_text = comparer.compare(own[0], own[1], weights_only, pattern, transformers)
-    aspects = ("tokenizer", "template")
     return Companions(
         statements=(
-            *(each for each in of_models.statements if each.aspect not in aspects),
-            *(each for each in of_text.statements if each.aspect in aspects),
+            *(each for each in of_models.statements if each.aspect not in _TEXT_ASPECTS),
+            *(each for each in of_text.statements if each.aspect in _TEXT_ASPECTS),
         ),
         findings=(
-            *(each for each in of_models.findings if each.aspect not in aspects),
-            *(each for each in of_text.findings if each.aspect in aspects),
+            *(each for each in of_models.findings if not _is_about_text(each)),
+            *(each for each in of_text.findings if _is_about_text(each)),
         ),
         changes=of_models.changes,
         template_diff=of_text.template_diff,
     )
+
+
+def _is_about_text(finding: Finding) -> bool:
+    """A companion that is damaged, or on one side only, comes under `files` whichever it is."""
+    if finding.aspect in _TEXT_ASPECTS:
+        return True
+    return finding.check in (ONE_SIDED.code, BAD_CONFIG.code) and any(each in finding.message for each in _TEXT_FILES)
 
 
 def _has_tokenizer(adapter: Checkpoint) -> bool:
