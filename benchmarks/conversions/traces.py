@@ -32,12 +32,20 @@ def run(*command: object) -> bytes:
     return subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=True).stdout
 
 
+def build_flush(folder: Path) -> None:
+    run("c++", "-shared", "-fPIC", Path(__file__).with_name("flush_log.cpp"), "-o", folder / FLUSH)
+
+
+def whole_log(folder: Path, *arguments: object) -> bytes:
+    return run("env", f"LD_PRELOAD={folder / FLUSH}", "llama-eval-callback", *arguments)
+
+
 def in_llama_cpp(port: Path, prompt: str, *options: str) -> tuple[Path, np.ndarray]:
     """Its log, and its logits without their mean."""
     log, arguments = port.with_suffix(".log"), ("-m", port, "-p", prompt, "-t", 1, "-c", 256, "-fit", "off", *options)
     run("llama-debug", *arguments, "--save-logits", "--logits-output-dir", port.parent)
     logits = np.fromfile(port.with_name(f"llamacpp-{port.stem}.bin"), "<f4").astype(float)
-    log.write_bytes(run("env", f"LD_PRELOAD={port.with_name(FLUSH)}", "llama-eval-callback", *arguments))
+    log.write_bytes(whole_log(port.parent, *arguments))
     return log, logits - logits.mean()
 
 
@@ -60,7 +68,7 @@ def blamed_layer(reference: Path, log: Path) -> int | None:
 
 
 def outcomes(folder: Path) -> Iterator[Outcome]:
-    run("c++", "-shared", "-fPIC", Path(__file__).with_name("flush_log.cpp"), "-o", folder / FLUSH)
+    build_flush(folder)
     model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     run("convert-hf-to-gguf", model, "--outtype", "f32", "--outfile", folder / "F32.gguf")
     for kind in (*FLOATS[1:], *QUANTISED):

@@ -1,5 +1,6 @@
 """When a trace may say that runs agree, where it may lay blame, and when it cannot decide."""
 
+import gzip
 import math
 import random
 import re
@@ -11,7 +12,8 @@ import torch
 from safetensors.torch import load_file, save
 
 import inspector
-from inspector.errors import FormatError, UsageError
+from inspector.core import limits
+from inspector.errors import FormatError, LimitError, UsageError
 from inspector.operations.trace import departure
 from inspector.operations.trace.steps import Step
 from tests.helpers import DATA, assert_same, randn, write
@@ -63,6 +65,31 @@ def test_a_cut_log_exits_with_2_unless_it_diverges_before_the_cut(tmp_path, run)
     spoilt = write(tmp_path / "spoilt", negated_from(text, "ffn_up-0").encode())
     outcome = run("trace", "compare", RELEASED, spoilt, "--json")
     assert (outcome.status, outcome.json["first_divergence"]["node"]) == (1, "ffn_up-0")
+
+
+def test_a_narrowed_recording_does_not_clear_the_end(tmp_path):
+    narrowed = record(LLAMA, tmp_path / "t", "--pattern", "*.mlp.*")
+    spoilt = write(tmp_path / "log", negated_from(LOG.read_text(), "result_norm").encode())
+    assert inspector.compare_traces(narrowed, LOG).findings == ()
+    assert inspector.compare_traces(narrowed, spoilt).first_divergence.name == "logits"
+    without_logits = inspector.compare_traces(narrowed / "activations.safetensors", spoilt)
+    assert "partial-trace" in codes(without_logits) and without_logits.checked[-1].status == "skipped"
+
+
+def test_a_log_may_be_gzipped(tmp_path, monkeypatch):
+    packed = gzip.compress(LOG.read_bytes(), 1)
+    assert inspector.compare_traces(RELEASED, write(tmp_path / "a.log.gz", packed)).findings == ()
+    assert inspector.compare_traces(RELEASED, write(tmp_path / "cut.gz", packed[: len(packed) // 2])).undecided
+    with pytest.raises(FormatError):
+        inspector.compare_traces(RELEASED, write(tmp_path / "damaged.gz", packed[:-8] + bytes(8)))
+    monkeypatch.setattr(limits, "TRACE_BYTES", len(packed))
+    with pytest.raises(LimitError):
+        inspector.compare_traces(RELEASED, tmp_path / "a.log.gz")
+
+
+def test_embeddings_against_logits_are_no_fault_of_the_port(tmp_path):
+    with pytest.raises(UsageError):
+        inspector.compare_traces(write(tmp_path / "pytorch-m-embeddings.bin", bytes(4096)), LOGITS)
 
 
 def test_a_log_of_the_warm_up_alone_is_not_blamed(tmp_path):

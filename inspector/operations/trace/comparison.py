@@ -149,6 +149,11 @@ def compare(
             a.output, b.output, a.is_embedding or b.is_embedding, len(a.tokens or b.tokens or ())
         )
         findings += more
+        if not ends and a.is_embedding != b.is_embedding:
+            raise UsageError(
+                f"Only {'A' if a.is_embedding else 'B'} is named as embeddings, and the other's size does not fit. "
+                "Save the same kind on both sides: `trace record --embeddings` goes with `llama-debug --embedding`."
+            )
     elif not measured and not mismatches and not unseen:
         raise UsageError(
             "The two traces have no logits, embeddings or steps in common. Compare a recorded folder with a log or a "
@@ -251,8 +256,9 @@ def _steps(a: Run, b: Run) -> list[Step]:
         return list(steps.between_recordings(a.activations, b.activations))
     if a.log and b.log:
         return list(steps.between_logs(a.log, b.log))
-    activations, log = a.activations or b.activations, a.log or b.log
-    return list(steps.against_log(activations, log)) if activations and log else []
+    recorded, log = a if a.activations else b, a.log or b.log
+    logits = None if recorded.is_embedding else recorded.output
+    return steps.against_log(recorded.activations, log, logits) if recorded.activations and log else []
 
 
 def _caveats(a: Run, b: Run, has_steps: bool) -> Iterator[Finding]:
@@ -279,7 +285,7 @@ def _basis(a: Run, b: Run, ends: Outputs | None, measured: Sequence[Step]) -> st
         parts.append(f"the {ends.kind}")
     if measured and (a.log or b.log):
         values, sums = sum(step.values for step in measured), "" if a.log and b.log else ", and each step's sum"
-        parts.append(f"{len(measured):,} steps on what a log holds: {values:,} corner values{sums}")
+        parts.append(f"{words.plural(len(measured), 'step')} on what a log holds: {values:,} corner values{sums}")
     elif measured:
         parts.append(f"every value of {words.plural(len(measured), 'step')}")
     sentences = [f"Compared {', '.join(parts) or 'nothing'}."]

@@ -111,11 +111,10 @@ def _load(
     import torch
 
     transformers.logging.disable_progress_bar()
-    kind = transformers.AutoModel if request.embeddings else transformers.AutoModelForCausalLM
+    config = transformers.AutoConfig.from_pretrained(where, **options)
+    kind = transformers.AutoModel if request.embeddings else _generator(transformers, config)
     if borrowed:
-        model, loading = _with_weights(
-            kind, transformers.AutoConfig.from_pretrained(where, **options), borrowed, options
-        )
+        model, loading = _with_weights(kind, config, borrowed, options)
     else:
         model, loading = kind.from_pretrained(where, dtype=torch.float32, output_loading_info=True, **options)
     if missing := sorted(name for name in loading["missing_keys"] if "pooler" not in name):
@@ -132,6 +131,17 @@ def _load(
     if not tokens or not all(0 <= token < vocabulary for token in tokens):
         raise UsageError(f"The input needs at least one token, and ids from 0 to {vocabulary - 1}.")
     return model.eval(), tokens
+
+
+def _generator(transformers: Any, config: Any) -> Any:
+    """A vision-language model runs on text alone, as its GGUF does."""
+    kind = type(config)
+    if (
+        kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    ):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def _with_weights(kind: Any, config: Any, borrowed: Borrowed, options: dict[str, Any]) -> tuple[Any, Any]:

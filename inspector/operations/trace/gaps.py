@@ -16,7 +16,10 @@ PARTIAL_TRACE = Rule(
     "Layers or nodes are missing from one trace.",
     "They were not compared. Where a log lacks them, the comparison cannot decide.",
 )
-_AGAIN = "llama.cpp can exit before its log is written, most often on a busy machine. Run it again."
+_AGAIN = (
+    "llama.cpp exits without waiting for its log to be written. Run it again, or make it wait: the manual's page on "
+    "traces says how."
+)
 
 
 def of_another_pass(a: Run, b: Run) -> Iterator[Finding]:
@@ -47,7 +50,9 @@ def _lacking(log: Log, other: Run, measured: Sequence[Step]) -> str | None:
         return f"lacks layer {names.spans(unseen)}"
     ours, theirs = steps.keys_of(log), steps.keys_of(other.log or other.activations)
     kinds = {names.series_of(key) for key in ours} | {"token_embd"}
-    missing = [key for key in theirs if key not in ours and names.series_of(key) in kinds]
+    # Some graphs rename the last layer's output, which the final norm takes.
+    renamed = f"blk.{max(_layers_of(log), default=0)}.layer"
+    missing = [key for key in theirs if key not in ours and key != renamed and names.series_of(key) in kinds]
     return f"lacks {words.some(missing)}" if missing else None
 
 
@@ -55,6 +60,14 @@ def in_recordings(a: Run, b: Run, measured: Sequence[Step]) -> Iterator[Finding]
     if unseen := (_layers(a) | _layers(b)) - {step.layer for step in measured}:
         fact = f"Layer {names.spans(unseen)} was not compared, since one trace lacks it or holds other steps of it."
         yield PARTIAL_TRACE.found(fact, remedy="Record without a pattern to compare all.")
+    elif (a.output is None or b.output is None) and (last := _last_unseen(a.log or b.log, measured)):
+        fact = f"The runs' end, at the weight `{last}`, was not compared: one trace lacks it, or has another size."
+        yield PARTIAL_TRACE.found(fact, remedy="Record without a pattern, and with --embeddings only for an encoder.")
+
+
+def _last_unseen(log: Log | None, measured: Sequence[Step]) -> str | None:
+    last = steps.last_weight(log) if log else None
+    return None if any(step.weight == last for step in measured) else last
 
 
 def _layers_of(log: Log) -> set[int]:

@@ -68,6 +68,7 @@ class Recorder:
 
         path, config = Path(folder) / FILE, getattr(self._module, "config", None)
         metadata = {"trace_version": VERSION, "order": json.dumps(list(self.tensors)), **about}
+        config = getattr(config, "text_config", None) or config
         for key in ("model_type", "num_attention_heads", "num_key_value_heads", "transformers_version"):
             if (value := getattr(config, key, None)) is not None:
                 metadata.setdefault(key, str(value))

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,7 @@ from inspector.sources.access import Access
 from inspector.sources.base import Source
 
 _OUTPUT = re.compile(r"(pytorch|llamacpp)-.*(?<!-tokens)\.bin")
+_LOGS = (".log", ".log.gz", ".txt")
 _QUANTISED = re.compile(r"llamacpp.*[-_.]([it]?q[1-8]_[a-z0-9]|(mx|nv)fp4).*", re.IGNORECASE)
 _UNQUANTISED = re.compile(r"llamacpp.*[-_.](bf16|fp?16|fp?32)[-_.].*", re.IGNORECASE)
 
@@ -54,6 +56,18 @@ def _read(source: Source, path: str, job: Job) -> bytes:
     return data
 
 
+def _log(source: Source, path: str, job: Job) -> Log:
+    data = _read(source, path, job)
+    if data.startswith(b"\x1f\x8b"):
+        try:
+            data = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(data, limits.TRACE_BYTES + 1)
+        except zlib.error as error:
+            raise FormatError(f"{path} is a damaged gzip file: {error}. Compress the log again.") from None
+        if len(data) > limits.TRACE_BYTES:
+            raise LimitError(f"{path} unpacks to more than {words.size(limits.TRACE_BYTES)}. Use a shorter prompt.")
+    return parse(data)
+
+
 def _numbers(source: Source, path: str, scalar: str, job: Job) -> Array:
     data = _read(source, path, job)
     if not data or len(data) % 4:
@@ -82,9 +96,9 @@ def load(given: SourceLike, prefer: str, access: Access, job: Job) -> Run:
     if not from_llama and (output or not is_file or recorded == target) and source.has(recorded, job):
         activations = Checkpoint.open(source.address(recorded), access, job, raw=True)
     else:
-        texts = [path for path in files if path.endswith((".log", ".txt")) and not path.startswith(output[:-4] or "\0")]
+        texts = [path for path in files if path.endswith(_LOGS) and not path.startswith(output[:-4] or "\0")]
         texts = files if is_file and not output else texts
-        parsed = next((found for path in texts[:8] if (found := parse(_read(source, path, job))).nodes), None)
+        parsed = next((found for path in texts[:8] if (found := _log(source, path, job)).nodes), None)
     if not (output or activations or parsed):
         raise FormatError(
             f"{address} is not a trace. Give a folder from `trace record` or `llama-debug --save-logits`, "

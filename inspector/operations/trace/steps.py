@@ -20,7 +20,10 @@ from inspector.operations.diff.operand import as_float64, rope_order
 from inspector.operations.diff.values.measure import ratio
 from inspector.operations.trace.log import Log, Node, corners
 
+HEAD = "output"
 _PRINT_ROUNDING = 5e-5
+_PART_OF_A_MODULE = ("ssm_norm", "per_layer_token_embd")
+"""In transformers, the modules of these weights also gate or scale what the node gives."""
 _BY_NODE_NAME = {
     "kqv_out": "attn_output.input",
     "l_out": "layer",
@@ -81,7 +84,7 @@ def _node_keys(log: Log) -> dict[str, Node]:
     for node in log.nodes:
         kind, _, layer = node.name.rpartition("-")
         if node.weight and node.operation in ("MUL_MAT", "MUL", "ADD", "GET_ROWS"):
-            keyed["output" if node.weight == "token_embd" and node.operation == "MUL_MAT" else node.weight] = node
+            keyed[HEAD if node.weight == "token_embd" and node.operation == "MUL_MAT" else node.weight] = node
         elif node.name == "inp_scaled":
             keyed["token_embd"] = node
         elif node.operation == "ROPE" and kind[:1] in ("Q", "K"):
@@ -98,7 +101,7 @@ def between_logs(a: Log, b: Log) -> Iterator[Step]:
             error = _relative(np.array(node.printed), np.array(other.printed), rounding=2 * _PRINT_ROUNDING)
             if math.isfinite(node.total or 0) != math.isfinite(other.total or 0):
                 error = math.inf
-            yield Step(_layer(key), key, node.name, error, len(node.printed), node.weight)
+            yield Step(_layer(key), key, node.name, error, len(node.printed), key if key == HEAD else node.weight)
 
 
 def architecture_of(about: Mapping[str, Any]) -> str:
@@ -134,32 +137,64 @@ def keys_of(trace: Log | Checkpoint | None) -> list[str]:
     return list(_node_keys(trace)) if trace else []
 
 
-def against_log(activations: Checkpoint, log: Log) -> Iterator[Step]:
+def against_log(activations: Checkpoint, log: Log, logits: Array | None = None) -> list[Step]:
+    """The `logits` are the recording's. They show what follows the head, and what a pattern left out."""
     about = activations.files.manifests[0].metadata
-    modules, family = _module_keys(activations), family_of(about)
+    modules, family, found = _module_keys(activations), family_of(about), []
     for key, node in _node_keys(log).items():
         name = modules.get(key)
-        if not name or not activations[name].count or (values := as_float64(activations[name].numpy())).ndim < 2:
+        if not name or key.endswith(_PART_OF_A_MODULE) or _has_reordered_outputs(key, family):
             continue
-        if _has_reordered_outputs(key, family):
-            continue
-        if "rope_" in key and values.ndim == 4:
-            values = values.swapaxes(1, 2)
-        rows = values.reshape(values.shape[1] if values.ndim > 2 else len(values), -1)
-        if family.permutes_qk and key.endswith(("attn_q", "attn_k", "rope_q", "rope_k")):
-            heads = str((key.endswith("_k") and about.get("num_key_value_heads")) or about.get("num_attention_heads"))
-            if heads.isdecimal() and int(heads) and rows.shape[1] % (2 * int(heads)) == 0:
-                rows = rows[:, np.argsort(rope_order(rows.shape[1], int(heads)))]
+        if key.endswith("ffn_gate_inp") and family.gguf == "llama4" and f"{name}_1" in activations:
+            name += "_1"  # Its router returns the scores first, and then the product.
+        errors = []
+        for rows in _by_token(as_float64(activations[name].numpy()), node):
+            if family.permutes_qk and key.endswith(("attn_q", "attn_k", "rope_q", "rope_k")):
+                rows = _permuted(rows, key, about)
+            errors.append(max(_of_corners(rows, node), _of_sum(rows, node, key == HEAD)))
+        if errors:
+            weight = key if key == HEAD else node.weight
+            found.append(Step(_layer(key), name, node.name, min(errors), len(node.printed), weight))
+    last = next((node for node in log.nodes if node.name == "result_output"), None)
+    if logits is not None and last and all(step.node != last.name for step in found):
+        for rows in _by_token(logits.reshape(1, -1), last):
+            error = max(_of_corners(rows, last), _of_sum(rows, last, are_logits=True))
+            found.append(Step(None, "logits", last.name, error, len(last.printed), HEAD))
+    return found
+
+
+def last_weight(log: Log) -> str | None:
+    return next((key for key, node in reversed(_node_keys(log).items()) if node.weight), None)
+
+
+def _by_token(values: Array, node: Node) -> Iterator[Array]:
+    """A row for each token, in each way that fits the node. Some models put the heads before the tokens."""
+    if values.ndim < 2 or not values.size:
+        return
+    layouts = [values]
+    if values.ndim == 4:
+        both = (values, values.swapaxes(1, 2))
+        layouts = [each for each in both if each.shape == node.shape]
+        layouts = layouts or [each for each in both if each.shape[1] == node.shape[2]]
+    for each in layouts:
+        rows = each.reshape(each.shape[1] if each.ndim > 2 else len(each), -1)
         # In the last layer llama.cpp drops every token but the last.
         rows = rows[-1:] if rows.shape[1] == math.prod(node.shape) else rows
         if rows.size == math.prod(node.shape):
-            error = max(_of_corners(rows, node), _of_sum(rows, node, key == "output"))
-            yield Step(_layer(key), name, node.name, error, len(node.printed), key if key == "output" else node.weight)
+            yield rows
+
+
+def _permuted(rows: Array, key: str, about: Mapping[str, Any]) -> Array:
+    heads = str((key.endswith("_k") and about.get("num_key_value_heads")) or about.get("num_attention_heads"))
+    if heads.isdecimal() and int(heads) and rows.shape[1] % (2 * int(heads)) == 0:
+        return rows[:, np.argsort(rope_order(rows.shape[1], int(heads)))]
+    return rows
 
 
 def _has_reordered_outputs(key: str, family: Family) -> bool:
     """The converter moved this module's rows, so the log has its outputs in another order."""
-    applied = (each for each in family.transforms if re.search(each.source, f"{key}.weight"))
+    weight = f"{key.replace('.rope_', '.attn_')}.weight"
+    applied = (each for each in family.transforms if re.search(each.source, weight))
     return any(isinstance(step, Pick) and step.axis == 0 for each in applied for step in each.steps)
 
 
