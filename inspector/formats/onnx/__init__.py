@@ -1,6 +1,8 @@
 """ONNX: initializers and Constant nodes of every graph, inline or in external files."""
 
 from collections import ChainMap
+from dataclasses import replace
+from functools import partial
 
 from inspector.core import limits, words
 from inspector.core.manifest import Entry, Manifest, Scaled, Section
@@ -9,6 +11,7 @@ from inspector.formats import checks
 from inspector.formats.checks import TRUNCATED
 from inspector.formats.onnx import explain as structure
 from inspector.formats.onnx import uses, wire
+from inspector.formats.onnx.program import program
 from inspector.formats.onnx.scales import ScaleFinder
 from inspector.formats.onnx.tensors import TensorFinder, graphs
 from inspector.sources.header import HeaderReader
@@ -41,7 +44,8 @@ def parse(reader: HeaderReader) -> Manifest:
     for graph, scope in zip(all_graphs, scopes, strict=True):
         scaled += ScaleFinder(graph.message, scope)
     findings = (*truncation, *checks.unreadable(renamed))
-    metadata, wiring = structure.metadata(scan.model), None if scan.truncated else uses.wiring(all_graphs, scopes)
+    metadata, builders = structure.metadata(scan.model), (("", partial(program, scan.model, all_graphs, scopes)),)
+    wiring = None if scan.truncated else replace(uses.wiring(all_graphs, scopes), builders=builders)
     return Manifest("onnx", file, reader.size, tuple(entries), metadata, findings, tuple(scaled), wiring=wiring)
 
 

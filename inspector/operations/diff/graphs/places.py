@@ -40,7 +40,7 @@ def take_places(side: Side, other: Side) -> None:
     first_seen: dict[str, Operand] = {}
     for key, operand in side.left.items():
         for number, use in enumerate(uses := uses_of(side, operand)):
-            seen = _as_used(side, operand, use)
+            seen = as_used(side, operand, use)
             first_seen.setdefault(key, seen)
             # A convolution with a norm folded in may be traced as that norm.
             is_folded = use.is_learned and tail(f"{use.module}.running_var") in norms
@@ -72,7 +72,7 @@ def take_places(side: Side, other: Side) -> None:
     side.left = placed
 
 
-def _as_used(side: Side, operand: Operand, use: Use) -> Operand:
+def as_used(side: Side, operand: Operand, use: Use) -> Operand:
     if not use.is_matrix or len(operand.shape) != 2:
         return operand
     stored = side.checkpoint.graph_names.stored.get(operand.name)
