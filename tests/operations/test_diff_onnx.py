@@ -167,3 +167,42 @@ def test_a_weight_that_the_exporter_computed_with_is_said_to_be_unchecked(compar
     tensors = {"val_1": -state["layers.0.mixer.A_log"].exp(), "val_2": state["fc.weight"].T}
     result = compare(state, chain(tensors, [("layers.0/mixer", "Mul", "val_1"), ("fc", "MatMul", "val_2")]))
     assert (result.differs, codes(result, "warning")) == (False, {"precomputed-weight"})
+
+
+def test_relative_positions_that_the_exporter_projected_are_said_to_be_unchecked(compare):
+    state = {"layer.0.attn.q.weight": randn(9, 8), "layer.0.attn.pos_key_proj.weight": randn(8, 8, seed=1)}
+    state["rel_embeddings.weight"] = randn(6, 8, seed=2)
+    keys = state["rel_embeddings.weight"] @ state["layer.0.attn.pos_key_proj.weight"].T
+    tensors = {"val_1": state["layer.0.attn.q.weight"].T, "val_2": keys.T.reshape(2, 4, 6)}
+    steps = [("layer.0/attn/q", "MatMul", "val_1"), ("layer.0/attn", "MatMul", "val_2")]
+    result = compare(state, chain(tensors, steps))
+    assert (result.differs, codes(result, "warning")) == (False, {"precomputed-weight"})
+    assert compare(state, chain({"val_1": tensors["val_1"]}, steps[:1])).differs
+
+
+@pytest.mark.parametrize(("model_type", "is_lost"), [("convnext", False), ("vit", True)])
+def test_a_last_norm_may_be_left_out_if_only_the_pooled_output_passes_it(compare, model_type, is_lost):
+    state = {"stem.weight": randn(9, 8), "layernorm.weight": randn(9, seed=1)}
+    graph = chain({"val_1": state["stem.weight"].T}, [("stem", "MatMul", "val_1")])
+    assert compare(state, graph, {"model_type": model_type}).differs == is_lost
+
+
+@pytest.mark.parametrize("traded", [(), (0, 1), (1, 2), (3, 4)])
+def test_renamed_norms_are_held_to_the_order_of_the_layers(compare, traded):
+    names = [f"layers.{layer}.{role}_norm.weight" for layer in (0, 1) for role in ("pre", "post")] + ["norm.weight"]
+    state = {name: randn(16, seed=number) for number, name in enumerate(names)}
+    other = dict(zip(traded, traded[::-1], strict=True))
+    steps = [("", "Mul", f"val_{other.get(number, number)}") for number in range(5)]
+    graph = chain({f"val_{number}": each for number, each in enumerate(state.values())}, steps)
+    result = faulty(compare(state, graph))
+    # With two layers, nothing says which of them has its norms the wrong way round.
+    assert len(result) == 2 if traded == (0, 1) else result == {names[number]: "swapped" for number in traded}
+
+
+@pytest.mark.parametrize(("roles", "expected"), [(("gate", "up"), set()), (("up", "gate"), {"unusual-order"})])
+def test_a_numbered_port_that_has_up_before_gate_is_doubted(tmp_path, roles, expected):
+    names = [f"layers.{layer}.{role}_proj.weight" for layer in range(3) for role in roles]
+    state = {name: randn(12, 8, seed=number) for number, name in enumerate(names)}
+    port = {f"arr_{number}": each for number, each in enumerate(state.values())}
+    sides = [write_all(tmp_path / name, model_files(each)) for name, each in (("a", state), ("b", port))]
+    assert codes(inspector.diff(*sides, weights_only=True), "error", "warning") == expected

@@ -1,4 +1,4 @@
-"""Walks two graphs side by side from their outputs, to see which node and tensor of one stands for which of the other."""
+"""Walks two graphs side by side from their outputs, to see which node or tensor stands for which."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -1,7 +1,7 @@
 """What an exporter computed ahead: from the original's tensors, or from none."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +38,9 @@ GRAPH_CONSTANTS = Rule(
 )
 
 _TABLE = re.compile(r"emb|wpe|token|(^|[._])pos(itions?)?([._]|$)|relative_(attention|position)_bias")
+RELATIVE = re.compile(r"rel_(embeddings|pos)|relative_(attention|position)_bias|\.pos_(\w+_)?proj\.")
+"""What works on relative positions alone, which a fixed shape makes constant."""
+_POSITIONS = re.compile(r"wpe|token_type|(^|[._])pos(itions?|itional)?[._]emb")
 _WEIGHT_NORM = re.compile(r"\.(parametrizations\.weight\.original\d|weight_[gv])$")
 _MOST_VALUES = 1 << 22
 
@@ -74,9 +77,10 @@ def is_constant(side: Side, operand: Operand) -> bool:
     return all(use.anonymous and not (use.is_learned and is_large) for use in uses)
 
 
-def pair_looked_up(export: Export) -> None:
+def pair_looked_up(export: Export, keys: Collection[str] | None = None) -> None:
     """With fixed shapes, a table of positions or token types is looked up once, and only those rows are kept."""
-    for key, table in list(export.original.left.items()):
+    for key in list(export.original.left if keys is None else keys):
+        table = export.original.left[key]
         if not _TABLE.search(table.name) or len(table.shape) < 2 or not table.count:
             continue
         for place, used in export.graph.left.items():
@@ -150,6 +154,43 @@ def set_aside_precomputed(export: Export) -> None:
             sources.append(export.original.left.pop(key).name)
             results.update(made)
     _give_up(export, sources, results)
+    _set_aside_positions(export, [key for key, each in export.original.left.items() if RELATIVE.search(each.name)])
+
+
+def settle_positions(export: Export) -> None:
+    """For two graphs, of which the `original` still has tables of positions that the other has looked up."""
+    shapes = {tuple(sorted(each.shape)) for each in export.graph.left.values() if not is_constant(export.graph, each)}
+    keys = [
+        key
+        for key, each in export.original.left.items()
+        if (RELATIVE.search(each.name) or _POSITIONS.search(each.name)) and not is_constant(export.original, each)
+        if each.name not in export.graph.all and (RELATIVE.search(each.name) or tuple(sorted(each.shape)) not in shapes)
+        if not any(name.endswith(places.tail(each.name)) for name in export.graph.all)
+    ]
+    pair_looked_up(export, keys)
+    _set_aside_positions(export, [key for key in keys if key in export.original.left])
+
+
+def _set_aside_positions(export: Export, keys: list[str]) -> None:
+    """Where the same layer of the graph has a nameless table that may have been computed from them."""
+    left = export.original.left
+    layers = {
+        names.counters(use.module) if use.module else None
+        for used in export.graph.all.values()
+        if sum(length > 1 for length in used.shape) > 1 and anatomy.is_float(used.tensor.info)
+        if is_constant(export.graph, used)
+        for use in export.uses(used)
+    }
+    computed = [key for key in keys if layers and _is_among(left[key].name, layers)]
+    # DeBERTa's encoder has a norm for its relative embeddings alone.
+    encoders = [left[key].name.removesuffix("rel_embeddings.weight") for key in computed]
+    norms = tuple(f"{encoder}LayerNorm." for encoder in encoders)
+    computed += [key for key, each in left.items() if each.name.startswith(norms)]
+    _give_up(export, [left.pop(key).name for key in computed], ())
+
+
+def _is_among(name: str, layers: Collection[object]) -> bool:
+    return None in layers or not names.counters(name) or names.counters(name) in layers
 
 
 def set_aside_weight_norms(export: Export) -> None:

@@ -3,18 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from inspector.core import windows, words
+from inspector.core import words
 from inspector.core.findings import Finding, Rule
 from inspector.core.wiring import Node, Program
 from inspector.models import anatomy
-from inspector.operations.diff.graphs import constants, places
+from inspector.operations.diff.graphs import constants, literals, places
 from inspector.operations.diff.graphs.alignment import Alignment, Flow, align
+from inspector.operations.diff.graphs.export import Export
 from inspector.operations.diff.matching.side import Side
-from inspector.operations.diff.operand import Match, Operand, as_float64
+from inspector.operations.diff.operand import Match, Operand
 
 GRAPH_DIFFERS = Rule(
     "graph-differs",
@@ -34,19 +34,22 @@ GRAPH_NOT_COMPARED = Rule(
 )
 
 _QUANTISING = ("DequantizeLinear", "DynamicQuantizeLinear", "com.microsoft.MatMulNBits")
+_ESSENTIAL = {"Relu", "LeakyRelu", "Gelu", "Erf", "Tanh", "Sigmoid", "Softmax", "LogSoftmax", "LayerNormalization"}
+"""No simplifier adds or removes these and leaves all else."""
 _IMPLIED = ("kernel_shape", "momentum", "stash_type", "saturate")
 """Attributes that follow from the weights, or do not change what is inferred."""
-_MOST_SHOWN, _MOST_VALUES = 8, 1 << 22
-_TINY, _HUGE = 2e-7, 1e4
-"""Converters to float16 clamp what lies beyond these."""
 
 
 @dataclass
 class Programs:
-    """`matches` are the tensors that stand at the same place of both. `is_open` says that a graph was not compared."""
+    """`matches` are the tensors that stand at the same place of both. `is_open` says that a graph was not compared.
+
+    `findings` are about the graphs, and `of_tensors` about weights.
+    """
 
     matches: list[Match] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    of_tensors: list[Finding] = field(default_factory=list)
     is_open: bool = False
 
     def leave_open(self, fact: str) -> None:
@@ -69,7 +72,9 @@ def compare(sides: Sequence[Side]) -> Programs:
         paired = {(match.a, match.b)[number].name for match in result.matches}.union(side.expected)
         side.left = {key: each for key, each in side.left.items() if each.name not in paired}
     if ours:
-        _set_aside_namesakes(*sides)
+        literals.set_aside_namesakes(*sides)
+        for original, graph in (sides, sides[::-1]):
+            constants.settle_positions(Export(original, graph, graph is sides[1], result.matches, result.of_tensors))
     return result
 
 
@@ -84,22 +89,6 @@ def _by_stored_name(side: Side) -> dict[str, Operand]:
         uses = places.uses_of(side, operand)
         found[uses[0].tensor if uses else operand.name] = places.as_used(side, operand, uses[0]) if uses else operand
     return found
-
-
-def _is_literal(side: Side, operand: Operand) -> bool:
-    """A number or a shape in the model's code."""
-    is_small = operand.count <= 1 or (operand.count <= _MOST_SHOWN and not anatomy.is_float(operand.tensor.info))
-    return is_small and bool(places.uses_of(side, operand)) and constants.is_constant(side, operand)
-
-
-def _set_aside_namesakes(a: Side, b: Side) -> None:
-    """In graphs that are built differently, two constants have one name by chance."""
-    for key in [key for key in a.left if key in b.left]:
-        operands = (a, a.left[key]), (b, b.left[key])
-        are_used = all(places.uses_of(*each) and constants.is_constant(*each) for each in operands)
-        if are_used and (a.left[key].shape != b.left[key].shape or any(_is_literal(*each) for each in operands)):
-            a.set_aside([key])
-            b.set_aside([key])
 
 
 class _Comparer:
@@ -146,8 +135,8 @@ class _Comparer:
             extras = (("A", counts[0] - counts[1]), ("B", counts[1] - counts[0]))
             said = [f"{label} has more of {words.some(list(extra))}" for label, extra in extras if extra]
             message = f"The graphs are built differently{where}: {', and '.join(said)}."
-            self._result.findings.append(GRAPH_DIFFERS.found(message, severity="warning"))
-            self._result.is_open = True
+            is_sure = all(_ESSENTIAL.issuperset(extra) for _, extra in extras)
+            self._result.findings.append(GRAPH_DIFFERS.found(message, severity="error" if is_sure else "warning"))
 
     def _attributes(self, one: Node, two: Node) -> Iterator[tuple[str, bool]]:
         for name in sorted({*one.attributes, *two.attributes}) if one.operator == two.operator else ():
@@ -155,8 +144,8 @@ class _Comparer:
             if name in _IMPLIED or repr(ours) == repr(theirs) or (name == "transB" and self._shows_in_pair(one, two)):
                 continue
             are_floats = isinstance(ours, float) and isinstance(theirs, float)
-            if not (are_floats and _agree(np.array(ours), np.array(theirs), self._rounded)):
-                fact = f"{name} of {_called(two)} is {_shown(ours)} in A and {_shown(theirs)} in B"
+            if not (are_floats and literals.agree(np.array(ours), np.array(theirs), self._rounded)):
+                fact = f"{name} of {_called(two)} is {literals.shown(ours)} in A and {literals.shown(theirs)} in B"
                 yield fact, are_floats or self._made_alike
 
     def _shows_in_pair(self, *nodes: Node) -> bool:
@@ -172,7 +161,7 @@ class _Comparer:
             first, second = self._stored[0].get(ours), self._stored[1].get(theirs)
             if not first or not second:
                 continue  # A scale is compared as a part of its weight.
-            difference, is_pair = self._constant(first, second)
+            difference, is_pair = literals.difference(self._sides, first, second)
             if difference:
                 is_sure = self._made_alike or all(anatomy.is_float(each.tensor.info) for each in (first, second))
                 yield f"a constant of {_called(taker) if taker else 'the output'} is {difference}", is_sure
@@ -183,47 +172,11 @@ class _Comparer:
                 self._sides[0].expected.append(first.name)
                 self._sides[1].expected.append(second.name)
 
-    def _constant(self, *operands: Operand) -> tuple[str, bool]:
-        """How two literals differ, and whether the tensors are fit to be judged as a pair."""
-        both = list(zip(self._sides, operands, strict=True))
-        are_literals = all(_is_literal(*each) for each in both)
-        is_cast = operands[0].values.dtype != operands[1].values.dtype
-        may_be_mask = is_cast and all(constants.is_constant(*each) and each[1].count <= _MOST_VALUES for each in both)
-        if not (are_literals or (may_be_mask and len(operands[0].shape) > 1)):
-            return "", True
-        with self._sides[0].looking():
-            job = self._sides[0].checkpoint.job
-            ours, theirs = (as_float64(each.values.read(windows.whole(each.shape), job)).ravel() for each in operands)
-            if are_literals and ours.shape == theirs.shape and _agree(ours, theirs, is_cast):
-                return "", operands[0].shape == operands[1].shape and np.array_equal(ours, theirs, equal_nan=True)
-            if are_literals:
-                return f"{_shown(tuple(ours))} in A and {_shown(tuple(theirs))} in B", True
-            is_mask = ours.shape == theirs.shape and (np.abs(ours) > _HUGE).any()
-            return "", not (is_mask and _agree(ours, theirs, is_cast))
-        return "", True
-
 
 def _precision(program: Program, stored: dict[str, Operand]) -> set[str]:
     types = {each.tensor.info.dtype for each in stored.values() if anatomy.is_float(each.tensor.info)}
     return types | {node.operator for node in program.nodes if node.operator in _QUANTISING}
 
 
-def _agree(ours: Any, theirs: Any, rounded: bool) -> bool:
-    if not rounded:
-        are_whole = np.array_equal(ours, np.round(ours)) and np.array_equal(theirs, np.round(theirs))
-        return bool(np.allclose(ours, theirs, rtol=0 if are_whole else 1e-6, atol=0, equal_nan=True))
-    ours, theirs = (np.clip(each, -_HUGE, _HUGE) for each in (ours, theirs))
-    return bool(np.allclose(ours, theirs, rtol=2**-8, atol=_TINY, equal_nan=True))
-
-
 def _called(node: Node) -> str:
     return f"the {node.operator} node {node.name}" if node.name else f"a {node.operator} node"
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, tuple):
-        items = [*map(_shown, value[:_MOST_SHOWN]), *(["…"] if value[_MOST_SHOWN:] else [])]
-        return items[0] if len(items) == 1 else f"[{', '.join(items)}]"
-    if isinstance(value, float):
-        return f"{value:.7g}"
-    return "unset" if value is None else str(value)[:100]

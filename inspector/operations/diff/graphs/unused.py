@@ -7,7 +7,7 @@ from collections.abc import Collection
 from inspector.core import names, words
 from inspector.core.findings import Rule, Severity
 from inspector.models import anatomy
-from inspector.operations.diff.graphs import places
+from inspector.operations.diff.graphs import constants, places
 from inspector.operations.diff.graphs.export import Export
 
 UNUSED_PART = Rule(
@@ -34,6 +34,12 @@ _OPTIONAL = re.compile(
 )
 _ESSENTIAL = re.compile(r"norm|(^|_)(ln|bn)(_|\d|$)|emb|wpe|wte|shared|^(weight|bias)$|cls_token", re.IGNORECASE)
 _CROSS_KEYS = re.compile(r"(EncDecAttention\.[kv]|encoder_attn\.[kv]_proj)\.(weight|bias)$")
+_POOLING_NORMS = {
+    "convnext": ("layernorm", "convnext.layernorm"),
+    "convnextv2": ("layernorm", "convnextv2.layernorm"),
+    "clip_vision_model": ("post_layernorm", "vision_model.post_layernorm"),
+}
+"""By model type: a norm that only the pooled output passes."""
 _DIGITS = re.compile(r"\d+")
 
 
@@ -43,6 +49,8 @@ class _Parts:
         self._kinds = {_DIGITS.sub("", each) for each in self._live}
         self._has_layers = any(map(names.counters, live))
         self._wiring = export.graph.checkpoint.files.wiring
+        self._pooling_norms = _POOLING_NORMS.get(str(export.original.config.get("model_type")), ())
+        self._is_pooled = any(_HEAD.fullmatch(each) or each == "visual_projection" for each in self._live)
         self._traced = "".join(f".{module}.\n" for module in self._wiring.modules)
 
     def of(self, name: str) -> tuple[str, Severity]:
@@ -55,9 +63,13 @@ class _Parts:
         prefixes = (".".join(path[:length]) for length in range(1, len(path) + 1))
         part = next((each for each in prefixes if each not in self._live), name)
         own = part.rpartition(".")[2]
+        if part in self._pooling_norms and not self._is_pooled and "pooler_output" not in self._wiring.outputs:
+            return part, "note"
         is_layer = names.counters(part) or _DIGITS.sub("", part) in self._kinds
         if is_layer or not self._live or f".{part}." in self._traced or (names.counters(name) and not self._has_layers):
             return part, "error"
+        if constants.RELATIVE.search(name) and constants.RELATIVE.search(part):
+            return part, "error"  # Unless it turns out to be precomputed.
         if _HEAD.fullmatch(own):
             return part, "error" if "logits" in self._wiring.outputs and own != "head" else "note"
         if _OPTIONAL.fullmatch(own):

@@ -10,7 +10,7 @@ from inspector.core.findings import Finding, Rule
 from inspector.errors import FormatError
 from inspector.models import anatomy, families, naming, tokenizer_files
 from inspector.models.family import PERMUTATION, Family
-from inspector.operations.diff.matching import converted, fused, mmproj, mtp_layers
+from inspector.operations.diff.matching import converted, fused, mlx, mmproj, mtp_layers
 from inspector.operations.diff.matching.side import Side
 from inspector.operations.diff.operand import Operand, Unpermuted
 
@@ -63,7 +63,10 @@ def translate(sides: Sequence[Side]) -> list[Finding]:
     """Bring both sides to GGUF's names, and their values into line."""
     if sides[0].dialect == sides[1].dialect:
         _turn_stacks(sides)
-        return [*mmproj.dropped_by_mlx(sides[0], sides[1]), *mmproj.dropped_by_mlx(sides[1], sides[0])]
+        dropped = [*mmproj.dropped_by_mlx(sides[0], sides[1]), *mmproj.dropped_by_mlx(sides[1], sides[0])]
+        mlx.repeat(sides[0], sides[1])
+        mlx.repeat(sides[1], sides[0])
+        return dropped
     model = next((side for side in sides if side.dialect == "gguf"), None)
     if model is None:
         namer = naming.gguf_namer("llama", (key for side in sides for key in side.left))

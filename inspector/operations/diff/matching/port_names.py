@@ -206,3 +206,16 @@ def _by_role_words(mapping: Mapping[str, str], roles: Mapping[str, str]) -> Iter
         by_role = {_role(mapping[ours], roles)[0]: mapping[ours] for ours in group.values()}
         if by_role.keys() == group.keys():
             yield {ours: by_role[role] for role, ours in group.items()}
+
+
+def out_of_order(mapping: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Where a port's names tell two roles apart by a number alone: the first pair of those that are always reversed."""
+    for roles, usual in ((_ROLES[0], ("k", "v")), (_ROLES[1], ("gate", "up"))):
+        groups: dict[str, dict[str | None, str]] = defaultdict(dict)
+        for name in names.natural_sorted(mapping):
+            role, rest = _role(name, roles)
+            groups[rest][role] = name
+        pairs = [(group[usual[0]], group[usual[1]]) for group in groups.values() if group.keys() >= set(usual)]
+        theirs = [[mapping[name] for name in pair] for pair in pairs]
+        if pairs and all(len(_templates(each)) == 1 and names.natural_sorted(each) != each for each in theirs):
+            yield pairs[0][::-1]

@@ -20,6 +20,14 @@ MIXED_ORIENTATION = Rule(
     "Its converter may have overlooked them.",
     "Check the shape that the port expects.",
 )
+UNUSUAL_ORDER = Rule(
+    "unusual-order",
+    "warning",
+    "values",
+    "A port only numbers its tensors, and has V before K, or the up projection before the gate, in every layer.",
+    "Such tensors have one shape, so a port that swaps them still loads.",
+    "Check which of the two the port takes first.",
+)
 
 EXCEPTION = "paired as the other names are, against its values"
 
@@ -43,10 +51,16 @@ def pair(a: Side, b: Side) -> tuple[list[Match], list[Finding]]:
     for ours, theirs in pairs:
         a.left.pop(ours, None)
         b.left.pop(theirs, None)
-    if not odd:
-        return matches, []
-    message = f"Unlike the other matrices, {words.some(odd)} lie the other way round, in every layer."
-    return matches, [MIXED_ORIENTATION.found(message, odd[0], others=odd[1:])]
+    findings = []
+    if odd:
+        message = f"Unlike the other matrices, {words.some(odd)} lie the other way round, in every layer."
+        findings.append(MIXED_ORIENTATION.found(message, odd[0], others=odd[1:]))
+    if not (a.format.holds_graph or b.format.holds_graph):
+        named = {match.a.name: match.b.name for match in matches}
+        for early, late in port_names.out_of_order(named if a_leads else _inverse(named)):
+            message = f"The port has {early} before {late}, and so in every layer. Most have them the other way round."
+            findings.append(UNUSUAL_ORDER.found(message, early, others=[late]))
+    return matches, findings
 
 
 def _is_renumbered(ours: str, theirs: str) -> bool:
