@@ -11,7 +11,7 @@ from inspector.core.dtypes import Array
 from inspector.core.job import Job
 from inspector.core.manifest import Shape
 from inspector.core.windows import Window
-from inspector.operations.diff.operand import Match, Operand
+from inspector.operations.diff.operand import Match, Operand, as_float64
 
 TRANSFORM = "AWQ's folded scales"
 _BAND = 256
@@ -112,8 +112,10 @@ def left_over(oriented: Match, job: Job) -> tuple[str, Array] | None:
     always above one, so this finds factors that are too mild to show in the matrix's error.
     """
     rows, columns = oriented.a.shape
-    for axis, (name, band) in enumerate({"columns": (_BAND, columns), "rows": (rows, _BAND)}.items()):
-        a, b = oriented.a.corner(job, *band), oriented.b.corner(job, *band)
+    # The last rows, since V and the up projection come last in a fused matrix.
+    band = range(max(rows - _BAND, 0), rows), range(columns)
+    a, b = (as_float64(operand.values.read(band, job)) for operand in (oriented.a, oriented.b))
+    for axis, name in enumerate(("columns", "rows")):
         with np.errstate(all="ignore"):
             factors, growth = _factor(a, b, axis), a * (b - a)
             is_sure = growth.sum(axis) > _STANDARD_ERRORS * np.linalg.norm(growth, axis=axis)
