@@ -206,3 +206,16 @@ def test_a_numbered_port_that_has_up_before_gate_is_doubted(tmp_path, roles, exp
     port = {f"arr_{number}": each for number, each in enumerate(state.values())}
     sides = [write_all(tmp_path / name, model_files(each)) for name, each in (("a", state), ("b", port))]
     assert codes(inspector.diff(*sides, weights_only=True), "error", "warning") == expected
+
+
+def test_a_table_that_is_moved_about_before_it_is_dequantised(compare):
+    codes = np.random.default_rng(0).integers(-127, 128, (32, 4), np.int8)
+    stored = {"table.weight_quantized": codes, "table.weight_scale": np.array(0.25, np.float32)}
+    nodes = [
+        helper.make_node("Gather", ["table.weight_quantized", "x"], ["rows"]),
+        helper.make_node("Transpose", ["rows"], ["turned"]),
+        helper.make_node("DequantizeLinear", ["turned", "table.weight_scale"], ["y"]),
+    ]
+    graph = onnx_model([numpy_helper.from_array(each, name) for name, each in stored.items()], nodes)
+    result = compare({"table.weight": torch.from_numpy(codes) / 4}, graph)
+    assert (result.passes, result.rel_error, len(result.pairs)) == (True, 0, 1)

@@ -13,7 +13,8 @@ _SUFFIX = re.compile(r"(_quantized|_DQ_Q\d|_Q\d(G\d+)?)$")
 _FUSED = {"QLinearMatMul": (3, 4, 5, -1), "QLinearConv": (3, 4, 5, 0), "DynamicQuantizeMatMul": (1, 2, 3, -1)}
 _FUSED |= {"MatMulIntegerToFloat": (1, 3, 5, -1), "QAttention": (1, 4, 7, -1)}
 """For operators that take a weight with its scale: the inputs of codes, scale and zero point, and the scale's axis."""
-_KEEPS_VALUES = ("Gather", "Transpose", "Identity", "Reshape")
+_KEEPS_VALUES = ("Gather", "Transpose", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Expand", "Flatten")
+_MOST_MOVES = 16
 
 
 class ScaleFinder:
@@ -55,8 +56,11 @@ class ScaleFinder:
 
     def _dequantize(self, node: Any, options: Mapping[str, int]) -> Iterator[Scaled]:
         codes, scale = self._input(node, 0), self._input(node, 1)
-        source = self._producers.get(node.input[0]) if node.input else None
-        if not codes and source is not None and source.op_type in _KEEPS_VALUES:
+        source = node
+        for _ in range(_MOST_MOVES):
+            source = self._producers.get(source.input[0]) if source.input and not codes else None
+            if source is None or source.op_type not in _KEEPS_VALUES:
+                break
             codes = self._input(source, 0)
             # Behind an operator that moves values, only one scale for the whole tensor still means the same.
             scale = scale if scale and (scale.numel == 1 or source.op_type == "Identity") else None
