@@ -219,3 +219,10 @@ def test_a_table_that_is_moved_about_before_it_is_dequantised(compare):
     graph = onnx_model([numpy_helper.from_array(each, name) for name, each in stored.items()], nodes)
     result = compare({"table.weight": torch.from_numpy(codes) / 4}, graph)
     assert (result.passes, result.rel_error, len(result.pairs)) == (True, 0, 1)
+
+
+def test_a_shared_layer_may_be_stored_once_for_each_call(compare):
+    state = {"shared.ffn.weight": randn(9, 8)}
+    tensors = {f"val_{number}": state["shared.ffn.weight"].T for number in range(3)}
+    result = compare(state, chain(tensors, [("", "MatMul", name) for name in tensors]))
+    assert (result.passes, len(result.pairs)) == (True, 3)

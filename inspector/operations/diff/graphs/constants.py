@@ -28,6 +28,7 @@ PRECOMPUTED_WEIGHT = Rule(
     "A graph holds something computed from a weight, and not the weight. It was not compared.",
     "The exporter folded the module's own arithmetic into a constant.",
     "Compare the two models' outputs, or export without constant folding.",
+    gap="partial",
 )
 GRAPH_CONSTANTS = Rule(
     "graph-constants",

@@ -123,8 +123,9 @@ def _has_enough_partners(keys: list[list[str]], a: Side, b: Side) -> bool:
 def _is_called_again(keys: list[list[str]], a: Side, b: Side) -> bool:
     """A graph may hold a weight once for each call of its module."""
     for number, side in enumerate((a, b)):
-        modules = {use.module for key in keys[number] for use in places.uses_of(side, side.left[key])}
-        if len(keys[1 - number]) == len(modules) == 1 and all(modules):
+        uses = [use for key in keys[number] for use in places.uses_of(side, side.left[key])]
+        is_one_module = len({use.module for use in uses}) == 1 and all(use.module or use.is_matrix for use in uses)
+        if len(keys[1 - number]) == 1 and is_one_module:
             return True
     return False
 
