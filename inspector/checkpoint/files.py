@@ -93,8 +93,12 @@ class CheckpointFiles:
         return sum(max(self.source.known_size(file) or 0, usual) for file in self.unreadable)
 
     def beside(self, name: str) -> str:
-        """The path of a companion file."""
-        return posixpath.join(next(iter(self._catalog.sets.values())).folder, name)
+        """The path of a companion file. Those of a repo's `onnx/` lie a level up, unless it has its own config."""
+        folder = next(iter(self._catalog.sets.values())).folder
+        parent, last = posixpath.split(folder)
+        if last == "onnx" and self.source.complete and not self.source.has(f"{folder}/config.json", self._job):
+            folder = parent
+        return posixpath.join(folder, name)
 
     def read(self, path: str) -> bytes | None:
         """A small file, whole. None if it is absent."""

@@ -21,7 +21,7 @@ from inspector.models.fit import Fit, Refusal, Undecided
 from inspector.sources.cache import Cache
 
 _SECONDS = 120
-_ANSWERS_VERSION = 3
+_ANSWERS_VERSION = 4
 """Raise this when meta_loader.py would answer differently, so that cached answers are dropped."""
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "HF_DEACTIVATE_ASYNC_LOAD": "1", "TQDM_DISABLE": "1"}
 
@@ -50,7 +50,10 @@ class Transformers(ChildOwner):
     def tokenize(
         self, files: Mapping[str, str], texts: Sequence[str], cache: Cache, job: Job
     ) -> dict[str, Any] | Refusal | Undecided:
-        """`files` are in base64. The tokens of each text are under `loaded`; by tokenizer.json alone, under `filed`."""
+        """`files` are in base64. Under `loaded` are the tokens of each text, and then each text decoded again.
+
+        `filed` has the same by tokenizer.json alone.
+        """
         return self.consult({"tokenizer": files, "texts": texts}, "how it splits text", cache, job)
 
     def consult(

@@ -47,11 +47,14 @@ _YARN_PARAMS = {
 
 def without_noise(config: Mapping[str, Any]) -> dict[str, Any]:
     """Versions, paths, types of storage, and what only training reads."""
-    return {
-        key: without_noise(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not _NOISE.search(key) or (key.startswith(("output_", "return_")) and not isinstance(value, bool | None))
-    }
+
+    def counts(key: str) -> bool:
+        if key == "router_jitter_noise":
+            return config.get("model_type") == "phimoe"  # Its router reads that outside training too.
+        is_a_size = key.startswith(("output_", "return_")) and not isinstance(config[key], bool | None)
+        return is_a_size or not _NOISE.search(key)
+
+    return {key: without_noise(each) if isinstance(each, dict) else each for key, each in config.items() if counts(key)}
 
 
 def text_part(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -104,7 +107,9 @@ def _derive_window(found: dict[str, Any]) -> None:
     is_too_wide = rope.is_positive(window) and rope.is_positive(length) and window >= length
     if "sliding_window" in found and (not window or is_unused or is_too_wide):
         found["sliding_window"] = None
-    if not kinds or (is_plain and not found.get("sliding_window")):
+    # In some models the kind of a layer also decides how it rotates.
+    rotates_by_kind = f"{rope.SLIDING}rope_theta" in found or found.get("model_type") == "cohere2"
+    if not kinds or (is_plain and not found.get("sliding_window") and not rotates_by_kind):
         found.pop("layer_types", None)
 
 

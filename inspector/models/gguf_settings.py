@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from inspector.models import config_defaults, gguf_keys, rope
+from inspector.models import config_defaults, gguf_keys, gguf_particulars, rope
 
 _KEYS = {
     "num_hidden_layers": "block_count",
@@ -78,8 +78,17 @@ _PLAIN = (
     "smollm3",
 )
 """They use SiLU, and ignore a window or a soft cap."""
+_WITH_LAYER_NORM = (
+    *("bert", "nomic-bert", "modern-bert", "bloom", "cohere2", "command-r", "falcon", "gpt2", "gptneox", "mpt"),
+    *("nemotron", "olmo", "phi2", "stablelm", "starcoder", "starcoder2"),
+)
+"""The converter may write an RMS epsilon for them too, which is not read."""
 _LAYERS_AT_27B = {"gemma2": 46, "gemma3": 62}
-_ONE_INNER_SIZE = ("llama", "qwen2", "qwen3", "phi3", "gemma", "gemma2", "gemma3", "bert")
+_ONE_INNER_SIZE = (
+    *("llama", "qwen2", "qwen3", "phi3", "gemma", "gemma2", "gemma3", "bert", "arcee", "cohere2", "command-r"),
+    *("deepseek2", "ernie4_5", "exaone4", "glm4", "glm4moe", "gptneox", "hunyuan-dense", "mistral3", "nemotron"),
+    *("olmo", "olmo2", "qwen2vl", "qwen35", "qwen3vl", "seed_oss", "smollm3", "stablelm", "starcoder2"),
+)
 _WITHOUT_ROPE = (
     *("bert", "jina-bert-v2", "gpt2", "starcoder", "bloom", "mpt", "refact", "jais", "t5", "t5encoder", "mamba"),
     *("mamba2", "jamba", "nemotron_h", "nemotron_h_moe", "rwkv6", "rwkv6qwen2", "rwkv7", "arwkv7", "kimi-linear"),
@@ -106,7 +115,10 @@ class GgufSettings:
     def origins(self) -> dict[str, str]:
         """The key in the file for each of the `values` that has one."""
         keys = _KEYS | _ROPE_KEYS | {f"rope_scaling.{usual}": key for usual, key in _YARN_KEYS.items()}
+        keys["norm_eps"] = _EPSILON if self.architecture in _WITH_LAYER_NORM else _RMS_EPSILON
         own = {usual: f"{self.architecture[:40]}.{key}" for usual, key in keys.items() if usual not in self.built_in}
+        if self.architecture not in (*_WITH_LAYER_NORM, *_PLAIN):
+            del own["norm_eps"]
         return own | {"rope_freqs": "rope_freqs.weight"}
 
 
@@ -140,7 +152,7 @@ def read(metadata: Mapping[str, Any], vector: Vector) -> GgufSettings:
 def _given(architecture: str, own: Mapping[str, Any]) -> dict[str, Any]:
     given = {usual: own[key] for usual, key in _KEYS.items() if key in own}
     if epsilons := [own[key] for key in (_RMS_EPSILON, _EPSILON) if key in own]:
-        given["norm_eps"] = epsilons[0]
+        given["norm_eps"] = epsilons[-1] if architecture in _WITH_LAYER_NORM else epsilons[0]
     # A config does not count the layers that predict further ahead.
     if type(layers := given.get("num_hidden_layers")) is int and type(ahead := own.get(_AHEAD)) is int:
         given["num_hidden_layers"] = layers - ahead
@@ -159,6 +171,8 @@ def _defaults(architecture: str, given: Mapping[str, Any]) -> dict[str, Any]:
         defaults |= {"hidden_act": "silu", "is_causal": True}
     if architecture in ("gemma", "gemma2", "gemma3"):
         defaults |= {"hidden_act": "gelu_pytorch_tanh", "is_causal": True}
+    if activation := gguf_particulars.activation(architecture):
+        defaults["hidden_act"] = activation
     heads, hidden = given.get("num_attention_heads"), given.get("hidden_size")
     if rope.is_positive(heads) and rope.is_positive(hidden):
         defaults |= {"num_key_value_heads": heads, "head_dim": hidden // heads}

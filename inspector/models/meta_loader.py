@@ -103,7 +103,9 @@ def _tokenize(files: dict[str, str], texts: list[str]) -> dict[str, Any]:
     import transformers
 
     def split(tokenizer: Any) -> list[list[str]]:
-        return [tokenizer.convert_ids_to_tokens(tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+        encoded = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        decoded = [[tokenizer.decode(ids, clean_up_tokenization_spaces=False)] for ids in encoded]
+        return [*map(tokenizer.convert_ids_to_tokens, encoded), *decoded]
 
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():

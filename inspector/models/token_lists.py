@@ -47,7 +47,7 @@ class TokenList:
     """All of tokenizer.json."""
 
 
-def read(files: CheckpointFiles) -> TokenList | None:
+def read(files: CheckpointFiles, verify_merges: bool = True) -> TokenList | None:
     """From the file that transformers prefers. Raises `FormatError` if that one is damaged."""
     for name in _FILES:
         if (data := files.read(files.beside(name))) is None:
@@ -57,7 +57,7 @@ def read(files: CheckpointFiles) -> TokenList | None:
         if not data:
             raise FormatError(f"{name} is empty.")
         if name == FULL_FILE:
-            return _full(_json_object(name, data))
+            return _full(_json_object(name, data), verify_merges)
         if name == "vocab.json":
             return TokenList(name, by_id(_json_object(name, data)))
         if name == "vocab.txt":
@@ -92,7 +92,7 @@ def _json_object(name: str, data: bytes) -> dict[str, Any]:
     return document
 
 
-def _full(document: dict[str, Any]) -> TokenList:
+def _full(document: dict[str, Any], verify_merges: bool) -> TokenList:
     vocabulary = member(document, "model", "vocab")
     if isinstance(vocabulary, dict):
         texts = by_id(vocabulary)
@@ -105,7 +105,7 @@ def _full(document: dict[str, Any]) -> TokenList:
     model = document["model"]
     kind = _kind(model)
     is_bpe = kind == "BPE" and isinstance(vocabulary, dict)
-    if is_bpe:
+    if is_bpe and verify_merges:
         _verify_merges(model)
     prefix, suffix = _affixes(document.get("post_processor"))
     return TokenList(

@@ -49,7 +49,7 @@ class Tokenizer:
 
     @cached_property
     def ids(self) -> Mapping[str, int]:
-        return {text: token for token, text in self.texts.items()}
+        return dict(zip(self.texts.values(), self.texts, strict=True))
 
     def id_of(self, role: str) -> int | None:
         return self.ids.get(self.roles[role]) if role in self.roles else None

@@ -80,13 +80,15 @@ def named(name: str) -> str | None:
 
 
 def steps_of(stage: Any) -> list[Mapping[str, Any]]:
-    """Of a normaliser or pre-tokenizer in tokenizer.json, with its sequences spread out."""
+    """Of a normaliser, pre-tokenizer or decoder in tokenizer.json, with its sequences spread out."""
     found: list[Mapping[str, Any]] = []
     todo = [stage]
     while todo:
         step = todo.pop()
         if member(step, "type") == "Sequence":
-            todo += reversed(items(step.get("pretokenizers")) + items(step.get("normalizers")))
+            todo += reversed(
+                [each for key in ("pretokenizers", "normalizers", "decoders") for each in items(step.get(key))]
+            )
         elif isinstance(step, dict):
             found.append(step)
     return found

@@ -116,6 +116,8 @@ def expected(fault):
         ({"tokenizer.ggml.eot_token_id": 100}, "error special-token-differs"),
         ({"tokenizer.ggml.token_type": lambda old: [3, 3, 1, *old[3:]]}, "error special-token-differs"),
         ({"tokenizer.ggml.token_type": lambda old: [1, *old[1:]]}, "error special-token-differs"),
+        ({"tokenizer.ggml.token_type": lambda old: [*old[:-1], 3]}, "error special-token-differs"),
+        ({"tokenizer.ggml.model": "llama", "tokenizer.ggml.add_space_prefix": False}, "error merges-differ"),
         ({"llama.rope.scaling.attn_factor": 1.5}, "error setting-differs"),
         ({"tokenizer.ggml.add_bos_token": None}, "error bos-rule-differs"),
         ({"tokenizer.ggml.add_eos_token": True}, "error bos-rule-differs"),
@@ -157,12 +159,16 @@ TOOLS = TEMPLATE + "{% if sources %}Cite them.{% endif %}"
         (editing("tokenizer.json", normalizer={"type": "Lowercase"}), "error splitting-differs"),
         (editing("tokenizer.json", normalizer={"type": "Replace", "pattern": {"String": "a"}, "content": "a"}), None),
         (editing("tokenizer.json", model=lambda old: old | {"merges": list(map(" ".join, old["merges"]))}), None),
+        (editing("tokenizer.json", decoder={"type": "Fuse"}), "error splitting-differs"),
         ({"tokenizer.json": "version https://git-lfs"}, "error bad-tokenizer"),
         ({"tokenizer.json": None, "tokenizer_config.json": None}, "warning one-sided-companion"),
+        (editing("tokenizer_config.json", eos_token=None), "error special-token-differs"),
+        (editing("tokenizer_config.json", bos_token=None), "warning special-token-differs"),
         (editing("tokenizer_config.json", eos_token="<|turn|>"), "error special-token-differs"),
         (editing("tokenizer_config.json", chat_template=None) | {"chat_template.jinja": TEMPLATE}, None),
         ({"chat_template.jinja": TEMPLATE.replace("['role']", ".role").replace("{{ eos_token }}", "<|over|>")}, None),
         ({"chat_template.jinja": TEMPLATE.replace("['content']", "['content'] | trim")}, "error template-differs"),
+        ({"chat_template.jinja": TEMPLATE.replace("messages", "messages[-8:]")}, "error template-differs"),
         ({"chat_template.jinja": TOOLS}, "warning template-differs"),
     ],
 )
@@ -171,6 +177,11 @@ def test_a_folder_against_its_original(folder, edits, fault):
     assert (faults(result), result.differs) == (expected(fault), "error" in str(fault))
     assert fault or (statuses(result), result.config) == (["passed"] * 3, ())
     assert bool(result.template_diff) == ("template" in str(fault))
+
+
+def test_a_template_that_is_not_utf_8_fails(folder):
+    damaged = write_all(folder("b"), {"chat_template.jinja": TEMPLATE.encode("utf-16")})
+    assert faults(inspector.diff(folder("a"), damaged)) == {("error", "bad-config")}
 
 
 def test_a_damaged_config_fails(folder):

@@ -7,10 +7,10 @@ from typing import Any
 
 from inspector.core import dtypes, words
 from inspector.errors import FormatError
-from inspector.models import config_defaults, config_settings, families, gguf_settings, rope
+from inspector.models import config_defaults, config_settings, families, gguf_particulars, gguf_settings, rope
 from inspector.models.gguf_settings import GgufSettings
 from inspector.models.token_lists import items
-from inspector.operations.check.result import examined, skipped
+from inspector.operations.check.result import Checked, examined, skipped
 from inspector.operations.diff.companions import values
 from inspector.operations.diff.companions.configs import Completer, Config
 from inspector.operations.diff.companions.side import PARAMS, Side
@@ -21,6 +21,9 @@ _SPELLINGS = {
     "num_experts_per_tok": "num_experts_per_token top_k_experts moe_k moe_topk",
     "logit_scale": "logits_scaling",
     "rotated_dimensions": "qk_rope_head_dim",
+    "num_attention_heads": "n_heads num_heads",
+    "hidden_size": "d_model",
+    values.CONTEXT: "max_seq_len",
 }
 _EPSILON_IN_CODE = {"olmo": 1e-5, "distilbert": 1e-12, "dbrx": 1e-5}
 _NEEDED = ("rope_theta", "norm_eps", "num_experts_per_tok", "attn_logit_softcapping", "final_logit_softcapping")
@@ -67,14 +70,37 @@ def with_gguf(a: Side, b: Side, complete: Completer) -> Iterator[Outcome]:
     limits = [key for key in different if key in stored.built_in or (key, ours.values[key]) == ("rope_type", "dynamic")]
     pair = (theirs, ours) if a.gguf else (ours, theirs)
     if limits:
-        wanted = words.listed([f"{key} {values.shown(ours.values[key])}" for key in limits])
-        yield skipped("settings", f"no GGUF of this architecture can carry {wanted}, and the rest was compared")
+        yield _beyond_any_gguf([f"{key} {values.shown(ours.values[key])}" for key in limits])
     yield from values.report([key for key in different if key not in (*guessed, *limits)], *pair)
+    yield from _particulars(converted, ours, is_first=bool(a.gguf))
     if gaps or guessed:
         yield skipped("settings", f"{words.some(gaps + guessed)} could not be compared, and the rest was")
     yield examined(
         "settings",
         f"the {len(ours.values.keys() & theirs.values.keys())} that both formats know agree, defaults included",
+    )
+
+
+def _particulars(converted: Side, ours: Settings, is_first: bool) -> Iterator[Outcome]:
+    assert converted.gguf
+    metadata = converted.gguf.metadata
+    architecture = str(metadata.get("general.architecture"))[:40]
+    different = [
+        each for each in gguf_particulars.listed(metadata, ours.values) if not values.same(each.wanted, each.used)
+    ]
+    if limits := [f"{each.name} {values.shown(each.wanted)}" for each in different if not each.key]:
+        yield _beyond_any_gguf(limits)
+    keyed = [each for each in different if each.key]
+    origins = {each.name: f"{architecture}.{each.key}" for each in keyed}
+    absent = [name for name, key in origins.items() if key not in metadata]
+    wanted = Settings(ours.label, ours.consumer, {each.name: each.wanted for each in keyed})
+    used = Settings(converted.label, "llama.cpp", {each.name: each.used for each in keyed}, absent, origins)
+    yield from values.report(list(origins), *((used, wanted) if is_first else (wanted, used)))
+
+
+def _beyond_any_gguf(wanted: list[str]) -> Checked:
+    return skipped(
+        "settings", f"no GGUF of this architecture can carry {words.listed(wanted)}, and the rest was compared"
     )
 
 
@@ -174,6 +200,11 @@ def _as_llama_cpp_would(side: Side, written: Config, full: Config | None, stored
     if "attention.key_length_swa" in stored.others:
         # The config's width is that of the sliding layers, and the file's that of the others.
         found.pop("head_dim", None)
+    named = next(filter(None, map(found.get, ("hidden_act", "activation_function", "activation"))), None)
+    if named and gguf_particulars.activation(stored.architecture):
+        found["hidden_act"] = "gelu" if named == "gelu_pytorch_tanh" else named
+    if rope.is_positive(window := found.get("local_attention")):
+        found["sliding_window"] = None if rope.is_positive(length) and window >= length else window
     if stored.architecture == "falcon":
         found.pop(values.CONTEXT, None)  # The converter writes a constant.
     if stored.architecture == "bert":

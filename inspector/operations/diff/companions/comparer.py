@@ -14,7 +14,15 @@ from inspector.models.authority import Transformers
 from inspector.models.fit import Refusal, Undecided
 from inspector.models.template_sandbox import TemplateSandbox
 from inspector.operations.check.result import Checked, absent, skipped
-from inspector.operations.diff.companions import generation, settings, templates, tokenizers
+from inspector.operations.diff.companions import (
+    generation,
+    loadable,
+    processing,
+    settings,
+    templates,
+    tokenizers,
+    towers,
+)
 from inspector.operations.diff.companions.configs import Config
 from inspector.operations.diff.companions.side import DamagedCompanionError, Side
 from inspector.operations.diff.companions.templates import TextDiff
@@ -48,7 +56,8 @@ def compare(
             outcomes = list(_outcomes(*sides, authority))
     return Companions(
         tuple(each for each in outcomes if isinstance(each, Checked)),
-        tuple(each for each in outcomes if isinstance(each, Finding)),
+        # One damaged file may stop several comparisons.
+        tuple(dict.fromkeys(each for each in outcomes if isinstance(each, Finding))),
         tuple(each for each in outcomes if isinstance(each, ConfigChange)),
         "".join(each.text for each in outcomes if isinstance(each, TextDiff)),
     )
@@ -70,7 +79,9 @@ def _outcomes(a: Side, b: Side, transformers: Transformers) -> Iterator[Outcome]
 
     yield from _guarded("settings", lambda: settings.compare(a, b, complete))
     yield from _guarded("settings", lambda: generation.compare(a, b))
-    yield from _guarded("settings", lambda: settings.compare_processing(a, b))
+    yield from _guarded("settings", lambda: processing.compare(a, b))
+    yield from _guarded("settings", lambda: towers.compare(a, b))
+    yield from _guarded("settings", lambda: loadable.compare(a, b, transformers))
     with TemplateSandbox(job) as sandbox:
         yield from _guarded("template", lambda: templates.compare(a, b, sandbox))
     # Last, since its files are the large ones.

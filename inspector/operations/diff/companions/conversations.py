@@ -25,6 +25,7 @@ _FORMS: Mapping[str, Mapping[str, Any]] = {
     "a question after a system message": {"messages": [_SYSTEM, _QUESTION]},
     "a chat of several turns": {"messages": _TURNS},
     "a chat that ends with the answer": {"messages": [_SYSTEM, *_TURNS, _ANSWER]},
+    "a long chat": {"messages": [_SYSTEM, *[_QUESTION, _ANSWER] * 20, _FOLLOW_UP | {"content": "Go on. " * 700}]},
     "messages with blanks around them": {
         "messages": [m | {"content": f" \n{m['content']} É\n"} for m in [_SYSTEM, *_TURNS]]
     },

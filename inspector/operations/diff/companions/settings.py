@@ -1,18 +1,15 @@
 """Which settings two sides can be compared by."""
 
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from inspector.models import config_settings
 from inspector.models.fit import Undecided
 from inspector.operations.check.result import absent, skipped
-from inspector.operations.diff.companions import across_formats, adapter_configs, configs, values
+from inspector.operations.diff.companions import across_formats, adapter_configs, configs
 from inspector.operations.diff.companions.configs import Completer
 from inspector.operations.diff.companions.side import ADAPTER_CONFIG, CONFIG, PARAMS, Side, only_in
-from inspector.operations.diff.companions.values import Outcome, Settings
-
-_POOLING, _PREPROCESSOR, _PROCESSOR = "1_Pooling/config.json", "preprocessor_config.json", "processor_config.json"
+from inspector.operations.diff.companions.values import Outcome
 
 
 def compare(a: Side, b: Side, complete: Completer) -> Iterator[Outcome]:
@@ -70,20 +67,3 @@ def _of_pipeline(side: Side) -> dict[str, Any]:
     }
     found = {part: dict(side.document(file)) for part, file in files.items()}
     return {part: config | {"class": config.get("_class_name")} for part, config in found.items()}
-
-
-def compare_processing(a: Side, b: Side) -> Iterator[Outcome]:
-    """What is done to images and sound before the model, and to embeddings after it."""
-    if not (a.has_folder and b.has_folder) or a.is_adapter or b.is_adapter:
-        return
-    for name, read in ((_PREPROCESSOR, _of_preprocessor), (_POOLING, lambda side: side.document(_POOLING))):
-        left, right = (Settings(side.label, "", config_settings.flat({name: dict(read(side))})) for side in (a, b))
-        if bool(left.values) != bool(right.values):
-            yield only_in(a if left.values else b, name)
-        # A newer version writes more keys, and spells a size as an object.
-        yield from values.report(values.differing(left, right, left.values.keys() & right.values.keys()), left, right)
-
-
-def _of_preprocessor(side: Side) -> Mapping[str, Any]:
-    nested = map(side.document(_PROCESSOR).get, ("image_processor", "feature_extractor"))
-    return next((each for each in nested if isinstance(each, dict)), None) or side.document(_PREPROCESSOR)

@@ -7,8 +7,11 @@ from inspector.core import words
 from inspector.core.findings import Finding, Rule
 from inspector.formats.gguf.tokenizer import ENDING_TEXTS
 from inspector.models import vocabulary
+from inspector.models.token_lists import items
 from inspector.models.tokenizer import quoted
-from inspector.operations.diff.companions.tokenizer_profile import SETTINGS, Profile
+from inspector.models.tokenizer_files import templates_by_name
+from inspector.operations.diff.companions.side import Side
+from inspector.operations.diff.companions.tokenizer_profile import SETTINGS, Profile, lacks_role, roles_of
 
 BOS_RULE_DIFFERS = Rule(
     "bos-rule-differs",
@@ -29,6 +32,7 @@ SPECIAL_TOKEN_DIFFERS = Rule(
 )
 
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
+_CONTROL, _USER_DEFINED = 3, 4
 _MINOR_ROLES = ("pad_token",)
 
 
@@ -98,6 +102,18 @@ def compare_roles(a: Mapping[str, str], b: Mapping[str, str], roles: Collection[
             yield SPECIAL_TOKEN_DIFFERS.found(fact, severity="warning" if role in _MINOR_ROLES else None)
 
 
+def lost_roles(a: Side, b: Side) -> Iterator[Finding]:
+    """Between two folders. A BOS matters only through the BOS rule or a template, but an EOS ends generation."""
+    for holder, other in ((a, b), (b, a)):
+        for role in ("bos_token", "eos_token"):
+            if lacks_role(other, role) and (text := roles_of(holder).get(role)):
+                is_used = role == "eos_token" or any(role in each for each in templates_by_name(other.files).values())
+                fact = f"The {role} is {quoted(text)} in {holder.label}, and {other.label} has none."
+                yield SPECIAL_TOKEN_DIFFERS.found(
+                    fact, severity=None if is_used else "warning", remedy=f"Correct it in {SETTINGS}."
+                )
+
+
 def _stops_across(folder: Profile, gguf: Profile) -> Iterator[Finding]:
     """A GGUF has room for fewer stop tokens than a config, and llama.cpp adds some by their text."""
     wanted, actual = folder.tokenizer.stops or frozenset(), gguf.tokenizer.stops or frozenset()
@@ -121,12 +137,18 @@ def _stops_across(folder: Profile, gguf: Profile) -> Iterator[Finding]:
         yield SPECIAL_TOKEN_DIFFERS.found(
             f"Only {gguf.label} stops at {_named(gguf, ordinary)}, which is ordinary text."
         )
+    expected = ENDING_TEXTS.union(folder.roles.values())
+    claimed = {token for ids in gguf.tokenizer.claimed_ids.values() for token in ids.get("eot_token", ())}
+    if further := {token for token in (claimed & actual) - known - ordinary if gguf.texts.get(token) not in expected}:
+        fact = f"Only {gguf.label} stops at {_named(gguf, further)} (tokenizer.ggml.eot_token_id)."
+        yield SPECIAL_TOKEN_DIFFERS.found(fact, severity="warning")
 
 
 def _markers(a: Profile, b: Profile) -> Iterator[Finding]:
     if a.markers is None or b.markers is None:
         return
     is_one_format = a.tokenizer.origin == b.tokenizer.origin
+    yield from _kinds(a, b)
     for holder, other, only in ((a, b, a.markers - b.markers), (b, a, b.markers - a.markers)):
         # Each consumer matches some tokens whole, whatever their kind.
         always_whole = ENDING_TEXTS if other.side.gguf else set(other.roles.values())
@@ -134,7 +156,7 @@ def _markers(a: Profile, b: Profile) -> Iterator[Finding]:
         split = [
             token
             for token, text in texts.items()
-            if text not in always_whole and (is_one_format or _is_a_marker_anywhere(text, holder))
+            if text not in always_whole and (is_one_format or _is_a_marker_anywhere(text, holder, other))
         ]
         if split:
             yield SPECIAL_TOKEN_DIFFERS.found(
@@ -143,7 +165,19 @@ def _markers(a: Profile, b: Profile) -> Iterator[Finding]:
             )
 
 
-def _is_a_marker_anywhere(text: str, holder: Profile) -> bool:
+def _kinds(a: Profile, b: Profile) -> Iterator[Finding]:
+    first, second = (items(each.metadata.get("tokenizer.ggml.token_type")) for each in (a, b))
+    if first == second:
+        return
+    pairs = enumerate(zip(first, second, strict=False))
+    if unlike := [token for token, pair in pairs if pair in ((_CONTROL, _USER_DEFINED), (_USER_DEFINED, _CONTROL))]:
+        fact = f"On one side only, llama.cpp hides {_named(a, unlike)} in what it prints (tokenizer.ggml.token_type)."
+        yield SPECIAL_TOKEN_DIFFERS.found(fact, severity="warning")
+
+
+def _is_a_marker_anywhere(text: str, holder: Profile, other: Profile) -> bool:
     """Formats disagree on spare tokens and runs of blanks, and a SentencePiece model's own go unlisted elsewhere."""
+    if holder.metadata.get("tokenizer.ggml.model") == "gpt2" and other.document and not _BRACKETED.search(text):
+        return bool(text.strip())
     is_listed = bool(holder.document) or holder.scores is None
     return is_listed and bool(_BRACKETED.fullmatch(text)) and not vocabulary.looks_spare(text)

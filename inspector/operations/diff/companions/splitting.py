@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice, zip_longest
 from typing import Any
 
+from inspector.core import words
 from inspector.core.findings import Finding, Rule
 from inspector.models import token_lists, word_splitting
 from inspector.models.fit import Refusal, Undecided
@@ -21,7 +22,7 @@ SPLITTING_DIFFERS = Rule(
     "splitting-differs",
     "error",
     "tokenizer",
-    "The pre-tokenizer or the normaliser differs, so that a text becomes other tokens. A warning where that could "
+    "The pre-tokenizer, normaliser or decoder differs, so that a text comes out otherwise. A warning where that could "
     "not be tried, or transformers overrides the difference; a note where it is slight or no trial text shows it.",
     "The model gets sequences that it was not trained on, and answers worse without failing.",
     "Use the original's tokenizer, or correct tokenizer.ggml.pre in the GGUF.",
@@ -58,6 +59,12 @@ def compare(a: Profile, b: Profile, split: Splitter) -> Iterator[Finding | Check
             yield SPLITTING_DIFFERS.found(f"{key} differs.", remedy="Convert again.")
     if any(each.metadata.get("tokenizer.ggml.model") == "gpt2" for each in (a, b)):
         yield from _pre_tokenizers(a, b)
+        steps = [step for each in (a, b) for step in word_splitting.steps_of(each.document.get("normalizer"))]
+        # Nearly all text is in NFC already.
+        if kinds := [str(step.get("type"))[:40] for step in steps if step.get("type") not in ("NFC", "Lowercase")]:
+            yield skipped(
+                "tokenizer", f"no GGUF can carry the normaliser {words.some(kinds)}, and the rest was compared"
+            )
 
 
 def _is_pieces_only(profile: Profile) -> bool:
@@ -135,7 +142,7 @@ def _between_folders(a: Profile, b: Profile, split: Splitter) -> Iterator[Findin
     ]
     left = split(_files(a), texts)
     right = split(_files(b), texts) if isinstance(left, Mapping) else left
-    fact = f"The tokenizers differ in their {unlike[0]}"
+    fact = f"The tokenizers differ in their {words.listed(unlike)}"
     if not (isinstance(left, Mapping) and isinstance(right, Mapping)):
         yield SPLITTING_DIFFERS.found(
             f"{fact}.", severity="warning", remedy="Whether that changes any text is not known."
@@ -162,6 +169,7 @@ def _pipeline(profile: Profile) -> dict[str, Any]:
     return {
         "normaliser": [_essence(step) for step in word_splitting.steps_of(document.get("normalizer"))],
         "pre-tokenizer": [_essence(step) for step in word_splitting.steps_of(document.get("pre_tokenizer"))],
+        "decoder": [step.get("type") for step in word_splitting.steps_of(document.get("decoder"))],
         "options": {key: value for key, value in options.items() if value and key != "type"},
         "settings": {key: settings[key] for key in SWITCHES if settings.get(key) is not None},
         "added tokens": {

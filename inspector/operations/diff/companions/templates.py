@@ -14,7 +14,7 @@ from inspector.models.tokenizer import quoted
 from inspector.operations.check.result import Checked, examined, skipped
 from inspector.operations.diff.companions import conversations, tokenizers
 from inspector.operations.diff.companions.side import DamagedCompanionError, Side, only_in, without_a_partner
-from inspector.operations.diff.companions.tokenizer_profile import SETTINGS, roles_of
+from inspector.operations.diff.companions.tokenizer_profile import SETTINGS, lacks_role, roles_of
 
 TEMPLATE_DIFFERS = Rule(
     "template-differs",
@@ -50,7 +50,7 @@ def compare(a: Side, b: Side, sandbox: TemplateSandbox) -> Iterator[Outcome]:
             yield only_in(holder, f"the chat template {words.some(names)}")
     for name in first:
         if name in second and first[name] != second[name]:
-            yield from _tried(name, (first[name], second[name]), (roles_of(a), roles_of(b)), sandbox)
+            yield from _tried(name, (first[name], second[name]), (_roles(a, b), _roles(b, a)), sandbox)
     if first.keys() & second.keys():
         yield examined("template", "both make the same text of a conversation")
     else:
@@ -71,6 +71,12 @@ def _templates(side: Side) -> dict[str, str]:
     except FormatError as error:
         raise DamagedCompanionError(f"In {side.label}: {error}") from None
     return {re.sub("[^A-Za-z0-9]", "_", name): source for name, source in found.items()}
+
+
+def _roles(side: Side, other: Side) -> dict[str, str]:
+    """One format may not name a role that the other does."""
+    borrowed = {role: text for role, text in roles_of(other).items() if other.gguf or not lacks_role(side, role)}
+    return borrowed | roles_of(side)
 
 
 def _one_sided(a: Side, b: Side, first: Mapping[str, str], second: Mapping[str, str]) -> Iterator[Outcome]:
@@ -95,8 +101,7 @@ def _tried(
     name: str, sources: tuple[str, str], roles: tuple[Mapping[str, str], Mapping[str, str]], sandbox: TemplateSandbox
 ) -> Iterator[Outcome]:
     subject = "The chat template" if name == _USUAL else f"The chat template {quoted(name)}"
-    # One format may not name a role that the other does.
-    cases = [conversations.cases({**other, **own}) for own, other in (roles, roles[::-1])]
+    cases = list(map(conversations.cases, roles))
     requests = [(source, [variables for _, variables in each]) for source, each in zip(sources, cases, strict=True)]
     trials = sandbox.render(requests)
     if trials and (fact := _difference([called for called, _ in cases[0]], *trials)):

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from inspector.errors import FormatError
 from inspector.formats.gguf import tokenizer as gguf_tokenizer
 from inspector.models import sentence_pieces, token_lists, tokenizer_files, word_splitting
 from inspector.models.token_lists import TokenList, items, member
 from inspector.models.tokenizer import Tokenizer
-from inspector.operations.diff.companions.side import CONFIG, Side
+from inspector.operations.diff.companions.side import CONFIG, DamagedCompanionError, Side
 
 SETTINGS = "tokenizer_config.json"
 SWITCHES = (
@@ -107,10 +108,20 @@ def roles_of(side: Side) -> dict[str, str]:
     if side.gguf:
         described = gguf_tokenizer.describe(side.files.header(side.gguf.file))
         return {role: text for role, text in described["roles"].items() if text} if described else {}
-    tokenizer = tokenizer_files.around(None, side.files)
+    try:
+        tokenizer = tokenizer_files.around(None, side.files)
+    except FormatError as error:
+        raise DamagedCompanionError(f"In {side.label}: {error}") from None
     usual, settings = _BY_CLASS.get(class_of(side), ({}, None, None))[0], side.document(SETTINGS)
     given = tokenizer.roles if tokenizer else {}
     return {**{role: text for role, text in usual.items() if role not in settings}, **given}
+
+
+def lacks_role(side: Side, role: str) -> bool:
+    """For certain: its settings say so, or it has no class that could supply a default."""
+    if side.gguf or role in roles_of(side):
+        return False
+    return role in side.document(SETTINGS) or class_of(side) in ("pretrained", "tokenizersbackend")
 
 
 def of_folder(side: Side, listed: TokenList | None, wants_scores: bool) -> Profile | None:

@@ -32,6 +32,8 @@ def compare(a: Side, b: Side, split: Splitter) -> Iterator[Finding | Checked]:
     for side in (a, b):
         for name in _SMALL_FILES:
             side.document(name)  # Raises if it is damaged.
+    if not (a.gguf or b.gguf):
+        yield from special_tokens.lost_roles(a, b)
     same_list = not (a.gguf or b.gguf) and _hold_the_same(a, b, {*_vocabulary_files(a), *_vocabulary_files(b)})
     if same_list and _beyond_roles(a) == _beyond_roles(b):
         roles = tokenizer_profile.roles_of(a)
@@ -46,7 +48,8 @@ def compare(a: Side, b: Side, split: Splitter) -> Iterator[Finding | Checked]:
     for side, other in ((a, b), (b, a)):
         try:
             if not side.gguf and not (same_list and listed):
-                listed = token_lists.read(side.files)
+                # Against a GGUF, damaged merges show as other merges.
+                listed = token_lists.read(side.files, verify_merges=not other.gguf)
             profiles.append(_profile(side, listed, other))
         except FormatError as error:
             yield BAD_TOKENIZER.found(f"In {side.label}: {error}")

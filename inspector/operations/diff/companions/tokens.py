@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from inspector.core import words
 from inspector.core.findings import Finding, Rule
-from inspector.models import anatomy, config_settings, vocabulary
+from inspector.models import anatomy, config_settings, vocabulary, word_splitting
 from inspector.models.tokenizer import quoted
 from inspector.operations.check.result import Checked, skipped
 from inspector.operations.diff.companions import values
@@ -39,6 +39,9 @@ def compare(a: Profile, b: Profile) -> Iterator[Finding | Checked]:
         return
     if a.algorithm and b.algorithm and a.algorithm != b.algorithm:
         yield MERGES_DIFFER.found(f"Tokens are chosen by {a.algorithm[:40]} in A, and by {b.algorithm[:40]} in B.")
+    elif {_spells_bytes(a), _spells_bytes(b)} == {True, False}:
+        label = "A" if _spells_bytes(a) else "B"
+        yield MERGES_DIFFER.found(f"Only {label} merges bytes, as GPT-2 does; the other is run as SentencePiece.")
     elif a.merges is not None and b.merges is not None:
         yield from _merges(a.merges, b.merges)
     elif a.scores and b.scores:
@@ -47,6 +50,14 @@ def compare(a: Profile, b: Profile) -> Iterator[Finding | Checked]:
         yield from _merges_against_scores(*((a, b) if a.merges else (b, a)))
     elif a.merges or b.merges or a.scores or b.scores:
         yield skipped("tokenizer", "the tokens agree, but only one side says how they are ranked")
+
+
+def _spells_bytes(profile: Profile) -> bool | None:
+    """None where that is not known."""
+    if profile.side.gguf:
+        return {"gpt2": True, "llama": False}.get(str(profile.metadata.get("tokenizer.ggml.model")))
+    steps = word_splitting.steps_of(profile.document.get("pre_tokenizer"))
+    return any(step.get("type") == "ByteLevel" for step in steps) or None
 
 
 def _lists(a: Profile, b: Profile) -> Iterator[Finding]:

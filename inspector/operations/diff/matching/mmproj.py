@@ -15,7 +15,7 @@ from inspector.checkpoint.discovery import weight_sets
 from inspector.core import names, words
 from inspector.core.findings import Finding, Rule
 from inspector.errors import FormatError, InspectorError, MissingFileError, is_damage
-from inspector.models import families, naming
+from inspector.models import anatomy, families, naming
 from inspector.models.family import PERMUTATION
 from inspector.models.transforms import Tower
 from inspector.operations.diff.matching import converted
@@ -55,7 +55,7 @@ def take_tower(original: Side) -> dict[str, Operand]:
 def pair_beside(tower: dict[str, Operand], repeater: converted.Repeater) -> Iterator[Finding]:
     """Add the tower to both sides, if its file is found and understood."""
     original, model = repeater.original, repeater.converted
-    found, why = _find(original, model)
+    found, why = find(original.checkpoint, model.checkpoint)
     if not found or not (record := _record(found)):
         yield _not_compared(original, tower, why)
         return
@@ -119,9 +119,9 @@ def _record(checkpoint: Checkpoint) -> Tower | None:
     return next((tower for tower in towers if tower.projector == _projector(checkpoint)), None)
 
 
-def _find(original: Side, model: Side) -> tuple[Checkpoint | None, str]:
+def find(original: Checkpoint, checkpoint: Checkpoint) -> tuple[Checkpoint | None, str]:
     """The best mmproj file that fits, or why there is none. A folder may hold those of several models."""
-    checkpoint, files = model.checkpoint, model.checkpoint.files
+    files = checkpoint.files
     own = files.chosen[0]
     listing = {path for folder in {posixpath.dirname(own), ""} for path in files.source.listing(folder)}
     named = [each for each in weight_sets(listing) if re.search(r"(?i)mmproj.*\.gguf$", each.plain_name)]
@@ -140,7 +140,7 @@ def _find(original: Side, model: Side) -> tuple[Checkpoint | None, str]:
             reasons.append(f"{weights.path} cannot be read")
             continue
         candidate = replace(checkpoint, catalog=catalog, binder=Binder(catalog))
-        if misfit := _misfit(candidate, original, model):
+        if misfit := _misfit(candidate, original, checkpoint):
             reasons.append(f"{weights.path} {misfit}")
         else:
             fitting.append(candidate)
@@ -149,12 +149,12 @@ def _find(original: Side, model: Side) -> tuple[Checkpoint | None, str]:
     return best, "; ".join(reasons) or "no mmproj file lies beside the GGUF. Put it there to check it"
 
 
-def _misfit(candidate: Checkpoint, original: Side, model: Side) -> str:
+def _misfit(candidate: Checkpoint, original: Checkpoint, model: Checkpoint) -> str:
     if not (record := _record(candidate)):
         return f"has a projector of a kind ({_projector(candidate)}) whose conversion is not known"
-    if (own := original.family.tower) and own is not record:
+    if (own := families.of(anatomy.settings(original).get("model_type")).tower) and own is not record:
         return f"has another model's projector ({record.projector})"
-    width, hidden = _metadata(candidate).get("clip.vision.projection_dim"), model.config.get("hidden_size")
+    width, hidden = _metadata(candidate).get("clip.vision.projection_dim"), anatomy.settings(model).get("hidden_size")
     return f"is for a model {width} wide, not {hidden}" if width and hidden and width != hidden else ""
 
 
