@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import gguf
 import pytest
 import torch
 from safetensors.torch import load_file, save
@@ -218,3 +219,19 @@ def test_mlxs_and_llama_cpps_loras_merge_with_their_scales(tmp_path):
     factors = {f"{name}.lora_a": down.numpy(), f"{name}.lora_b": up.numpy()}
     adapter = write_gguf(tmp_path / "lora.gguf", factors, metadata={"adapter.lora.alpha": 20})
     assert inspector.diff(adapter, merged, base=base).survival == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("times", "code"), [(1, "fine-tune-undecided"), (0, "fine-tune-lost"), (2, "fine-tune-repeated")]
+)
+def test_a_merge_into_the_original_of_a_quantised_base_is_not_blamed(tmp_path, times, code):
+    name, weight, down, up = "blk.0.attn_q.weight", randn(256, 256), randn(4, 256, seed=1), 0.05 * randn(256, 4, seed=2)
+    rounded = gguf.quantize(weight.numpy(), gguf.GGMLQuantizationType.Q4_0)
+    stem = "lora_unet_blk_0_attn_q"
+    parts = {f"{stem}.lora_down.weight": down, f"{stem}.lora_up.weight": up}
+    write_gguf(tmp_path / "base.gguf", {name: (rounded, gguf.GGMLQuantizationType.Q4_0)})
+    write_all(tmp_path, {"lora.safetensors": save(parts), "b.safetensors": save({name: weight + times * up @ down})})
+    result = inspector.diff(
+        tmp_path / "lora.safetensors", tmp_path / "b.safetensors", base=tmp_path / "base.gguf", weights_only=True
+    )
+    assert code in codes(result) and result.differs == (times != 1) and not result.passes

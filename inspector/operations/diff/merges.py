@@ -22,6 +22,7 @@ from inspector.operations.diff.companions.side import ONE_SIDED
 from inspector.operations.diff.operand import Match, Operand, as_float64
 from inspector.operations.diff.result import Diff, Pair
 from inspector.operations.diff.survival.judgement import Judgement, undecided
+from inspector.operations.diff.survival.measuring import quantisation_error
 from inspector.operations.diff.values import extent, verdicts
 from inspector.operations.diff.values.measure import Sums
 
@@ -37,6 +38,7 @@ NEEDS_BASE = Rule(
 _LEAST_EPS = 1e-6
 """A product of two factors in float32 is off by several steps."""
 _USUAL_STEPS, _MOST_STEPS = 0.6, 2
+_BOTH_ROUNDED = math.sqrt(2)
 _TEXT_ASPECTS = ("tokenizer", "template")
 _TEXT_FILES = ("tokenizer", "chat template", "chat_template", "special_tokens_map", "added_tokens")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")
@@ -78,7 +80,15 @@ def in_view_of_adapters(sides: Sequence[Checkpoint], judged: Judgement, of_pairs
     merged = [side for side in sides if isinstance(side, Adapted)]
     caveats = [each for side in merged for each in side.caveats]
     agrees = judged.survival.carried == "all" and not any(pair.differs for pair in judged.pairs)
-    if agrees or all(side.is_exact for side in merged):
+    if not agrees and not all(side.is_exact for side in merged):
+        reason = "what the adapter does to the base cannot be worked out here"
+        way_out = "Merge it with PEFT, and give that model as A."
+    elif any(_may_have_an_unquantised_base(side, judged) for side in merged):
+        reason = "the base is quantised, and B differs from its merge by no more than that rounding"
+        way_out = (
+            "If the adapter was merged into the unquantised model, as is usual after QLoRA, give that as the base."
+        )
+    else:
         return replace(judged, findings=[*judged.findings, *of_pairs, *caveats])
     unknown = {pair.a for pair in judged.pairs if pair.differs and pair.cause not in ("non-finite", "shape")}
     pairs = [
@@ -87,11 +97,25 @@ def in_view_of_adapters(sides: Sequence[Checkpoint], judged: Judgement, of_pairs
         else replace(pair, survival=None, survival_margin=None, carried=None)
         for pair in judged.pairs
     ]
-    way_out = "Merge it with PEFT, and give that model as A."
-    judged = undecided(pairs, "what the adapter does to the base cannot be worked out here", way_out)
+    judged = undecided(pairs, reason, way_out)
     return replace(
         judged, findings=[*judged.findings, *(each for each in of_pairs if each.tensor not in unknown), *caveats]
     )
+
+
+def _may_have_an_unquantised_base(side: Adapted, judged: Judgement) -> bool:
+    """Most of the update is there, and the rounding of the base's weights covers every difference."""
+
+    def is_covered(pair: Pair) -> bool:
+        tensor = side.changed.get(pair.a)
+        if not isinstance(tensor, MergedTensor) or pair.rel_error is None:
+            return False
+        return pair.rel_error < _BOTH_ROUNDED * quantisation_error(Operand.of(tensor.original))
+
+    whole, differing = judged.survival, [pair for pair in judged.pairs if pair.differs]
+    has_most = whole.carried == "all" or (whole.share or 0) - (whole.margin or 0) > 0.5
+    has_no_gap = all(pair.carried in (None, "all", "part", "undecided") for pair in judged.pairs)
+    return bool(differing) and has_most and has_no_gap and all(map(is_covered, differing))
 
 
 def _last_part(source: str) -> str:

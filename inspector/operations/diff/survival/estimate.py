@@ -26,6 +26,7 @@ class Term:
     weight: float = 1.0
     false_change: float = 0.0
     own_rounding: float = 0.0
+    is_b_quantised: bool = False
 
     @property
     def noise(self) -> float:

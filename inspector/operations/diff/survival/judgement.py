@@ -157,6 +157,8 @@ class _Judge:
 
     def _finding(self, place: str, group: Group, found: Estimate) -> Finding:
         rule, how_much, causes = _WORDING.get(found.carried, _WORDING["part"])
+        if found.carried in ("none", "part") and any(term.is_b_quantised for n in group for term in self._terms[n]):
+            causes += " A merge into quantised weights also rounds an update away: merge first, then quantise."
         where = f" in {place}" if place else ""
         fact = f"B carries {how_much}{where}: survival {figure(found.share, found.margin)}."
         tensor, *others = dict.fromkeys(self._pairs[number].a for number in group)

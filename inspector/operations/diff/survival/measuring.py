@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -130,20 +131,20 @@ def _with_own_base(base: Checkpoint, a: Adapted, name: str) -> Match | None:
 
 
 def _term(triple: Triple, sums: Projection) -> Term:
-    weight = max(triple.count / sums.count, 1.0)
+    term = Term(sums, max(triple.count / sums.count, 1.0), is_b_quantised=rounding.is_quantised(triple.b))
     if isinstance(triple.a.tensor, MergedTensor):
-        return Term(sums, weight)
-    false_change = sum(_quantisation_error(each) ** 2 for each in (triple.base, triple.a)) * sums.ww
+        return term
+    false_change = sum(quantisation_error(each) ** 2 for each in (triple.base, triple.a)) * sums.ww
     # A value lies anywhere in its binade, which makes the mean squared error about eps² / 24 of its own square.
     dtype = short_float(triple.a)
     own_rounding = float(ml_dtypes.finfo(dtype.numpy).eps) ** 2 / 24 * sums.ww if dtype else 0.0
     if dtype and triple.base.tensor.full.dtype.numpy.itemsize > dtype.numpy.itemsize:
         # A's cast is part of its difference from the base, and a cast of the base would share it.
-        return Term(sums, weight, false_change + own_rounding)
-    return Term(sums, weight, false_change, own_rounding)
+        return replace(term, false_change=false_change + own_rounding)
+    return replace(term, false_change=false_change, own_rounding=own_rounding)
 
 
-def _quantisation_error(operand: Operand) -> float:
+def quantisation_error(operand: Operand) -> float:
     """A generous relative error for the bits that it spends on each value, scales included."""
     if not rounding.is_quantised(operand):
         return 0.0
