@@ -13,7 +13,7 @@ from inspector.core.dtypes import Array
 from inspector.core.job import Job
 from inspector.core.views import View, as_float32
 from inspector.core.windows import Values, Window
-from inspector.operations.diff.operand import Operand
+from inspector.operations.diff.operand import Match, Operand
 from inspector.quant.weight import Dequantised
 
 
@@ -22,7 +22,7 @@ class Grain(NamedTuple):
 
     Those scales are rounded in their turn, so a run counts as holding at least the share `shared` of the largest value
     of its `block`. An importance matrix may cost a weight the share `give` of itself; where it `clips`, any share of
-    one that ends up as the largest of its run.
+    one that ends up as the largest of its run. No step is below `least`, where the scale's own type ends.
     """
 
     step: float
@@ -31,6 +31,7 @@ class Grain(NamedTuple):
     give: float = 0.6
     clips: bool = False
     run: int = 32
+    least: float = 0.0
 
 
 # Where a grid is uneven, the step is √12 times the error that llama.cpp's quantiser leaves on real weights.
@@ -49,7 +50,7 @@ _GRAINS = MappingProxyType(
         "IQ4_NL": Grain(0.115, clips=True),
         "IQ4_XS": Grain(0.115, 256, 1 / 16, clips=True),
         "MXFP4": Grain(0.2, give=0),
-        "NVFP4": Grain(0.16, 16, give=0, run=16),
+        "NVFP4": Grain(0.16, 16, give=0, run=16, least=0.005),
         "Q3_K": Grain(0.22, 256),
         "IQ3_S": Grain(0.24, 256, give=math.inf),
         "IQ3_XXS": Grain(0.3, 256, give=math.inf),
@@ -62,9 +63,12 @@ _GRAINS = MappingProxyType(
         "Q2_0": Grain(1, 64, 1, give=0),
         "TQ1_0": Grain(1, 256, 1, give=0),
         "TQ2_0": Grain(1, 256, 1, give=0),
-        "Q1_0": Grain(1, 128, 1, give=math.inf),
+        "Q1_0": Grain(1, 128, 1, give=0),
     }
 )
+
+SIGNS_ONLY, TERNARY = ("Q1_0",), ("TQ1_0", "TQ2_0")
+WITH_SIGN_BITS = ("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS")
 
 
 class Reading(NamedTuple):
@@ -80,9 +84,23 @@ def kind_of(operand: Operand) -> str:
     return weight.encoding.kind if weight else operand.tensor.dtype
 
 
+def has_kind(match: Match, kinds: tuple[str, ...]) -> bool:
+    return kind_of(match.a) in kinds or kind_of(match.b) in kinds
+
+
 def grain_of(operand: Operand) -> Grain | None:
     weight = operand.tensor.weight
     return None if weight and weight.encoding.method != "GGUF" else _GRAINS.get(kind_of(operand))
+
+
+def give_of(match: Match) -> float:
+    return max(grain.give if (grain := grain_of(each)) else 0 for each in (match.a, match.b))
+
+
+def block_axis(match: Match) -> int:
+    """The last, unless a GGUF's matrix was turned to meet the other side."""
+    axes = (each.values.pace().order[-1] for each in (match.a, match.b) if grain_of(each))
+    return min(axes, default=len(match.a.shape) - 1)
 
 
 def may_pass_errors_on(operand: Operand) -> bool:
@@ -148,6 +166,7 @@ def _of_blocks(stored: Values, grain: Grain, window: Window, job: Job) -> tuple[
     if block > grain.run:
         runs = largest.reshape(-1, block // grain.run)
         largest = np.maximum(runs, np.float32(grain.shared) * runs.max(axis=1, keepdims=True))
-    steps = (np.float32(grain.step) * largest).repeat(grain.run).reshape(values.shape)
+    steps = np.maximum(np.float32(grain.step) * largest, np.float32(grain.least))
+    steps = steps.repeat(grain.run).reshape(values.shape)
     inside = slice(wanted.start - start, wanted.stop - start, wanted.step)
     return values[..., inside], steps[..., inside]

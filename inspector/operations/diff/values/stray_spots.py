@@ -7,6 +7,7 @@ import numpy as np
 
 from inspector.core import words
 from inspector.core.dtypes import Array
+from inspector.core.manifest import Shape
 from inspector.operations.diff.operand import Match
 from inspector.operations.diff.values import places, rounding, steps
 from inspector.operations.diff.values.measure import Sums
@@ -14,33 +15,35 @@ from inspector.operations.diff.values.places import Spot
 from inspector.operations.diff.values.strays import LARGEST_KEPT, NEARLY_ALL, Group, Lines, Strays, is_lost
 
 _MOST_OFF_ELSEWHERE = 0.1
-_MOST_UPSET = 0.01
+_MOST_UPSET, _MOST_SHRUNK = 0.01, 0.001
 _CLIPPED_BY = 2.0
 _SMALL_BOX = 256
 _LEAST_ADJACENT = 8
+# Shares of a column with the other sign. A grid that gives up an idle column gets half of them wrong.
+_NEGATED, _SIGNLESS = 0.7, 0.25
 _ENOUGH_OFF, _USUAL_COLUMN = 3, 1.5
-_NO_CALIBRATION_EXPLAINS = ("rows", "blocks", "signs", "values, if calibrated")
+_NO_CALIBRATION_EXPLAINS = ("codes", "scales", "rows", "blocks", "signs", "values, if calibrated")
 
 
 def of(strays: Strays, match: Match, sums: Sums) -> list[Spot]:
     """Where values are off all over the tensor, it has changed, and only zeros have a place."""
-    is_local = rounding.fits_overall(match, sums) or (
-        strays.off - strays.lost < _MOST_OFF_ELSEWHERE * (sums.count - strays.lost) and sums.rel_error < 1
-    )
+    are_few = strays.off - strays.lost < _MOST_OFF_ELSEWHERE * (sums.count - strays.lost)
+    # The ternary types' own error is near 1.
+    is_near = sums.rel_error < 1 or steps.has_kind(match, steps.TERNARY)
+    is_local = rounding.fits_overall(match, sums) or (are_few and is_near)
     spots = list(_of_lines(strays, match))
     if not is_local:
         return [spot for spot in spots if spot.zeroed]
-    return [*spots, *_of_ceiling(strays, match, sums), *_of_outlier(strays, match), *_of_groups(strays, match)]
+    spots += [*_of_signs(strays, match), *_of_ceiling(strays, match, sums)]
+    return [*spots, *_of_outlier(strays, match), *_of_groups(strays, match)]
 
 
 def excused_error(strays: Strays, match: Match, sums: Sums) -> float:
-    """Many upset rows are no longer a quantiser's answer to a few outliers."""
+    """Many upset rows or shrunk weights are no longer a quantiser's answer to a few outliers."""
     rows = sums.count / match.a.shape[-1]
-    return strays.upset_error if strays.upset <= max(_MOST_UPSET * rows, 1) else 0.0
-
-
-def _give(match: Match) -> float:
-    return max(grain.give if (grain := steps.grain_of(each)) else 0 for each in (match.a, match.b))
+    upset = strays.upset_error if strays.upset <= max(_MOST_UPSET * rows, 1) else 0.0
+    shrunk = strays.shrunk_error if strays.shrunk <= _MOST_SHRUNK * sums.count else 0.0
+    return upset + shrunk + strays.forced_error
 
 
 def _side(strays: Strays) -> str:
@@ -51,10 +54,10 @@ def _of_lines(strays: Strays, match: Match) -> Iterator[Spot]:
     shape, found = match.a.shape, {}
     if strays.rows and len(shape) > 1:
         found["row"] = Lines(*(np.concatenate(parts, axis=-1) for parts in zip(*strays.rows, strict=True)))
-    may_be_idle, rows_may_be_idle = False, math.isinf(_give(match)) and not _columns_are_inputs(match)
+    may_be_idle, rows_may_be_idle = False, math.isinf(steps.give_of(match)) and not _columns_are_inputs(match)
     if strays.columns is not None and len(numbers := np.flatnonzero(is_lost(strays.columns))):
         # The coarsest grids spend nothing on a column that an importance matrix calls idle.
-        if math.isinf(_give(match)):
+        if math.isinf(steps.give_of(match)):
             plain = _beyond_neglect(Lines(numbers, strays.columns[:, numbers]))
             may_be_idle, numbers = (False, plain) if len(plain) else (True, numbers)
         found["column"] = Lines(numbers, strays.columns[:, numbers])
@@ -65,9 +68,9 @@ def _of_lines(strays: Strays, match: Match) -> Iterator[Spot]:
         numbers = np.unique(lines.numbers)
         if noun == "row":
             box = [*places.box_of(np.unravel_index(numbers, shape[:-1])), (0, shape[-1] - 1)]
+            region = places.region_of(box, shape)
         else:
-            box = [*((0, length - 1) for length in shape[:-1]), *places.box_of([numbers])]
-        region = places.region_of(box, shape)
+            region = _region_of_columns(numbers, shape)
         what = places.lines(noun, numbers) if len(shape) == 2 else words.plural(len(numbers), noun)
         is_zero, is_negated = bool(gone >= NEARLY_ALL * visible), flipped >= NEARLY_ALL * visible
         if is_zero:
@@ -84,28 +87,54 @@ def _of_lines(strays: Strays, match: Match) -> Iterator[Spot]:
 def _beyond_neglect(columns: Lines) -> Array:
     """Those that are negated, or else zero with many neighbours."""
     visible, _, gone, flipped = columns.counts
-    if len(negated := columns.numbers[flipped >= NEARLY_ALL * visible]):
+    if len(negated := columns.numbers[(flipped >= NEARLY_ALL * visible) & (gone < NEARLY_ALL * visible)]):
         return np.asarray(negated)
-    zero, reach = columns.numbers[gone >= NEARLY_ALL * visible], _LEAST_ADJACENT - 1
-    return np.asarray(zero if (zero[reach:] - zero[:-reach] == reach).any() else zero[:0])
+    return _if_adjacent(columns.numbers[gone >= NEARLY_ALL * visible])
+
+
+def _of_signs(strays: Strays, match: Match) -> Iterator[Spot]:
+    """The coarsest grids keep a value's sign better than its size, so signs show what is too small for a step."""
+    if strays.by_column is None or strays.columns is None:
+        return
+    read, _, opposed = strays.by_column
+    margin = 1.5 * np.sqrt(read)
+    numbers, fate = np.flatnonzero(opposed > _NEGATED * read + margin), f"negated in {_side(strays)}"
+    if not len(numbers) and steps.has_kind(match, steps.WITH_SIGN_BITS) and _columns_are_inputs(match):
+        # These types give up one sign in eight at most. They cannot store a zero.
+        numbers = _if_adjacent(np.flatnonzero((opposed > _SIGNLESS * read + margin) & (strays.columns[0] > 0)))
+        fate = f"without their signs in {_side(strays)}, as if zeroed before rounding"
+    if len(numbers):
+        region = _region_of_columns(numbers, match.a.shape)
+        yield Spot(False, region, f"has {places.lines('column', numbers)} {fate}, within [{region}].")
+
+
+def _if_adjacent(numbers: Array) -> Array:
+    reach = _LEAST_ADJACENT - 1
+    return numbers if (numbers[reach:] - numbers[:-reach] == reach).any() else numbers[:0]
+
+
+def _region_of_columns(numbers: Array, shape: Shape) -> str:
+    return places.region_of([*((0, length - 1) for length in shape[:-1]), *places.box_of([numbers])], shape)
 
 
 def _of_ceiling(strays: Strays, match: Match, sums: Sums) -> Iterator[Spot]:
-    """Calibration may clip any one large weight, but not all of them."""
+    """Calibration may clip any one large weight, but not all of them, nor to one size."""
     if sums.count < match.count or len(strays.largest) < LARGEST_KEPT or _keeps_only_signs(match):
         return
-    if strays.largest[0] > _CLIPPED_BY * strays.ceiling > 0 and sums.max_at:
+    if strays.largest[0][0] > _CLIPPED_BY * strays.ceiling > 0 and sums.max_at:
         region = places.region_of([(index, index) for index in sums.max_at], match.a.shape)
-        ceiling, largest = words.number(strays.ceiling, 3), words.number(strays.largest[-1], 3)
+        ceiling, largest = words.number(strays.ceiling, 3), words.number(strays.largest[-1][0], 3)
         text = f"is clipped to ±{ceiling} in {_side(strays)}, and should reach {largest}; the worst is at [{region}]."
-        yield Spot(False, region, text)
+        at_ceiling = sum(_CLIPPED_BY * left > strays.ceiling for _, left in strays.largest)
+        yield Spot(False, region, text, steps.give_of(match) > 0 and 2 * at_ceiling <= LARGEST_KEPT)
 
 
 def _of_outlier(strays: Strays, match: Match) -> Iterator[Spot]:
     """A coarse grid gives up an outlier only in a column that it neglects, and that shows all down the column."""
-    group, off = strays.groups.get("outliers"), strays.off_by_column
-    if group is None or off is None or not math.isinf(_give(match)) or _keeps_only_signs(match):
+    group = strays.groups.get("outliers")
+    if group is None or strays.by_column is None:
         return
+    off = strays.by_column[1]
     if (
         _columns_are_inputs(match)
         and off.mean() >= _ENOUGH_OFF
@@ -115,13 +144,11 @@ def _of_outlier(strays: Strays, match: Match) -> Iterator[Spot]:
 
 
 def _columns_are_inputs(match: Match) -> bool:
-    """Unless a GGUF's matrix was turned to meet the other side."""
-    last = len(match.a.shape) - 1
-    return all(each.values.pace().order[-1] == last for each in (match.a, match.b) if steps.grain_of(each))
+    return steps.block_axis(match) == len(match.a.shape) - 1
 
 
 def _keeps_only_signs(match: Match) -> bool:
-    return "Q1_0" in (steps.kind_of(match.a), steps.kind_of(match.b))
+    return steps.has_kind(match, steps.SIGNS_ONLY)
 
 
 def _of_groups(strays: Strays, match: Match) -> Iterator[Spot]:
@@ -152,4 +179,6 @@ def _of_group(group: Group, strays: Strays, match: Match) -> Spot:
         f"has {words.plural(group.count, 'value')} {fate}{extent}: {words.shape(worst.at)} is {words.number(in_a, 3)} "
         f"in A and {words.number(in_b, 3)} in B, where a step is {words.number(worst.step, 2)}."
     )
+    if is_zero and steps.give_of(match):
+        text += " An importance matrix, if one was used, can do this to an input that its text never reached."
     return Spot(is_zero, region, text)
