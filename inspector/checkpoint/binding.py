@@ -262,7 +262,8 @@ class Binder:
     def _peek(self, entry: Entry, job: Job) -> Array:
         """Shapes of packed weights lie side by side in a file, so one small read serves hundreds."""
         page, inside = divmod(entry.offset, _PEEK_BYTES)
-        if not entry.container and not entry.problem and entry.strides is None and inside + entry.nbytes <= _PEEK_BYTES:
+        is_plain = not entry.container and not entry.pieces and not entry.problem and entry.strides is None
+        if is_plain and inside + entry.nbytes <= _PEEK_BYTES:
             if (entry.file, page) not in self._peeked:
                 data = self._catalog.source.file(entry.file).peek(page * _PEEK_BYTES, _PEEK_BYTES, job)
                 with self._lock:

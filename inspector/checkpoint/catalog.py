@@ -9,14 +9,18 @@ from typing import Any
 from inspector import formats
 from inspector.checkpoint import shard_index
 from inspector.checkpoint.discovery import WeightSet
+from inspector.checkpoint.pieced import PiecedValues
 from inspector.checkpoint.stored import StoredValues
 from inspector.core import limits, words
+from inspector.core.bytefile import ByteFile
 from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.core.manifest import Entry, Manifest
 from inspector.errors import FormatError, InspectorError, MissingFileError, OfflineError, is_damage
 from inspector.formats import external_data
 from inspector.formats.checks import MISSING_SHARD
+from inspector.formats.split.group import Folder
+from inspector.formats.split.joining import LONE_PIECE
 from inspector.sources.base import Source
 from inspector.sources.cache import Cache
 from inspector.sources.documents import parse_object, read_document
@@ -101,7 +105,12 @@ class Catalog:
     def metadata_of(self, file: str) -> Mapping[str, Any]:
         return self._shards[file].manifest.metadata
 
-    def values(self, entry: Entry) -> StoredValues:
+    def files_of(self, entries: Iterable[Entry]) -> tuple[ByteFile, ...]:
+        return tuple(map(self.source.file, dict.fromkeys(each.file for entry in entries for each in entry.ranges)))
+
+    def values(self, entry: Entry) -> StoredValues | PiecedValues:
+        if entry.pieces:
+            return PiecedValues(entry, {each.file: self.source.file(each.file) for each in entry.ranges})
         file = self.source.file(entry.file)
         return StoredValues(entry, entry.container.open(file) if entry.container else file)
 
@@ -181,6 +190,8 @@ class Catalog:
     def _parse(self, file: str, job: Job) -> Manifest:
         if self.source.complete and not self.source.has(file, job):
             raise MissingFileError(f"{file} is missing. Download it, and keep it beside the other files.")
+        if group := self.sets[file].group:
+            return replace(group.assemble(group, Folder(self.source, self.cache, job)), parser=formats.SPLIT.name)
         # Knowing the names tells how long the header is, which saves a second request.
         expected = sum(len(name) + _HEADER_BYTES_A_TENSOR for name in self._promised.get(file, ()))
         manifest = formats.parse(self.header(file, job, max(expected, FIRST_READ_BYTES)))
@@ -219,6 +230,10 @@ class Catalog:
             self._entries.update({name: self._shards[file].entries[name] for name, file in moved.items()})
 
     def _add(self, weights: WeightSet, job: Job) -> None:
+        if weights.is_lone_piece:
+            self._findings.append(
+                LONE_PIECE.found(f"{weights.path} is one piece of a checkpoint that is split by rank.")
+            )
         if weights.index:
             index = shard_index.read(weights, weights.index, self.source, self.cache, job)
             self._findings += index.findings
@@ -229,7 +244,7 @@ class Catalog:
                 self.sets.update(dict.fromkeys(sorted(set(index.homes.values())), weights))
                 return
             weights = replace(weights, files=index.substitute)
-        self.sets.update(dict.fromkeys(weights.files, weights))
+        self.sets.update(dict.fromkeys([weights.path] if weights.group else weights.files, weights))
 
     def _require_something_readable(self) -> None:
         if not self.sets:

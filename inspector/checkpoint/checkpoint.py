@@ -20,6 +20,7 @@ from inspector.core.job import Job
 from inspector.core.manifest import Entry
 from inspector.errors import TensorNotFoundError
 from inspector.formats.checks import TRUNCATED
+from inspector.formats.split.joining import LONE_PIECE, LOST_RANK
 from inspector.quant.weight import Weight
 from inspector.sources import SourceLike, open_source
 from inspector.sources.access import Access
@@ -163,7 +164,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def opened_all_files(self) -> bool:
         catalog = self.catalog
         lone_shard = any(len(all_shards(file)) > len(catalog.sets) for file in catalog.sets)
-        lost = any(finding.check == TRUNCATED.code for finding in catalog.findings)
+        lost = any(finding.check in (TRUNCATED.code, LOST_RANK.code, LONE_PIECE.code) for finding in catalog.findings)
         return not (catalog.failures or lone_shard or lost)
 
     def known_info(self, name: str) -> TensorInfo | None:
@@ -222,9 +223,7 @@ class Checkpoint(Mapping[str, Tensor]):
         if not self.raw and isinstance(name, str) and (group := self.binder.group(name)):
             bound = self.binder.bind(group, self.job)
             if weight := bound.weight:
-                files = tuple(
-                    catalog.source.file(file) for file in dict.fromkeys(entry.file for entry in bound.entries)
-                )
+                files = catalog.files_of(bound.entries)
                 info, parts = _describe_weight(bound, weight), tuple(map(_describe, bound.entries))
                 return Tensor(
                     info, weight.values(), bound.entries, files, catalog.cache, self.job, weight=weight, parts=parts
@@ -241,10 +240,8 @@ class Checkpoint(Mapping[str, Tensor]):
             return replace(tensor, caveat=tensor.caveat or ALIAS.found(f"{name} is stored as {stored}.", stored))
         if not self.raw and not caveat:
             caveat = self.binder.caveat(entry, self.job)
-        file = catalog.source.file(entry.file)
-        return Tensor(
-            _describe(entry), catalog.values(entry), (entry,), (file,), catalog.cache, self.job, caveat=caveat
-        )
+        files = catalog.files_of([entry]) if entry.pieces else (catalog.source.file(entry.file),)
+        return Tensor(_describe(entry), catalog.values(entry), (entry,), files, catalog.cache, self.job, caveat=caveat)
 
     def _named_by_node(self, name: str, stored: Stored) -> Tensor:
         tensor = self[stored.name]

@@ -11,6 +11,8 @@ from inspector.core import words
 from inspector.core.job import Job
 from inspector.core.names import natural_sorted
 from inspector.errors import AmbiguousSourceError, NotFoundError, NoWeightsError
+from inspector.formats import split
+from inspector.formats.split.group import Group
 from inspector.sources.base import Listing, Source
 
 _INDEX = re.compile(r"(?P<stem>.+)\.(?P<kind>safetensors|bin)(?:\.(?P<old>[^.]+))?\.index(?:\.(?P<new>[^.]+))?\.json")
@@ -37,17 +39,28 @@ _LOADED_BY_DEFAULT = (
 
 @dataclass(frozen=True)
 class WeightSet:
-    """One file, or the shards of one model. `path` opens it; `plain_name` is what it would be called unsharded."""
+    """One file, or the shards of one model. `plain_name` is what it would be called unsharded."""
 
     path: str
     plain_name: str
     files: tuple[str, ...]
     index: str | None = None
     prefix: str = ""
+    group: Group | None = None
+    is_lone_piece: bool = False
+
+    @classmethod
+    def of_group(cls, group: Group) -> "WeightSet":
+        return cls(group.path, posixpath.basename(group.path), group.files, group=group)
 
     @property
     def folder(self) -> str:
         return posixpath.dirname(self.path)
+
+    @property
+    def opener(self) -> str:
+        """What a user names to open it."""
+        return self.folder if self.group and not self.group.is_index else self.path
 
 
 @dataclass(frozen=True)
@@ -113,6 +126,12 @@ def _choose_file(source: Source, path: str) -> Choice:
     name = posixpath.basename(path)
     if _INDEX.fullmatch(name) or name.endswith(".index.json"):
         return Choice((WeightSet(path, name, (), index=path),))
+    if split.may_be_split(path):
+        for group in split.groups(natural_sorted({path, *source.listing(posixpath.dirname(path))})):
+            if path == group.path and group.is_index:
+                return Choice((WeightSet.of_group(group),))
+            if path in group.files:
+                return Choice((WeightSet(path, name, (path,), is_lone_piece=len(group.files) > 1),))
     # The parts of a split GGUF mean nothing alone: only the first has the model's metadata.
     if name.lower().endswith(".gguf") and _SHARD.fullmatch(name):
         # Whether `10-of-12` follows `9` or `09` shows only in the names beside it.
@@ -137,7 +156,9 @@ def weight_sets(listing: Iterable[str]) -> list[WeightSet]:
     """Group files into checkpoints. A single file comes before the shards of the same name, as in transformers."""
     singles, indexes, suffixes = [], {}, formats.suffixes()
     shards: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for path in natural_sorted(listing):
+    groups = split.groups(paths := natural_sorted(listing))
+    pieces = {path for group in groups for path in group.files}
+    for path in (path for path in paths if path not in pieces):
         if index := _INDEX.fullmatch(path):
             variant = index["old"] or index["new"]
             indexes[".".join(filter(None, (index["stem"], variant, index["kind"])))] = path
@@ -155,7 +176,7 @@ def weight_sets(listing: Iterable[str]) -> list[WeightSet]:
         # Some writers count from zero; then the names say nothing about what is missing.
         expected = all_shards(files[0])
         sharded.append(WeightSet(files[0], posixpath.basename(plain), tuple(dict.fromkeys([*expected, *files]))))
-    return singles + sharded
+    return singles + sharded + list(map(WeightSet.of_group, groups))
 
 
 def _pipeline(found: list[WeightSet], listing: Listing, folder: str) -> tuple[WeightSet, ...]:
@@ -193,6 +214,8 @@ def _best(candidates: list[WeightSet], variants: bool = False) -> tuple[WeightSe
         best = min(candidates, key=lambda each: _rank(each, variants=True))
     if _rank(best, variants) < len(_LOADED_BY_DEFAULT) or len(candidates) == 1:
         return (best,)
+    if groups := [each for each in candidates if each.group]:
+        return (groups[0],) if len(groups) == 1 else ()
     names = [each.plain_name for each in candidates]
     if all(name.endswith((".pt", ".pth")) for name in names) or all(name.endswith(".npy") for name in names):
         return tuple(replace(each, prefix=posixpath.splitext(each.plain_name)[0] + ".") for each in candidates)
@@ -209,7 +232,7 @@ def _alternatives(source: Source, listing: Listing, sets: Iterable[WeightSet]) -
         return sum(size or 0 for size in sizes) if sizes and None not in sizes else None
 
     return tuple(
-        Alternative(source.address(each.path), each.path, total(each.files))
+        Alternative(source.address(each.opener), each.opener, total(each.files))
         for each in sets
         if not _TRAINING_STATE.fullmatch(each.plain_name)
     )

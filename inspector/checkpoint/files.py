@@ -80,7 +80,8 @@ class CheckpointFiles:
         for manifest in self.manifests:
             for entry in manifest.entries if formats.of(manifest).shares_storage else ():
                 if entry.nbytes and not entry.problem:
-                    places[entry.file, entry.container, entry.offset, entry.nbytes, entry.strides].append(entry.name)
+                    first = entry.pieces[0].entry if entry.pieces else entry
+                    places[first.file, first.container, first.offset, entry.nbytes, first.strides].append(entry.name)
         return [tuple(group) for group in places.values() if len(group) > 1]
 
     def aliases(self) -> frozenset[str]:

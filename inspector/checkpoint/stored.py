@@ -18,7 +18,9 @@ MERGED_GAP_BYTES = 64 << 10
 
 def nameless(entry: Entry) -> tuple[object, ...]:
     """Where its bytes lie in a file and how they are read. Values inside a header have only their name for a place."""
-    _, dtype, shape, _, *rest = entry
+    _, dtype, shape, _, *rest, pieces = entry
+    if pieces:
+        return dtype, shape, *((each.origin, each.entry.file, nameless(each.entry), each.locator) for each in pieces)
     return entry.name if entry.container and not entry.container.span() else None, dtype, shape, *rest
 
 

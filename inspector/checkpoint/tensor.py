@@ -117,7 +117,7 @@ class Tensor:
         if not self.weight:
             return RESULTS_VERSION, *map(nameless, self.entries), str(self.selection)
         files = [file.name for file in self.files]
-        parts = [(files.index(entry.file), nameless(entry)) for entry in self.entries]
+        parts = [(files.index(entry.ranges[0].file), nameless(entry)) for entry in self.entries]
         return RESULTS_VERSION, parts, str(self.selection), repr((self.weight.encoding, self.full))
 
     def __getitem__(self, key: Any) -> "Tensor":

@@ -1,6 +1,7 @@
 """What every format parses into: named byte ranges, and what is wrong with them."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from inspector.core.bytefile import ByteFile
 from inspector.core.dtypes import DType
 from inspector.core.findings import Finding
+from inspector.core.job import Job
 from inspector.core.wiring import Wiring
 
 Shape = tuple[int, ...]
@@ -27,6 +29,7 @@ class Entry(NamedTuple):
 
     `offset` counts bytes from the start of `container` if there is one, else of `file`.
     `strides` count elements; None means row-major. With a `problem` it can be listed but not read.
+    With `pieces` the bytes are theirs, and `file` only stands for the group of files that they are in.
     """
 
     name: str
@@ -41,10 +44,31 @@ class Entry(NamedTuple):
     problem: str | None = None
     negated: bool = False
     conjugated: bool = False
+    pieces: "tuple[Piece, ...]" = ()
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def ranges(self) -> "Sequence[Entry]":
+        """The entries that hold its bytes: itself, or those of its pieces."""
+        return [piece.entry for piece in self.pieces] or (self,)
+
+
+class Locator(Protocol):
+    """For a piece with a header of its own, which is read only when its values are wanted. Hashable."""
+
+    def locate(self, entry: Entry, file: ByteFile, job: Job) -> Entry:
+        """`entry` has the piece's dtype and shape, and the range of its header and values together."""
+
+
+class Piece(NamedTuple):
+    """A rectangular part of a tensor, whose first value is at `origin`."""
+
+    origin: Shape
+    entry: Entry
+    locator: Locator | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +136,12 @@ class Manifest:
     parser: str = ""
     pickled: Pickled = Pickled()
     wiring: Wiring | None = None
+
+    def data_files(self) -> Counter[str]:
+        """The other files in which its tensors have bytes, and how many tensors each."""
+        files = Counter(file for entry in self.entries for file in dict.fromkeys(each.file for each in entry.ranges))
+        del files[self.file]
+        return files
 
 
 @dataclass(frozen=True)

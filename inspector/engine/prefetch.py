@@ -23,7 +23,8 @@ def span(entry: Entry) -> tuple[int, int] | None:
 
 def place(tensor: Tensor) -> tuple[str, int]:
     """Sorts tensors into the order of their bytes."""
-    return tensor.entries[0].file, (span(tensor.entries[0]) or (0, 0))[0]
+    first = tensor.entries[0].pieces[0].entry if tensor.entries[0].pieces else tensor.entries[0]
+    return first.file, (span(first) or (0, 0))[0]
 
 
 def batches(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
@@ -45,10 +46,11 @@ def held(tensors: Sequence[Tensor]) -> Iterator[bool]:
 
     Yields whether that covers all of them.
     """
-    spans, covered = defaultdict(list), 0
+    spans, covered, ranges = defaultdict(list), 0, 0
     for tensor in tensors:
         files = {file.name: file for file in tensor.files}
-        for entry in tensor.entries:
+        for entry in (each for whole in tensor.entries for each in whole.ranges):
+            ranges += 1
             if not entry.problem and (found := span(entry)) and found[1] - found[0] <= BATCH_BYTES:
                 spans[files[entry.file]].append(found)
     with ExitStack() as stack:
@@ -60,7 +62,7 @@ def held(tensors: Sequence[Tensor]) -> Iterator[bool]:
                     with suppress(MissingFileError, BudgetError):
                         stack.enter_context(file.holding(start, stop - start, job))
                         covered += count
-        yield covered == sum(len(tensor.entries) for tensor in tensors)
+        yield covered == ranges
 
 
 def _merged(spans: list[tuple[int, int]], gap: int) -> list[list[int]]:

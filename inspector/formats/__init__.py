@@ -37,6 +37,10 @@ def _starts_with(magic: bytes) -> Callable[[bytes], bool]:
     return lambda head: head.startswith(magic)
 
 
+def _not_alone(reader: HeaderReader) -> Manifest:
+    raise FormatError(f"{reader.name} is part of a split checkpoint. Open its folder.")
+
+
 # The longer a format's signature, the earlier it is tried.
 FORMATS = (
     Format(
@@ -59,6 +63,8 @@ FORMATS = (
         "ONNX", (".onnx",), onnx.wire.recognises, onnx.parse, onnx.explain, declares_quantisation=True, holds_graph=True
     ),
 )
+SPLIT = Format("split", (), lambda head: False, _not_alone)
+"""Of every manifest that was put together from several files. `formats.split` finds and parses those."""
 
 
 def suffixes() -> tuple[str, ...]:
@@ -66,7 +72,7 @@ def suffixes() -> tuple[str, ...]:
 
 
 def of(manifest: Manifest) -> Format:
-    return next(each for each in FORMATS if each.name == manifest.parser)
+    return next(each for each in (*FORMATS, SPLIT) if each.name == manifest.parser)
 
 
 def _recognise(reader: HeaderReader) -> Format:

@@ -142,8 +142,8 @@ def list_folder(root: Path, folder: str, *, deep: bool) -> Listing:
             continue
         for child in children:
             path = f"{current}/{child.name}" if current else child.name
-            # Hidden files include macOS's `._model.safetensors`, which is no checkpoint.
-            if child.name.startswith("."):
+            # Hidden files include macOS's `._model.safetensors`, which is no checkpoint. `.metadata` is an index.
+            if child.name.startswith(".") and child.name != ".metadata":
                 continue
             if os.path.isfile(child):
                 sizes[path] = child.stat().st_size

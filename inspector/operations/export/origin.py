@@ -53,7 +53,7 @@ def refuse_origin(path: Path, tensors: Sequence[Tensor]) -> None:
 def _files_of(checkpoint: Checkpoint) -> Iterator[ByteFile]:
     files, source = checkpoint.files, checkpoint.files.source
     names = {*files.shards, *files.chosen}
-    names |= {entry.file for manifest in files.manifests for entry in manifest.entries}
+    names |= {file for manifest in files.manifests for file in manifest.data_files()}
     for folder in {source.target, *map(posixpath.dirname, names)}:
         names |= {name for name in source.listing(folder) if _SETTINGS.fullmatch(posixpath.basename(name))}
     for name in names:

@@ -40,7 +40,7 @@ def headline(checkpoint: Checkpoint) -> Headline:
         for info in filter(None, map(checkpoint.known_info, checkpoint.names)):
             shares[info.kind.partition(",")[0]] += 0 if info.name in repeats or is_auxiliary(info.name) else info.numel
     sizes = {manifest.file: manifest.size for manifest in files.manifests}
-    external = {entry.file for each in files.manifests for entry in each.entries} - sizes.keys()
+    external = {file for each in files.manifests for file in each.data_files()} - sizes.keys()
     known = [source.known_size(file) for file in external]
     known += [sizes.get(file, source.known_size(file)) for file in (sizes if files.all_read else files.shards)]
     return Headline(

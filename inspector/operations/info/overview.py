@@ -120,9 +120,9 @@ def _files(checkpoint: Checkpoint) -> Iterable[FileInfo]:
     files = checkpoint.files
     for manifest in files.manifests:
         yield FileInfo(manifest.file, manifest.format, manifest.size, len(manifest.entries))
-        homes = [entry.file for entry in manifest.entries if entry.file != manifest.file]
-        for path in dict.fromkeys(homes):
-            yield FileInfo(path, "external data", files.source.known_size(path), homes.count(path))
+        kind = "pieces" if any(entry.pieces for entry in manifest.entries) else "external data"
+        for path, tensors in manifest.data_files().items():
+            yield FileInfo(path, kind, files.source.known_size(path), tensors)
     for path in files.unreadable:
         yield FileInfo(path, "unreadable", files.source.known_size(path), 0)
 

@@ -1,0 +1,20 @@
+"""Checkpoints whose tensors are split over several files. These are found by their files' names."""
+
+from collections.abc import Iterable
+
+from inspector.formats.split.group import Group, SplitFormat
+
+SPLIT_FORMATS: tuple[SplitFormat, ...] = ()
+
+
+def may_be_split(path: str) -> bool:
+    """By its name alone, which spares every other file a listing of its folder."""
+    return any(each.names.search(path) for each in SPLIT_FORMATS)
+
+
+def groups(listing: Iterable[str]) -> list[Group]:
+    """The split checkpoints among these paths, which are in natural order."""
+    paths = list(listing)
+    return [
+        group for each in SPLIT_FORMATS if (own := list(filter(each.names.search, paths))) for group in each.groups(own)
+    ]
