@@ -9,7 +9,9 @@ STAGE ?= build/space
 run: $(VENV)/.app
 	$(BIN)/python app.py
 
+# Many tests start the command line, and each would compile it anew under PYTHONDONTWRITEBYTECODE.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q inspector
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
