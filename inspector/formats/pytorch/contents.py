@@ -37,6 +37,8 @@ class Contents:
     storages: dict[tuple[str, str], Storage] = field(default_factory=dict)
     subclasses: dict[str, str] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
+    root: Any = field(default=None, repr=False)
+    """The main pickle, as inert data."""
 
     def take(self, pickle: unpickle.Pickle, folder: str = "") -> dict[str, Storage]:
         self.pickled |= pickle.asks
@@ -70,6 +72,7 @@ def read_legacy(reader: HeaderReader, with_rows: bool) -> Contents:
     walk = Walk(reader.name, TensorReader(reader.name, lambda storage: places.get(storage.key, lost)), with_rows)
     walk.visit("", main.root)
     contents.found, contents.rows, contents.subclasses = walk.found, walk.rows, walk.subclasses
+    contents.root = main.root
     return contents
 
 
@@ -101,6 +104,7 @@ class ArchiveReader:
         walk = Walk(self._file, self._tensors("data"), self._with_rows)
         walk.visit("", main.root)
         contents.found, contents.rows, contents.subclasses = walk.found, walk.rows, walk.subclasses
+        contents.root = main.root
         if self._has("constants.pkl"):
             constants, walk = (
                 self.pickle("constants.pkl"),

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from inspector import formats
 from inspector.core.job import Job
@@ -13,6 +14,7 @@ from inspector.sources.cache import Cache
 from inspector.sources.documents import read_document
 from inspector.sources.header import FIRST_READ_BYTES, HeaderReader
 
+Read = TypeVar("Read")
 _PARALLEL_HEADERS = 48
 
 
@@ -37,8 +39,14 @@ class Folder:
         self, paths: Sequence[str], parse: Callable[[HeaderReader], Manifest] = formats.parse
     ) -> dict[str, Manifest | InspectorError]:
         """A file that is missing or damaged has the error for its manifest. Any other failure is raised."""
+        return self.read_each(paths, parse)
 
-        def attempt(path: str) -> Manifest | InspectorError:
+    def read_each(
+        self, paths: Sequence[str], parse: Callable[[HeaderReader], Read]
+    ) -> dict[str, Read | InspectorError]:
+        """The same, for a reader that gives more than a manifest."""
+
+        def attempt(path: str) -> Read | InspectorError:
             try:
                 return parse(self.header(path)) if self.has(path) else MissingFileError(f"{path} is missing.")
             except InspectorError as error:
