@@ -33,6 +33,10 @@ class TokenError(SourceError):
     """The Hub token is malformed or was rejected."""
 
 
+class CredentialsError(SourceError):
+    """A bucket's credentials are missing or were rejected, or do not give access."""
+
+
 class RateLimitError(SourceError):
     """The server refuses further requests for now."""
 

@@ -15,6 +15,20 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# Set on import, so that it holds for fixtures of any scope and for child processes: no test sees the developer's cloud
+# credentials, or asks a machine's metadata service for any.
+for variable in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "STORAGE_EMULATOR_"))]:
+    del os.environ[variable]
+os.environ.update(INSPECTOR_NO_INSTANCE_METADATA="1", AWS_EC2_METADATA_DISABLED="true", NO_GCE_CHECK="true")
+for variable in (
+    "AWS_CONFIG_FILE",
+    "AWS_SHARED_CREDENTIALS_FILE",
+    "BOTO_CONFIG",
+    "CLOUDSDK_CONFIG",
+    "AZURE_CONFIG_DIR",
+):
+    os.environ[variable] = os.devnull
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -46,6 +60,8 @@ def isolated(request, tmp_path_factory, monkeypatch, hub_server):
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.setenv("GRADIO_TEMP_DIR", str(home / "gradio"))
     monkeypatch.setenv("INSPECTOR_DEBUG", "1")
+    for name in ("AWS_ENDPOINT_URL", "GOOGLE_BASE_URL", "AZURE_STORAGE_ENDPOINT"):
+        monkeypatch.setenv(name, hub_server.endpoint)  # Never a real cloud.
     if not request.node.get_closest_marker("hub"):
         monkeypatch.setenv("HF_ENDPOINT", hub_server.endpoint)
     return home

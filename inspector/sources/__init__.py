@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
+from inspector.core import optional
 from inspector.core.job import Job
 from inspector.errors import NotFoundError, SourceError
 from inspector.sources import address
@@ -47,6 +48,11 @@ def _open_address(where: address.Address, access: Access, job: Job) -> Source:
         from inspector.sources.http.url import UrlSource
 
         return UrlSource(where.url)
+    if isinstance(where, address.CloudAddress):
+        optional.require("obstore", "cloud", f"Reading {where.cloud}://")
+        from inspector.sources.cloud.source import CloudSource
+
+        return CloudSource(where, job)
     from inspector.sources.hub.source import open_hub
 
     return open_hub(where, access, job)

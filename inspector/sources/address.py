@@ -1,4 +1,4 @@
-"""One string from the user, read as a Hub repo, a URL, a local path or the demo."""
+"""One string from the user, read as a Hub repo, a URL, a place in a bucket, a local path or the demo."""
 
 import os
 import re
@@ -7,6 +7,8 @@ from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from inspector.errors import NotFoundError, SourceError
+from inspector.sources.cloud import address as cloud
+from inspector.sources.cloud.address import CloudAddress
 
 DEMOS = ("demo", "demo-damaged")
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co", "www.hf.co")
@@ -44,7 +46,7 @@ class UploadAddress:
     path: str
 
 
-Address = HubAddress | UrlAddress | DemoAddress | UploadAddress | Path
+Address = HubAddress | UrlAddress | CloudAddress | DemoAddress | UploadAddress | Path
 
 
 def tidy(text: str) -> str:
@@ -60,6 +62,13 @@ def parse(text: str, *, endpoint: str, public: bool) -> Address:
         return DemoAddress(text)
     if text.startswith("upload:"):
         return UploadAddress(text.removeprefix("upload:"))
+    if cloud.is_cloud(text):
+        if public:
+            raise SourceError(
+                "This public server opens Hub repos, uploads and `demo` only. "
+                "For a bucket, run Weight Inspector on your own machine, where your credentials are."
+            )
+        return cloud.parse(text)
     if not public:
         for candidate in (given, text):
             if os.path.exists(local := os.path.expanduser(candidate)):
