@@ -14,6 +14,7 @@ from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.engine import budget as _budget
 from inspector.errors import InspectorError
+from inspector.models.opening import open_named
 from inspector.operations.export.writers import save
 from inspector.sources import SourceLike
 from inspector.sources.access import Access
@@ -86,7 +87,7 @@ def open(
     `raw` gives quantised weights as stored. `token` defaults to `HF_TOKEN` or the saved login; False is anonymous.
     """
     access = Access(token if isinstance(token, str) else None, fallback=token is not False)
-    return Checkpoint.open(source, access, job or Job(), raw=raw)
+    return open_named(source, access, job or Job(), raw=raw)
 
 
 def _opened(source: Checkpoint | SourceLike, job: Job | None = None) -> Checkpoint:

@@ -286,5 +286,6 @@ def _prefixed(manifest: Manifest, prefix: str) -> Manifest:
             for each in manifest.scaled
         ),
         findings=tuple(replace(each, tensor=each.tensor and renamed(each.tensor)) for each in manifest.findings),
+        parameter_groups=tuple(each._replace(owner=prefix + each.owner) for each in manifest.parameter_groups),
         wiring=manifest.wiring and manifest.wiring.prefixed(prefix),
     )

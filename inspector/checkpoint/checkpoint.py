@@ -44,7 +44,7 @@ class TensorList:
     findings: tuple[Finding, ...]
     alternatives: tuple[Alternative, ...]
     stored_as: Mapping[str, Stored] = field(default_factory=dict)
-    """For the weights that are named after the nodes that use them."""
+    """For weights that are named after the nodes that use them, and state that is named after its parameter."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,6 +57,9 @@ class Checkpoint(Mapping[str, Tensor]):
     access: Access
     job: Job
     raw: bool = False
+    state_names: GraphNames = _NO_GRAPH
+    """An optimiser's numbered state under its parameters' names, once `models.state_names` has found them."""
+    state_findings: tuple[Finding, ...] = ()
 
     @classmethod
     def open(cls, given: SourceLike, access: Access, job: Job, *, raw: bool = False) -> "Checkpoint":
@@ -114,12 +117,18 @@ class Checkpoint(Mapping[str, Tensor]):
         """In the order of the index or header; iterating over the checkpoint sorts them."""
         if self.raw:
             return self.catalog.names
-        return self.graph_names.names if self.catalog.holds_graph else self.binder.names(self.job)
+        return self.graph_names.names if self._has_new_names else self.binder.names(self.job)
 
     @property
     def graph_names(self) -> GraphNames:
-        """Empty unless the files hold a graph. As stored, no tensor has a new name."""
-        return self._graph_names if self.catalog.holds_graph else _NO_GRAPH
+        """Empty unless the files hold a graph or an optimiser. As stored, no tensor has a new name."""
+        if self.catalog.holds_graph:
+            return self._graph_names
+        return _NO_GRAPH if self.raw else self.state_names
+
+    @property
+    def _has_new_names(self) -> bool:
+        return self.catalog.holds_graph or bool(self.state_names.stored)
 
     @cached_property
     def _graph_names(self) -> GraphNames:
@@ -182,7 +191,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def known_findings(self) -> tuple[Finding, ...]:
         """What is wrong with the headers read so far."""
-        return (*self.catalog.findings, *(() if self.raw else self.binder.findings(self.job)))
+        return (*self.catalog.findings, *(() if self.raw else (*self.binder.findings(self.job), *self.state_findings)))
 
     def _matching(self, pattern: str | None) -> list[str]:
         """Failing the listed names, those under which a graph stores its weights."""
@@ -190,7 +199,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def _load_matches(self, pattern: str | None) -> None:
         matches = names.matching(self.names, pattern) if pattern else []
-        if not matches or self.catalog.holds_graph:
+        if not matches or self._has_new_names:
             self.catalog.load(self.catalog.sets, self.job)
             return
         wanted: list[str] = []

@@ -11,6 +11,7 @@ import typer
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core import words
 from inspector.core.job import Job
+from inspector.models.opening import open_named
 from inspector.render import documents, facts, text
 from inspector.sources.access import Access
 
@@ -40,7 +41,7 @@ def say_json(source: Any, job: Job, fields: documents.Document) -> None:
 
 
 def open_checkpoint(source: str, job: Job, raw: bool = False) -> Checkpoint:
-    checkpoint = Checkpoint.open(source, Access(), job, raw=raw)
+    checkpoint = open_named(source, Access(), job, raw=raw)
     if checkpoint.files.source.synthetic:
         warn(["The demo is synthetic: its values are random, not trained."])
     warn(text.alternatives(checkpoint.alternatives, checkpoint.files.chosen[:1]))

@@ -118,6 +118,16 @@ class Pickled:
         return Pickled(self.imports | other.imports, self.opcodes | other.opcodes)
 
 
+class ParameterGroup(NamedTuple):
+    """One group of a torch optimiser, whose state for a parameter is named `{owner}state.{number}.…`."""
+
+    owner: str
+    numbers: tuple[int, ...]
+    names: tuple[str, ...] = ()
+    betas: tuple[float, ...] = ()
+    is_torchs_own: bool = False
+
+
 @dataclass(frozen=True)
 class Manifest:
     """One parsed file. `members` are all the parts of an archive, whether they hold tensors or not.
@@ -136,6 +146,7 @@ class Manifest:
     parser: str = ""
     pickled: Pickled = Pickled()
     wiring: Wiring | None = None
+    parameter_groups: tuple[ParameterGroup, ...] = ()
 
     def data_files(self) -> Counter[str]:
         """The other files in which its tensors have bytes, and how many tensors each."""

@@ -8,7 +8,7 @@ from typing import Any
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.checkpoint.tensor import TensorInfo
 from inspector.core import names
-from inspector.models import families
+from inspector.models import families, training_state
 from inspector.models.family import Family
 
 _BUFFER = re.compile(
@@ -24,6 +24,8 @@ _META_SETTINGS |= {"n_heads": "num_attention_heads", "n_kv_heads": "num_key_valu
 
 def is_buffer(name: str) -> bool:
     """A mask, table or counter that code computes, or an optimiser's state: nothing that training should shape."""
+    if training_state.is_state(name):
+        return True
     return (not name.endswith(".weight") or "optimizer" in name) and bool(_BUFFER.search(name))
 
 

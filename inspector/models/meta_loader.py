@@ -168,6 +168,12 @@ def _load(model: Any, shapes: dict[str, list[int]]) -> dict[str, Any]:
     }
 
 
+def _parameters(model: Any) -> dict[str, Any]:
+    """In the order that an optimiser is given them, with tied ones once."""
+    model.tie_weights()
+    return {"parameters": [[name, list(value.shape)] for name, value in model.named_parameters()]}
+
+
 def _answer(request: dict[str, Any]) -> dict[str, Any]:
     def said(error: Exception) -> str:
         if isinstance(error, KeyError):
@@ -179,6 +185,8 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
             return {"answer": _in_use(_config(request["settings_of"]))}
         if "tokenizer" in request:
             return {"answer": _tokenize(request["tokenizer"], request["texts"])}
+        if "parameters_of" in request:
+            return {"answer": _parameters(_build(request["parameters_of"], base_only=False))}
         model = _build(request["config"], request["base_only"])
     except Exception as error:  # A config can be wrong in any way at all.
         is_ours = isinstance(error, _OUR_LIMITS) or "allocate memory" in str(error)

@@ -56,7 +56,10 @@ _KERAS_KEYS = {"momentum": Kind.MOMENTUM, "m": Kind.MOMENTUM, "velocity": Kind.S
 _OPTIMISER = r"(?:\w*_)?(?:optimi[sz]ers?|optims?|opt)(?:_\w+|\d+|[DG])?"
 # `opt` alone also names a model, so short words count only before `state`.
 _INSIDE = re.compile(rf"(?:^|\.)(?:\w*optimi[sz]er\w*|opt_state|{_OPTIMISER}(?:\.\d+)?\.(?:state|param_groups))\.")
-_TORCH = re.compile(r"(?P<owner>(?:.*?\.)??)state\.(?!optim)(?P<parameter>.+?)(?:\.__bnb_\w+)?\.(?P<key>\w+)")
+_TORCH = re.compile(
+    r"(?P<owner>(?:.*?\.)??)state\.(?!optim)(?P<parameter>.+?)(?:\.__bnb_\w+)?"
+    r"\.(?P<key>(?:\w*exp_avg\w*\.)?\w+)"
+)
 _OPTAX = re.compile(rf"(?P<owner>.*?opt_state\.(?:.*?\.)??)(?P<key>{'|'.join(_OPTAX_KEYS)})\.(?P<parameter>.+)")
 _KERAS = re.compile(rf"(?P<owner>optimizer_weights\.[^.]+\.)(?P<parameter>.+)[._](?P<key>{'|'.join(_KERAS_KEYS)})")
 _COUNTERS = ("step", "count", "iter", "iteration", "iterations")
@@ -94,6 +97,7 @@ def is_state(name: str) -> bool:
 
 def _is_bare_optimiser(match: re.Match[str]) -> bool:
     """Whether `state.….key` is an optimiser's, though nothing before it says so, as in a Trainer's `optimizer.pt`."""
-    if match["key"] in ("sum", "variance", "mu", "eta", "prev", "ax"):
-        return match["parameter"].isdecimal() or match["parameter"].endswith(("weight", "bias"))
-    return match["key"] in _TORCH_KEYS
+    key, parameter = match["key"].partition(".")[0], match["parameter"]
+    if parameter.endswith((".weight", ".bias")) or (parameter.isdecimal() and not match["owner"]):
+        return key not in ("weight", "bias") and not key.startswith(("running_", "num_batches"))
+    return key in _TORCH_KEYS and (parameter.isdecimal() or key not in ("variance", "mu", "sum", "eta"))

@@ -16,6 +16,7 @@ from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core.job import Job
 from inspector.engine import budget as budgets
 from inspector.errors import UsageError
+from inspector.models.opening import open_named
 from inspector.operations import show
 from inspector.operations.check import checker
 from inspector.operations.diff.comparison import Comparison
@@ -64,7 +65,7 @@ def register(visitors: Visitors) -> None:
 
         def run() -> documents.Document:
             with visitors.gate.admitted(owner, job), ExitStack() as stack:
-                source, fields = work(lambda given: stack.enter_context(Checkpoint.open(str(given or ""), access, job)))
+                source, fields = work(lambda given: stack.enter_context(open_named(str(given or ""), access, job)))
             return documents.document(source, job.bytes_read, fields)
 
         try:

@@ -6,11 +6,11 @@ from typing import Any
 
 import gradio as gr
 
-from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core.job import Job
 from inspector.engine import budget
 from inspector.errors import InspectorError, UsageError
 from inspector.models.naming import parse_renames
+from inspector.models.opening import open_named
 from inspector.operations.diff import delta, error_limit
 from inspector.operations.diff.comparison import Comparison
 from inspector.operations.diff.lineage import suggested_base
@@ -143,7 +143,7 @@ class CompareTab:
             require_both(a, b)
             options = (pattern, budget.parse(limit), parse_renames(renames.split()), bool(weights_only))
             largest = error_limit.parse(max_error)
-            opened = [Checkpoint.open(source, visitor.access, job) for source in (a, b, base) if source]
+            opened = [open_named(source, visitor.access, job) for source in (a, b, base) if source]
             comparison = Comparison(
                 opened[0],
                 opened[1],

@@ -5,10 +5,10 @@ from typing import Any
 
 import gradio as gr
 
-from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core import words
 from inspector.core.job import Job
 from inspector.errors import AmbiguousSourceError, InspectorError
+from inspector.models.opening import open_named
 from inspector.operations.info.headline import Headline, headline
 from inspector.operations.scan.result import Scan
 from inspector.render import check, facts, health
@@ -63,7 +63,7 @@ class SourceBar:
         def work(job: Job) -> Iterator[Updates]:
             visitor.unopened = {**link, "source": typed}
             yield {self._box: typed, self.news: BLANK}
-            checkpoint = Checkpoint.open(typed, visitor.access, job, raw=link.get("raw") == "1")
+            checkpoint = open_named(typed, visitor.access, job, raw=link.get("raw") == "1")
             if not checkpoint.is_remote:
                 checkpoint.files.read_headers()
             opened = Opened(typed, checkpoint, NameIndex(checkpoint.names))

@@ -9,6 +9,7 @@ from inspector.formats.archive import Archive
 from inspector.formats.pytorch.contents import ArchiveReader, Contents, read_legacy
 from inspector.formats.pytorch.explain import archive_sections, object_sections
 from inspector.formats.pytorch.imports import dangerous
+from inspector.formats.pytorch.optimisers import parameter_groups
 from inspector.sources.header import HeaderReader
 
 
@@ -50,6 +51,7 @@ def _manifest(contents: Contents, reader: HeaderReader) -> Manifest:
         findings,
         scaled,
         pickled=contents.pickled,
+        parameter_groups=tuple(parameter_groups(contents.root)),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from inspector.checkpoint.binding import MISSING_SCALE, QUANTISATION
 from inspector.checkpoint.checkpoint import Checkpoint, TensorList
 from inspector.core.findings import Finding
-from inspector.models import adapters, anatomy
+from inspector.models import adapters, anatomy, training_state
 from inspector.models.authority import Transformers
 from inspector.operations.check.result import Checked
 
@@ -22,7 +22,9 @@ class Subject:
         self.checkpoint = checkpoint
         self.files = checkpoint.files
         self.transformers = transformers
-        self.tensors = {info.name: info for info in listing.tensors}
+        weights = [info for info in listing.tensors if not training_state.is_state(info.name)]
+        self.tensors = {info.name: info for info in weights or listing.tensors}
+        """Without the state of a training run, unless that is all there is."""
         self.file_findings = listing.findings
         self.tied: tuple[tuple[str, str], ...] = ()
         """Stored tensors that the loader makes one, once an examiner of loading has found that out."""

@@ -99,8 +99,9 @@ def _unsettled(
         return
     files = checkpoint.files
     held: dict[Container | None, list[str]] = defaultdict(list)
+    renamed = checkpoint.graph_names.listed
     for entry in manifest.entries:
-        held[entry.container].append(entry.name)
+        held[entry.container].append(renamed.get(entry.name, entry.name))
     file = files.source.file(manifest.file)
     header = _Header(files.header(manifest.file, _READ_AHEAD)) if only is None else file
     for container in manifest.members:

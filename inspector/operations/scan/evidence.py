@@ -7,7 +7,8 @@ from typing import Any
 
 from inspector.checkpoint.tensor import TensorInfo
 from inspector.core.findings import Finding
-from inspector.models import anatomy
+from inspector.core.manifest import ParameterGroup
+from inspector.models import anatomy, training_state
 from inspector.models.vocabulary import Vocabulary
 from inspector.operations.scan.profile import Profile
 
@@ -21,9 +22,16 @@ class Evidence:
     config: Mapping[str, Any]
     aliases: frozenset[str]
     vocabulary: Callable[[], Vocabulary | None]
+    parameter_groups: tuple[ParameterGroup, ...] = ()
 
-    def scanned(self) -> Iterator[tuple[TensorInfo, Profile]]:
-        return ((self.tensors[name], profile) for name, profile in self.profiles.items())
+    @cached_property
+    def state(self) -> Mapping[str, training_state.State]:
+        return {name: state for name in self.tensors if (state := training_state.of(name))}
+
+    def scanned(self, with_state: bool = False) -> Iterator[tuple[TensorInfo, Profile]]:
+        """What holds for weights does not hold for the state of a training run."""
+        left_out = {} if with_state else self.state
+        return ((self.tensors[name], profile) for name, profile in self.profiles.items() if name not in left_out)
 
     @cached_property
     def matrices(self) -> list[tuple[TensorInfo, Profile]]:

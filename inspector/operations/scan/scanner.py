@@ -56,7 +56,10 @@ class Scanner:
         self._config = anatomy.settings(checkpoint)
         self._listing: TensorList = checkpoint.listing()
         self._infos = {info.name: info for info in self._listing.tensors}
-        self._chosen = names.matching(self._infos, pattern)
+        renamed = checkpoint.graph_names.listed
+        self._chosen = names.matching(self._infos, pattern) or [
+            renamed[each] for each in names.matching(renamed, pattern)
+        ]
         if pattern and not self._chosen:
             raise TensorNotFoundError(f"No tensor of {checkpoint.title} matches `{pattern}`. List the names with `ls`.")
         available = None if limit is None else budget.left_after_headers(limit, self._job.bytes_read)
@@ -112,6 +115,7 @@ class Scanner:
             config=self._config,
             aliases=checkpoint.files.aliases(),
             vocabulary=self._vocabulary if not self._job.cancelled else lambda: None,
+            parameter_groups=tuple(group for each in checkpoint.files.manifests for group in each.parameter_groups),
         )
         found = [
             *self.check.findings,
@@ -121,7 +125,7 @@ class Scanner:
         ]
         if self._pattern:
             concerned = {name for finding in found if finding.tensor for name in (finding.tensor, *finding.others)}
-            named = set(names.matching(concerned | set(self._chosen), self._pattern))
+            named = set(names.matching(concerned | set(self._chosen), self._pattern)).union(self._chosen)
             found = [each for each in found if not each.tensor or not named.isdisjoint((each.tensor, *each.others))]
         infos = [self._infos[name] for name in self._chosen]
         tensors = tuple(

@@ -20,6 +20,7 @@ from inspector.operations.diff.matching import (
     lora,
     padding,
     ports,
+    run_state,
     spellings,
     ties,
     undecoded,
@@ -90,11 +91,12 @@ class _Pairer:
 
     def run(self) -> Pairing:
         a, b = self._sides
+        left_out = list(run_state.leave_out(self._sides))
         for number, side in self._graphs:
             integer_biases.decode(side)
             places.take_places(side, self._sides[1 - number])
         matches, findings = lora.apply(self._sides)
-        self._result = Pairing(matches, findings=findings + dialects.translate(self._sides))
+        self._result = Pairing(matches, findings=left_out + findings + dialects.translate(self._sides))
         self._chosen = set(names.matching(a.all.keys() | b.all.keys(), self._pattern))
         if self._pattern and not self._chosen:
             message = f"No tensor of either checkpoint matches `{self._pattern}`. List the names with `ls`."

@@ -1,6 +1,6 @@
 """Every check of values."""
 
-from inspector.operations.scan.checks import emptiness, holes, peers, scales, tokens, values
+from inspector.operations.scan.checks import emptiness, holes, optimiser, peers, scales, tokens, values
 from inspector.operations.scan.evidence import Check
 
 CHECKS: tuple[Check, ...] = (
@@ -15,4 +15,5 @@ CHECKS: tuple[Check, ...] = (
     tokens.untrained_rows,
     emptiness.idle_lora,
     scales.bad_scales,
+    optimiser.examine,
 )

@@ -9,6 +9,7 @@ from inspector.core import names, words
 from inspector.core.findings import Finding, Rule, Severity
 from inspector.core.slicing import around
 from inspector.models import anatomy
+from inspector.models.training_state import Kind
 from inspector.operations.scan.checks import experts
 from inspector.operations.scan.evidence import Evidence
 from inspector.operations.scan.profile import Profile
@@ -49,6 +50,10 @@ FRACTIONAL_IDS = Rule(
 FLOAT16_MAX = 65504
 _ABSURD_IN_A_MATRIX, _ABSURD_IN_A_VECTOR, _NEVER_ABSURD, _ENOUGH_VALUES = 400, 5000, 100, 200
 _BLOCK_TYPE = re.compile(r"[IT]?Q\d|MXFP|NVFP")
+_SPOILT_STATE = (
+    "A gradient overflowed or was NaN, or the file is corrupt, and the optimiser never forgets it. "
+    "Resume from an earlier checkpoint, or without the optimiser."
+)
 _SENTINEL = re.compile(r"best|loss|score|(^|[._])(min|max)($|[._])")
 
 
@@ -76,7 +81,7 @@ def _why_not_finite(info: TensorInfo, profile: Profile) -> str:
 
 
 def non_finite(evidence: Evidence) -> Iterator[Finding]:
-    for info, profile in evidence.scanned():
+    for info, profile in evidence.scanned(with_state=True):
         stats = profile.stats
         if not stats.nan and not stats.inf:
             continue
@@ -86,6 +91,9 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
         if spoilt := [expert for expert, peak in enumerate(profile.expert_peaks) if peak == math.inf]:
             where = f" in {experts.named(spoilt)}{where}"
         found = f"{info.name} has {'at least ' if profile.coverage < 1 else ''}{counts}{where}."
+        if (state := evidence.state.get(info.name)) and state.kind != Kind.PROGRESS:
+            yield NON_FINITE.found(f"{found} {_SPOILT_STATE}", info.name, around(indices[0]))
+            continue
         masks = anatomy.is_buffer(info.name) and not re.search("running_|exp_avg", info.name)
         if not stats.nan and (masks or (info.numel <= 4 and (_SENTINEL.search(info.name) or "." not in info.name))):
             yield NON_FINITE.found(f"{found} That is usual for a mask or a bound.", info.name, severity="note")

@@ -1,0 +1,102 @@
+import copy
+from functools import cache, partial
+
+import pytest
+import torch
+from safetensors.torch import save_model
+
+import inspector
+from tests import optimisers
+
+Q, BIAS = 14, 15
+"""The numbers of `h.1.q.weight` and `h.1.q.bias`."""
+
+
+@cache
+def trained(kind=torch.optim.AdamW, steps=4):
+    torch.manual_seed(0)
+    model = optimisers.Tiny()
+    optimisers.train(model, optimiser := kind(model.parameters()), steps)
+    return model, optimiser.state_dict()
+
+
+def saved(path, model, state, spoil=lambda state: None):
+    state = copy.deepcopy(state)
+    spoil(state["state"])
+    torch.save({"model": model.state_dict(), "optimizer": state, "best_val_loss": torch.tensor(2.5)}, path)
+    return path
+
+
+def faults(result):
+    return [each for each in result.findings if each.severity != "note"]
+
+
+@pytest.mark.parametrize("steps", [1, 12])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        partial(torch.optim.Adam, amsgrad=True, betas=(0.0, 0.999)),
+        partial(torch.optim.AdamW, betas=(0.9, 0.95)),
+        partial(torch.optim.SGD, momentum=0.9),
+        torch.optim.Adafactor,
+        torch.optim.NAdam,
+        torch.optim.Adamax,
+    ],
+)
+def test_sound_state_raises_nothing(tmp_path, kind, steps):
+    assert not faults(inspector.scan(saved(tmp_path / "ckpt.pt", *trained(kind, steps))))
+
+
+def swap(state):
+    state[Q]["exp_avg"], state[Q]["exp_avg_sq"] = state[Q]["exp_avg_sq"], state[Q]["exp_avg"]
+
+
+@pytest.mark.parametrize(
+    ("code", "spoil"),
+    [
+        ("negative-moment", swap),
+        ("non-finite", lambda state: state[Q]["exp_avg_sq"][3, 4].fill_(torch.inf)),
+        ("impossible-moments", lambda state: state[Q]["exp_avg_sq"].zero_()),
+        ("impossible-moments", lambda state: state[Q]["exp_avg_sq"][8:16].zero_()),
+        ("impossible-moments", lambda state: state[BIAS]["exp_avg_sq"][16:].zero_()),
+        ("impossible-moments", lambda state: state[Q]["exp_avg"].mul_(1024)),
+        ("idle-state", lambda state: [state[Q][key].zero_() for key in ("exp_avg", "exp_avg_sq")]),
+        ("idle-state", lambda state: state[Q]["exp_avg"].zero_()),
+        ("uneven-steps", lambda state: state[Q]["step"].fill_(2)),
+        ("uneven-steps", lambda state: state[Q]["step"].zero_()),
+        ("state-shape", lambda state: state[Q].update(exp_avg_sq=state[Q]["exp_avg_sq"][:16].clone())),
+        ("missing-moment", lambda state: state[Q].pop("exp_avg_sq")),
+    ],
+)
+def test_spoilt_state_is_found_under_its_parameter_s_name(tmp_path, code, spoil):
+    (finding,) = faults(inspector.scan(saved(tmp_path / "ckpt.pt", *trained(), spoil)))
+    assert finding.check == code and finding.tensor.startswith("optimizer.state.h.1.q.")
+
+
+def test_a_layer_that_was_frozen_for_a_time_is_only_a_note(tmp_path):
+    def thaw_late(state):
+        for number in range(1, 12):
+            state[number]["step"].fill_(2)
+
+    result = inspector.scan(saved(tmp_path / "ckpt.pt", *trained(), thaw_late))
+    assert not faults(result) and "uneven-steps" in {each.check for each in result.findings}
+
+
+def test_diff_leaves_out_the_state_of_one_side_and_says_so(tmp_path):
+    model, state = trained()
+    save_model(model, tmp_path / "plain.safetensors")
+    sides = saved(tmp_path / "ckpt.pt", model, state), tmp_path / "plain.safetensors"
+    for label, result in (("A", inspector.diff(*sides)), ("B", inspector.diff(*sides[::-1]))):
+        assert not faults(result) and not result.only_a and not result.only_b and result.coverage == 1
+        (note,) = (each for each in result.findings if each.check == "state-left-out")
+        assert note.message.startswith(f"Only {label}") and len(note.others) == 3 * len(state["state"]) + 1
+
+
+def test_diff_compares_the_state_of_both_sides_wherever_they_keep_it(tmp_path):
+    model, state = trained()
+    other = copy.deepcopy(state)
+    other["state"][Q]["exp_avg"].neg_()
+    torch.save({"app": {"model": model.state_dict()}, "optimizer_states": [other]}, tmp_path / "b.ckpt")
+    result = inspector.diff(saved(tmp_path / "a.pt", model, state), tmp_path / "b.ckpt")
+    assert not result.only_a and not result.only_b
+    assert [pair.a for pair in result.pairs if pair.rel_error] == ["optimizer.state.h.1.q.weight.exp_avg"]
