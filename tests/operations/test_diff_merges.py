@@ -88,6 +88,17 @@ def test_a_merge_that_cannot_be_repeated_is_not_held_against_b(run):
     assert run("diff", adapter, merged, "--base", base).status == 2
 
 
+def test_pissa_added_to_the_unchanged_base_is_no_all_clear(tmp_path, run):
+    base, adapter, merged = paths("llama/pissa")
+    naive, factors = tensors(base), tensors(adapter)
+    for down in (name for name in factors if "lora_A" in name):
+        name = down.removeprefix("base_model.model.").replace("lora_A.", "")
+        naive[name] = naive[name] + 2 * factors[down.replace("lora_A", "lora_B")] @ factors[down]
+        assert not torch.allclose(naive[name], tensors(merged)[name], rtol=0.1)
+    write_all(tmp_path, {"model.safetensors": save(naive), "config.json": (base / "config.json").read_bytes()})
+    assert run("diff", adapter, tmp_path, "--base", base).status == 2
+
+
 def test_an_adapter_without_a_base_gives_no_figure(tmp_path, run):
     base, _, merged = paths("llama/plain")
     adapter = edited(tmp_path, "llama/plain", base_model_name_or_path="owner/base")

@@ -12,7 +12,7 @@ from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.errors import BudgetError, UsageError
-from inspector.models import adapted, adapter_strength, adapters, anatomy
+from inspector.models import adapted, adapter_strength, adapters, anatomy, lora_config
 from inspector.models.adapted import Adapted
 from inspector.models.authority import Transformers
 from inspector.models.merged_values import MergedTensor
@@ -80,7 +80,9 @@ def in_view_of_adapters(sides: Sequence[Checkpoint], judged: Judgement, of_pairs
     merged = [side for side in sides if isinstance(side, Adapted)]
     caveats = [each for side in merged for each in side.caveats]
     agrees = judged.survival.carried == "all" and not any(pair.differs for pair in judged.pairs)
-    if not agrees and not all(side.is_exact for side in merged):
+    # For PiSSA and its kin, a B that is just the base plus the update may be the very merge that went wrong.
+    is_more_than_a_sum = any(lora_config.not_reproduced(adapter_strength.config_of(side.adapter)) for side in merged)
+    if is_more_than_a_sum or not (agrees or all(side.is_exact for side in merged)):
         reason = "what the adapter does to the base cannot be worked out here"
         way_out = "Merge it with PEFT, and give that model as A."
     elif any(_may_have_an_unquantised_base(side, judged) for side in merged):
