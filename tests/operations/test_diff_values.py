@@ -272,6 +272,15 @@ def test_a_value_that_became_nan_makes_the_overall_error_infinite(compare):
     assert lost == pytest.approx(math.sqrt(math.prod(a["v"].shape) / sum(math.prod(each.shape) for each in a.values())))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("length", [77, 512, 4096])
+def test_integers_cast_to_floats_must_stay_the_same_numbers(compare, dtype, length):
+    a = {"position_ids": torch.arange(length), "bn.num_batches_tracked": torch.tensor(3001)}
+    b = {name: each.to(dtype) for name, each in a.items()}
+    survives = torch.equal(b["position_ids"].long(), a["position_ids"])
+    assert faults(compare(a, b)) == ({} if survives else {"position_ids": "changed"})
+
+
 def awq(weight):
     groups = weight.T.reshape(-1, 32, len(weight))
     scales = (groups.amax(1) - groups.amin(1)) / 15
@@ -310,7 +319,7 @@ def folds():
     ]
 
 
-@pytest.mark.parametrize("left_out", [None, "gate for up", "norms exchanged", *range(len(folds()))])
+@pytest.mark.parametrize("left_out", [None, "gate for up", "norms exchanged", "heads in turn", *range(len(folds()))])
 def test_awq_is_rounded_just_where_the_layer_computes_the_same(compare, left_out):
     prefix = "model.layers.0."
     layer = {
@@ -322,12 +331,14 @@ def test_awq_is_rounded_just_where_the_layer_computes_the_same(compare, left_out
         steps[10] = ("mlp.gate_proj.weight", steps[10][1])
     elif left_out == "norms exchanged":
         steps[0], steps[7] = (steps[0][0], steps[7][1]), (steps[7][0], steps[0][1])
+    elif left_out == "heads in turn":
+        steps[6] = (steps[6][0], 1 / steps[5][1].repeat(2))
     for number, (name, factors) in enumerate(steps):
         rescaled[name] = rescaled[name] * (1 if number == left_out else factors)
     stored = {prefix + name: each for name, each in rescaled.items() if each.ndim == 1}
     for name in (name for name, each in rescaled.items() if each.ndim == 2):
         stored |= {prefix + name.replace("weight", key): part for key, part in awq(rescaled[name]).items()}
-    config = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32}}
+    config = {"num_attention_heads": 4, "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32}}
     result = compare({prefix + name: each for name, each in layer.items()}, stored, config)
     moved = not torch.allclose(output_of(rescaled), output_of(layer), atol=1e-4)
     assert (result.differs, "uncompensated" in codes(result)) == (moved, moved)

@@ -176,7 +176,8 @@ class Comparison:
             judged = list(job.map(judge, range(len(matches)), self._link.workers if self._link.waits else 1))
             pairs = [pair for pair, _ in judged]
             found = {number: finding for number, (_, finding) in enumerate(judged) if finding}
-            self._findings += review.review(matches, pairs, self._sums, found, job, self._link.workers)
+            config = {**anatomy.settings(self._b), **anatomy.settings(self._a)}
+            self._findings += review.review(matches, pairs, self._sums, found, job, self._link.workers, config)
         return pairs
 
     def _cache_topic(self) -> str | None:

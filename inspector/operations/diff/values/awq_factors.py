@@ -1,7 +1,7 @@
 """AWQ multiplies a layer's input columns by factors, and divides the rows or the norm before it by the same."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -135,10 +135,10 @@ def of_vector(original: Array, rescaled: Array) -> Iterator[Array]:
             yield factors
 
 
-def spread_over(rows: Array, width: int) -> Iterator[tuple[Array, int]]:
+def spread_over(rows: Array, width: int, heads: Collection[int]) -> Iterator[tuple[Array, int]]:
     """The ways in which a matrix's rows reach `width` inputs, each with how many of its last rows do.
 
-    Either one for one, or as heads that several share.
+    Either one for one, or as heads that several share. `heads` has the numbers of heads that are known.
     """
     if len(rows) >= width:
         yield rows[-width:], width
@@ -147,4 +147,5 @@ def spread_over(rows: Array, width: int) -> Iterator[tuple[Array, int]]:
         # V is a matrix of its own, or comes last in one that also holds Q and K.
         if len(rows) in (length, width + 2 * length):
             for head in (size for size in range(4, length + 1, 4) if length % size == 0):
-                yield rows[-length:].reshape(-1, head).repeat(shared, axis=0).reshape(-1), length
+                if not heads or width // head in heads:
+                    yield rows[-length:].reshape(-1, head).repeat(shared, axis=0).reshape(-1), length

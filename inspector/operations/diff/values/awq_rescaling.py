@@ -1,6 +1,7 @@
 """Measures a rescaled model again, with just those factors folded in whose inverse is there too."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -43,7 +44,7 @@ _LOOKS_LIKE = (places.ZEROED.code, SCALED.code)
 """A column with a tiny factor is rounded to zero, and factors that differ little pass for one."""
 
 
-def unfold(judged: Judgements) -> list[Finding]:
+def unfold(judged: Judgements, heads: Collection[int]) -> list[Finding]:
     """Any maker's layout may hold a rescaled model, but only AWQ's is searched to the end for one."""
     suspects = {n for n, pair in enumerate(judged.pairs) if pair.cause in _LOOKS_LIKE and n in judged.sums}
     suspects.update(judged.unexplained())
@@ -58,7 +59,7 @@ def unfold(judged: Judgements) -> list[Finding]:
     is_rescaled, tried = is_awq, 0
     with suppress(BudgetError, FormatError):
         for numbers in (each for each in layers.values() if is_awq or not suspects.isdisjoint(each)):
-            layer = _Layer(judged, numbers, suspects, side)
+            layer = _Layer(judged, numbers, suspects, side, heads)
             is_rescaled |= layer.settle()
             if is_rescaled:
                 layer.condemn_mild_factors()
@@ -76,7 +77,9 @@ def _methods(judged: Judgements, side: int) -> set[str | None]:
 class _Layer:
     """`side` is the rescaled one: 0 for A and 1 for B."""
 
-    def __init__(self, judged: Judgements, numbers: list[int], suspects: set[int], side: int) -> None:
+    def __init__(
+        self, judged: Judgements, numbers: list[int], suspects: set[int], side: int, heads: Collection[int]
+    ) -> None:
         self._judged, self._suspects, self._side = judged, suspects, side
         self._names = {number: judged.pairs[number].a for number in numbers}
         shapes = {number: judged.matches[number].a.shape for number in numbers if judged.matches[number].count}
@@ -87,7 +90,7 @@ class _Layer:
             for number in self._vectors
             if number in suspects and not self._names[number].endswith("bias")
         }
-        self._sources = Sources(self._names, self._fits, self._norms)
+        self._sources = Sources(self._names, self._fits, self._norms, heads)
 
     def _oriented(self, number: int) -> Match:
         match = self._judged.matches[number]

@@ -1,9 +1,11 @@
 """What the names in a layer say about whose factors can cancel whose. Unknown names rule nothing out."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from inspector.core import names
+from inspector.models import anatomy
 
 _READERS = {
     "attention": re.compile(
@@ -17,6 +19,7 @@ _NORMS = {
     "attention": re.compile(r"\.(input_layernorm|attn_norm|attention_norm|ln_1|self_attn_layer_norm)\.weight$"),
     "mlp": re.compile(r"\.((post_attention|pre_feedforward)_layernorm|ffn_norm|ln_2|final_layer_norm)\.weight$"),
 }
+_HEADS = ("num_attention_heads", "num_heads", "n_heads", "n_head")
 _BEFORE_A_CURVE = re.compile(r"\.([qk]_proj|attn_[qk]|w[qk]|query|key|gate_proj|ffn_gate|w1)\.weight$")
 _OUTPUTS = re.compile(r"\.((o|out|down)_proj|attn_output|ffn_down|wo|w2|fc2|dense_4h_to_h)\.weight$")
 
@@ -28,6 +31,12 @@ def _role(patterns: dict[str, re.Pattern[str]], name: str) -> str | None:
 def layer_of(name: str) -> tuple[str, tuple[int, ...]]:
     counters = names.counters(name)[:1]
     return names.series_of(name).partition("*")[0] if counters else "", counters
+
+
+def head_counts(config: Mapping[str, Any]) -> set[int]:
+    """Of the model and of its parts, such as a vision tower. They decide which inputs share a row of V."""
+    parts = [part for key, part in config.items() if key.endswith("_config") and isinstance(part, dict)]
+    return {count for part in (config, *parts) for key in _HEADS if (count := anatomy.number(part, key))}
 
 
 def norm_may_feed(norm: str, matrix: str, layer: Iterable[str]) -> bool:

@@ -1,6 +1,6 @@
 """For each matrix of a layer, the norm or the rows that hold the inverse of its columns' factors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -25,8 +25,14 @@ class Source(NamedTuple):
 class Sources:
     """All mappings go by the number of a pair. `norms` has each way of reading a changed norm as factors."""
 
-    def __init__(self, names: Mapping[int, str], fits: Mapping[int, Fit], norms: Mapping[int, list[Array]]) -> None:
-        self._names, self._fits, self._norms = names, fits, norms
+    def __init__(
+        self,
+        names: Mapping[int, str],
+        fits: Mapping[int, Fit],
+        norms: Mapping[int, list[Array]],
+        heads: Collection[int],
+    ) -> None:
+        self._names, self._fits, self._norms, self._heads = names, fits, norms, heads
         self.of = {number: self._best(number) for number in fits}
 
     def _options(self, number: int) -> Iterator[tuple[int, Array, int]]:
@@ -36,7 +42,7 @@ class Sources:
                 yield from ((norm, 1 / factors, 0) for factors in readings if len(factors) == width)
         for other, fit in self._fits.items():
             if awq_roles.rows_may_feed(self._names[other], name):
-                ways = awq_factors.spread_over(fit.rows.values, width)
+                ways = awq_factors.spread_over(fit.rows.values, width, self._heads)
                 yield from ((other, 1 / factors, rows) for factors, rows in ways)
 
     def _best(self, number: int) -> Source:

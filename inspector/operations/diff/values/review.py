@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from inspector.core.findings import Finding
 from inspector.core.job import Job
 from inspector.models import anatomy
 from inspector.operations.diff.operand import Match
 from inspector.operations.diff.result import Pair
-from inspector.operations.diff.values import awq_rescaling, calibration, extent, swaps
+from inspector.operations.diff.values import awq_rescaling, awq_roles, calibration, extent, swaps
 from inspector.operations.diff.values.judgements import Judgements
 from inspector.operations.diff.values.measure import Sums, ratio
 
@@ -16,11 +17,17 @@ _LARGEST_USUAL_WEIGHT = 1e3
 
 
 def review(
-    matches: list[Match], pairs: list[Pair], sums: dict[int, Sums], found: dict[int, Finding], job: Job, workers: int
+    matches: list[Match],
+    pairs: list[Pair],
+    sums: dict[int, Sums],
+    found: dict[int, Finding],
+    job: Job,
+    workers: int,
+    config: Mapping[str, Any],
 ) -> list[Finding]:
     """All findings about values. `found` has each pair's own; the first four arguments are revised in place."""
     judged = Judgements(matches, pairs, sums, found, job, workers)
-    notes = awq_rescaling.unfold(judged)
+    notes = awq_rescaling.unfold(judged, awq_roles.head_counts(config))
     swaps.find(judged)
     notes += calibration.withdraw_excuses(judged)
     return [*found.values(), *notes, *extent.findings(judged)]

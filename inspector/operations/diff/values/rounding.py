@@ -3,6 +3,7 @@
 import math
 
 import ml_dtypes
+import numpy as np
 
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.values import steps
@@ -110,8 +111,14 @@ def explains(match: Match, sums: Sums) -> bool:
     if not changes_type(match):
         return False
     if not has_steps(match):
-        return not sums.beyond and not underflows(match, sums)
+        return not (sums.beyond or underflows(match, sums) or _must_be_exact(match))
     return fits_overall(match, sums) and all(spot.calibration_explains for spot in sums.spots)
+
+
+def _must_be_exact(match: Match) -> bool:
+    """Integers are positions and ids, where 256 for 257 is another one. A BatchNorm's count is never looked up."""
+    has_integers = any(np.dtype(operand.values.dtype.numpy).kind in "iu" for operand in (match.a, match.b))
+    return has_integers and not match.name.endswith("num_batches_tracked")
 
 
 def fits_overall(match: Match, sums: Sums, undeclared: float = _MARGIN_WHEN_CALIBRATED) -> bool:
