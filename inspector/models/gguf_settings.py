@@ -88,6 +88,7 @@ _ONE_INNER_SIZE = (
     *("llama", "qwen2", "qwen3", "phi3", "gemma", "gemma2", "gemma3", "bert", "arcee", "cohere2", "command-r"),
     *("deepseek2", "ernie4_5", "exaone4", "glm4", "glm4moe", "gptneox", "hunyuan-dense", "mistral3", "nemotron"),
     *("olmo", "olmo2", "qwen2vl", "qwen35", "qwen3vl", "seed_oss", "smollm3", "stablelm", "starcoder2"),
+    *("chatglm", "gemma-embedding", "gpt2", "modern-bert", "phi2", "starcoder"),
 )
 _WITHOUT_ROPE = (
     *("bert", "jina-bert-v2", "gpt2", "starcoder", "bloom", "mpt", "refact", "jais", "t5", "t5encoder", "mamba"),
