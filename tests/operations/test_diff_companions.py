@@ -179,6 +179,33 @@ def test_a_folder_against_its_original(folder, edits, fault):
     assert bool(result.template_diff) == ("template" in str(fault))
 
 
+@pytest.mark.parametrize(
+    ("settings", "fault"),
+    [
+        (
+            {"added_tokens_decoder": {"2": {"content": "<|turn|>", "special": True, "lstrip": True}}},
+            "error splitting-differs",
+        ),
+        ({"added_tokens_decoder": {"2": {"content": "<|turn|>", "special": True, "lstrip": False}}}, None),
+        ({"padding_side": "left"}, "warning batching-differs"),
+        ({"truncation_side": "left"}, "warning batching-differs"),
+        ({"model_max_length": 8}, "warning batching-differs"),
+        ({"padding_side": "right", "truncation_side": "right"}, None),
+    ],
+)
+def test_a_tokenizers_settings_count_just_where_a_batch_changes(folder, settings, fault):
+    usual = {"pad_token": "<|over|>", "model_max_length": 16}
+    sides = [
+        folder(name, editing("tokenizer_config.json", **usual | own)) for name, own in (("a", {}), ("b", settings))
+    ]
+    texts = ["a <|turn|>", "x y z 1 2 3 4 5 6 7 8 9 q w"]
+    first, second = (
+        transformers.AutoTokenizer.from_pretrained(side)(texts, padding=True, truncation=True).input_ids
+        for side in sides
+    )
+    assert (faults(inspector.diff(*sides)), first != second) == (expected(fault), bool(fault))
+
+
 def test_a_template_that_is_not_utf_8_fails(folder):
     damaged = write_all(folder("b"), {"chat_template.jinja": TEMPLATE.encode("utf-16")})
     assert faults(inspector.diff(folder("a"), damaged)) == {("error", "bad-config")}

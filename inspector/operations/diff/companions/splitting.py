@@ -163,7 +163,10 @@ def _pipeline(profile: Profile) -> dict[str, Any]:
     """If these are equal, there is no need to try the two."""
     document, settings = profile.document, profile.side.document(SETTINGS)
     decoder = settings.get("added_tokens_decoder")
-    added = items(document.get("added_tokens")) or (list(decoder.values()) if isinstance(decoder, dict) else [])
+    listed = list(decoder.values()) if isinstance(decoder, dict) else []
+    filed = items(document.get("added_tokens")) or listed
+    # transformers lets the settings overrule tokenizer.json, which other programs read as it is.
+    loaded = {str(member(each, "content")): each for each in (*filed, *listed)}.values()
     shared = profile.texts.values()
     options = {key: value for key, value in (document.get("model") or {}).items() if key not in ("vocab", "merges")}
     return {
@@ -173,7 +176,8 @@ def _pipeline(profile: Profile) -> dict[str, Any]:
         "options": {key: value for key, value in options.items() if value and key != "type"},
         "settings": {key: settings[key] for key in SWITCHES if settings.get(key) is not None},
         "added tokens": {
-            tuple(str(member(each, key)) for key in _MATCHING)
+            (*(str(member(each, key)) for key in _MATCHING), reading)
+            for reading, added in (("filed", filed), ("loaded", loaded))
             for each in added
             if any(member(each, key) for key in _MATCHING[1:]) and member(each, "content") in shared
         },

@@ -10,7 +10,7 @@ from inspector.models import gguf_keys, token_lists, tokenizer_files
 from inspector.models.token_lists import TokenList, items, member
 from inspector.operations.check.result import Checked, examined, skipped
 from inspector.operations.check.tokenizer import BAD_TOKENIZER
-from inspector.operations.diff.companions import special_tokens, splitting, tokenizer_profile, tokens
+from inspector.operations.diff.companions import batching, special_tokens, splitting, tokenizer_profile, tokens
 from inspector.operations.diff.companions.side import Side, without_a_partner
 from inspector.operations.diff.companions.splitting import Splitter
 from inspector.operations.diff.companions.tokenizer_profile import SETTINGS, SWITCHES, Profile
@@ -34,6 +34,7 @@ def compare(a: Side, b: Side, split: Splitter) -> Iterator[Finding | Checked]:
             side.document(name)  # Raises if it is damaged.
     if not (a.gguf or b.gguf):
         yield from special_tokens.lost_roles(a, b)
+        yield from batching.compare(a, b)
     same_list = not (a.gguf or b.gguf) and _hold_the_same(a, b, {*_vocabulary_files(a), *_vocabulary_files(b)})
     if same_list and _beyond_roles(a) == _beyond_roles(b):
         roles = tokenizer_profile.roles_of(a)
