@@ -15,6 +15,7 @@ from inspector.core.job import Job
 from inspector.errors import InspectorError, OutputError, SourceError
 from inspector.sources.access import Access
 from inspector.sources.local import LocalFile, OpenedFile
+from inspector.sources.tar.source import MemberFile
 
 _SETTINGS = re.compile(
     r"(\w*config|params|model_index|tokenizer|vocab|added_tokens|special_tokens_map)\.json|(vocab|merges)\.txt"
@@ -70,6 +71,8 @@ def _refuse(path: Path, files: Iterable[ByteFile]) -> None:
 
 
 def _is_at(path: Path, file: ByteFile) -> bool:
+    if isinstance(file, MemberFile):
+        file = file.archive
     # The file may be gone, or be a stream with no descriptor.
     with suppress(OSError, ValueError, AttributeError):
         if isinstance(file, LocalFile):
