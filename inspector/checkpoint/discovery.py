@@ -13,7 +13,7 @@ from inspector.core.names import natural_sorted
 from inspector.errors import AmbiguousSourceError, NotFoundError, NoWeightsError
 from inspector.formats import split
 from inspector.formats.split.group import Group
-from inspector.sources.base import Listing, Source
+from inspector.sources.base import Listing, Source, sibling
 
 _INDEX = re.compile(r"(?P<stem>.+)\.(?P<kind>safetensors|bin)(?:\.(?P<old>[^.]+))?\.index(?:\.(?P<new>[^.]+))?\.json")
 _SHARD = re.compile(
@@ -25,6 +25,7 @@ _GGUF_COMPANION = re.compile("mmproj|imatrix", re.IGNORECASE)
 _TRAINING_STATE = re.compile(
     r"(training_args|optimizer|scheduler|rng_state|scaler|random_states|pytorch-.*\.bin|llamacpp-.*\.bin)[\w.-]*"
 )
+_LONGEST_TAG = 256
 _LOADED_BY_DEFAULT = (
     "model.safetensors",
     "pytorch_model.bin",
@@ -60,7 +61,7 @@ class WeightSet:
     @property
     def opener(self) -> str:
         """What a user names to open it."""
-        return self.folder if self.group and not self.group.is_index else self.path
+        return self.folder if self.group and not (self.group.is_index or self.group.may_be_whole) else self.path
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def choose(source: Source, job: Job) -> Choice:
             f"{source.address(target)} holds no weights in a format that can be read.{beside} "
             "Name a repo or folder with a checkpoint, or the file itself."
         )
-    chosen = _pipeline(found, listing, target) or _natural(found, target)
+    chosen = _pipeline(found, listing, target) or _natural(_at_latest(found, listing, source, job), target)
     others = _alternatives(source, listing, (other for other in found if other.path not in {s.path for s in chosen}))
     if not chosen:
         lines = "".join(f"\n  {other.source}  ({words.size(other.size)})" for other in others[:50])
@@ -130,8 +131,12 @@ def _choose_file(source: Source, path: str) -> Choice:
         for group in split.groups(natural_sorted({path, *source.listing(posixpath.dirname(path))})):
             if path == group.path and group.is_index:
                 return Choice((WeightSet.of_group(group),))
+            if path in group.files and group.may_be_whole:
+                return Choice((WeightSet.of_group(group),))
             if path in group.files:
-                return Choice((WeightSet(path, name, (path,), is_lone_piece=len(group.files) > 1),))
+                return Choice(
+                    (WeightSet(path, name, (path,), is_lone_piece=len(group.files) > 1 or group.always_pieces),)
+                )
     # The parts of a split GGUF mean nothing alone: only the first has the model's metadata.
     if name.lower().endswith(".gguf") and _SHARD.fullmatch(name):
         # Whether `10-of-12` follows `9` or `09` shows only in the names beside it.
@@ -194,6 +199,23 @@ def _pipeline(found: list[WeightSet], listing: Listing, folder: str) -> tuple[We
     return tuple(chosen)
 
 
+def _at_latest(found: list[WeightSet], listing: Listing, source: Source, job: Job) -> list[WeightSet]:
+    """DeepSpeed names its newest save in a file `latest`. Weights beside that file come first."""
+    path = posixpath.join(source.target, "latest")
+    here = (each for each in found if each.folder == source.target)
+    if path not in listing or any(not _TRAINING_STATE.fullmatch(each.plain_name) for each in here):
+        return found
+    tag = source.file(path).read(0, _LONGEST_TAG, job).decode(errors="replace").strip()
+    if saved := [each for each in found if each.folder == sibling(path, tag)]:
+        return saved
+    if any(each.group for each in found):
+        folders = list(dict.fromkeys(source.address(each.folder) for each in found if each.folder != source.target))
+        raise NotFoundError(
+            f"{source.address(path)} names the save {tag!r}, which is not there. Open another: {words.some(folders)}."
+        )
+    return found
+
+
 def _natural(found: list[WeightSet], folder: str) -> tuple[WeightSet, ...]:
     models = _without_companions([each for each in found if not _TRAINING_STATE.fullmatch(each.plain_name)] or found)
     if here := [each for each in models if each.folder == folder]:
@@ -214,7 +236,7 @@ def _best(candidates: list[WeightSet], variants: bool = False) -> tuple[WeightSe
         best = min(candidates, key=lambda each: _rank(each, variants=True))
     if _rank(best, variants) < len(_LOADED_BY_DEFAULT) or len(candidates) == 1:
         return (best,)
-    if groups := [each for each in candidates if each.group]:
+    if groups := [each for each in candidates if each.group and not each.group.may_be_whole]:
         return (groups[0],) if len(groups) == 1 else ()
     names = [each.plain_name for each in candidates]
     if all(name.endswith((".pt", ".pth")) for name in names) or all(name.endswith(".npy") for name in names):

@@ -3,8 +3,13 @@
 from collections.abc import Iterable
 
 from inspector.formats.split.group import Group, SplitFormat
+from inspector.formats.split.meta import META
+from inspector.formats.split.zero import ZERO
 
-SPLIT_FORMATS: tuple[SplitFormat, ...] = ()
+SPLIT_FORMATS: tuple[SplitFormat, ...] = (
+    META,
+    ZERO,
+)
 
 
 def may_be_split(path: str) -> bool:

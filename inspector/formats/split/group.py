@@ -69,6 +69,10 @@ class Group:
     files: tuple[str, ...]
     assemble: Callable[["Group", Folder], Manifest]
     is_index: bool = False
+    always_pieces: bool = False
+    """Even its only file is no checkpoint by itself."""
+    may_be_whole: bool = False
+    """Its only file may be a plain checkpoint. Assembling tells, and then gives that file's own manifest."""
 
 
 @dataclass(frozen=True)
