@@ -8,6 +8,8 @@ from contextlib import ExitStack
 
 import botocore.session
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import save
 from werkzeug.wrappers import Response
 
@@ -19,6 +21,7 @@ from inspector.sources import open_source
 from inspector.sources.access import Access
 from inspector.sources.cloud import address, aws
 from inspector.sources.cloud.address import CloudAddress
+from inspector.sources.cloud.stamps import Stamp, files_in_state, state_of
 from tests.helpers import DATA, as_json, assert_same, assert_stats, randn, sharded, write_all
 from tests.s3server import KEY, SECRET, TOKEN, S3Server, refusal
 
@@ -111,7 +114,7 @@ def test_a_run_folder_lists_as_on_disk(s3, tmp_path):
     for folder in ("", "c-1", "c-10", "none"):
         for deep in (False, True):
             assert remote.listing(folder, deep=deep) == local.listing(folder, deep=deep)
-    assert [each.method for each in s3.seen] == ["HEAD", "GET"]
+    assert [each.method for each in s3.seen] == ["HEAD", "GET", "HEAD"]
     assert remote.address("c-1") == f"s3://{bucket}/run/c-1"
 
 
@@ -153,6 +156,40 @@ def test_a_result_names_the_version_that_opens_the_same_bytes(s3):
     failure(errors.RevisionError, inspector.open, f"{plain}?versionId=gone")
 
 
+@pytest.mark.parametrize("named", ["run", "run/model.safetensors.index.json"])
+def test_a_sharded_result_names_the_state_that_opens_the_same_bytes(s3, named):
+    old, new = sharded(TENSORS, 2), sharded({name: -tensor for name, tensor in TENSORS.items()}, 2)
+    bucket = s3.add({f"run/{name}": data for name, data in (old | {"notes.txt": b"a"}).items()}, versioned=True)
+    pinned = inspector.open(f"s3://{bucket}/{named}").source
+    assert inspector.open(pinned).source == pinned
+    assert not any("versions" in each.query for each in s3.seen)
+    time.sleep(1)  # S3 dates its versions by the second.
+    for name, content in new.items():
+        s3.client.put_object(Bucket=bucket, Key=f"run/{name}", Body=content)
+    s3.client.delete_object(Bucket=bucket, Key="run/model.safetensors.index.json")
+    again = inspector.open(pinned)
+    assert again.source == pinned
+    shard = again.files.source.address("model-00002-of-00002.safetensors")
+    assert_same(inspector.open(shard)[NAME].torch(), TENSORS[NAME])
+    assert_same(again[NAME].torch(), TENSORS[NAME])
+    assert_same(inspector.open(f"s3://{bucket}/run")[NAME].torch(), -TENSORS[NAME])
+    s3.meddle = lambda request, answer: refusal(403, "AccessDenied") if "versions" in request.args else answer()
+    assert "earlier versions" in failure(errors.CredentialsError, inspector.open, pinned)
+    s3.reset()
+    oldest = s3.client.list_object_versions(Bucket=bucket, Prefix="run/model-00002")["Versions"][-1]
+    s3.client.delete_object(Bucket=bucket, Key=oldest["Key"], VersionId=oldest["VersionId"])
+    assert "no longer has" in failure(errors.RevisionError, inspector.open, pinned)
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 3)), min_size=1), st.data())
+def test_every_state_of_a_folder_is_found_in_its_history(writes, data):
+    history = [(path, Stamp(1, str(content), 0, None) if content else None) for path, content in writes]
+    then = dict(history[: data.draw(st.integers(1, len(history)))])
+    files = {path: stamp for path, stamp in then.items() if stamp}
+    assert files_in_state(state_of(files), history) == files
+    assert files_in_state(state_of(files | {"d": Stamp(1, "1", 0, None)}), history) is None
+
+
 def test_the_cache_serves_the_same_object_only_and_holds_no_secret(s3, isolated):
     bucket = s3.add(FILE)
     first, second = inspector.scan(f"s3://{bucket}/run"), inspector.scan(f"s3://{bucket}/run")
@@ -192,8 +229,8 @@ def test_failures_are_retried_and_a_dropped_reply_is_resumed(s3):
     [
         (500, "InternalError", "failing with HTTP 500"),
         (503, "SlowDown", "limiting requests"),
-        (403, "AccessDenied", "is denied to the AWS credentials (env)"),
-        (400, "ExpiredToken", "rejects the AWS credentials"),
+        (403, "AccessDenied", "is denied to the AWS keys in the environment"),
+        (400, "ExpiredToken", "rejects the AWS keys"),
         (403, "InvalidObjectState", "is archived"),
         (200, "ALoginPage", "does not answer as an object store"),
     ],
@@ -329,13 +366,15 @@ def test_an_adapter_cannot_point_at_a_bucket(s3, tmp_path):
     config = {
         "peft_type": "LORA",
         "r": 2,
+        "lora_alpha": 2,
         "target_modules": ["q"],
         "base_model_name_or_path": f"s3://{s3.add(FILE)}/run",
     }
     factors = {"base_model.model.q.lora_A.weight": randn(2, 8), "base_model.model.q.lora_B.weight": randn(8, 2)}
     write_all(tmp_path, {"adapter_config.json": as_json(config), "adapter_model.safetensors": factors})
-    loading = next(each for each in inspector.check(tmp_path).checked if each.aspect == "loading")
-    assert (loading.status, s3.seen) == ("skipped", [])
+    result = inspector.check(tmp_path)
+    loading = next(each for each in result.checked if each.aspect == "loading")
+    assert (loading.status, s3.seen) == ("skipped", []), result.findings
 
 
 def test_without_the_extra(monkeypatch):

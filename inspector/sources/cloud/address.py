@@ -11,6 +11,7 @@ _BUCKET = re.compile(r"[\w$][\w.-]{0,254}", re.ASCII)
 _WITH_ACCOUNT = re.compile(r"([\w$-]+)@([a-z0-9]{3,24})(?:\.(?:blob|dfs)\.core\.windows\.net)?", re.ASCII)
 _VERSION = re.compile(r"\?(?:versionId|generation)=([^&/?]+)$", re.IGNORECASE)
 _GSUTIL_VERSION = re.compile(r"#(\d{10,})$")
+_STATE = re.compile(r"\?state=([0-9a-f]{16})$")
 _QUERY = re.compile(r"\?.*=", re.DOTALL)
 
 
@@ -22,6 +23,8 @@ class CloudAddress:
     version: str | None = None
     account: str | None = None
     """Azure's storage account, where the address names it."""
+    state: str | None = None
+    """Stands for the version of an S3 folder, or of a file together with those beside it."""
 
     def of(self, key: str, version: str | None = None) -> str:
         """The address of another key in the same bucket."""
@@ -38,8 +41,10 @@ def is_cloud(text: str) -> bool:
 def parse(text: str) -> CloudAddress:
     """A key is taken as it is written, as the clouds' own tools take it: `%20` is three characters."""
     scheme, _, rest = text.partition("://")
-    cloud, version, account = _CLOUDS[scheme.lower()], None, None
-    if pinned := _VERSION.search(rest) or (_GSUTIL_VERSION.search(rest) if cloud == "gs" else None):
+    cloud, version, account, state = _CLOUDS[scheme.lower()], None, None, None
+    if cloud == "s3" and (pinned := _STATE.search(rest)):
+        rest, state = rest[: pinned.start()], pinned[1]
+    elif pinned := _VERSION.search(rest) or (_GSUTIL_VERSION.search(rest) if cloud == "gs" else None):
         rest, version = rest[: pinned.start()], unquote(pinned[1])
     bucket, _, key = rest.partition("/")
     if cloud == "az" and (named := _WITH_ACCOUNT.fullmatch(bucket)):
@@ -54,4 +59,4 @@ def parse(text: str) -> CloudAddress:
         raise SourceError("A path in a bucket cannot hold `//`, `.`, `..` or control characters. Check the address.")
     if version and not key:
         raise SourceError("Only a file has versions. Name the file, or leave out the version.")
-    return CloudAddress(cloud, bucket, key, version, account)
+    return CloudAddress(cloud, bucket, key, version, account, state)

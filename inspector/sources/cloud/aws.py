@@ -12,6 +12,11 @@ from inspector.sources.cloud.connection import Connection, Place, is_on, setting
 
 HOW_TO_SIGN_IN = "Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or run `aws sso login`."
 ANONYMOUS = "AWS_SKIP_SIGNATURE"
+_ORIGINS = {
+    "env": "AWS keys in the environment",
+    "shared-credentials-file": "keys of the AWS profile",
+    "iam-role": "role of this machine",
+}
 # botocore renews credentials ten minutes before their end, and obstore asks again five minutes before this.
 _GOOD_FOR = timedelta(minutes=9)
 
@@ -24,7 +29,7 @@ def connect(address: CloudAddress, place: Place | None) -> Connection:
 
     try:
         place = place or _place(session, address.bucket)
-        credentials = None if is_on(ANONYMOUS, "AWS_NO_SIGN_REQUEST") else _credentials(session)
+        credentials = credentials_of(session)
         if credentials:
             _current(credentials)
         authority = session.get_config_variable("ca_bundle")
@@ -45,7 +50,7 @@ def connect(address: CloudAddress, place: Place | None) -> Connection:
         options |= {"aws_endpoint_url_s3": place.endpoint, "virtual_hosted_style_request": True}
     client: Any = connection.client_options(place) | _trusting(authority)
     store = S3Store(address.bucket, client_options=client, retry_config=connection.no_retries(), **options)
-    return Connection(store, place, f"AWS credentials ({credentials.method})" if credentials else None)
+    return Connection(store, place, _ORIGINS.get(credentials.method, "AWS credentials") if credentials else None)
 
 
 def _place(session: Any, bucket: str) -> Place:
@@ -69,7 +74,11 @@ def is_region(text: str) -> bool:
     return text.isascii() and text.replace("-", "").replace("_", "").isalnum()
 
 
-def _credentials(session: Any) -> Any:
+def credentials_of(session: Any) -> Any:
+    # In the mode "auto", making any client asks the metadata service for its region.
+    session.set_config_variable("defaults_mode", "legacy")
+    if is_on(ANONYMOUS, "AWS_NO_SIGN_REQUEST"):
+        return None
     if not connection.may_ask_metadata():
         for method in ("iam-role", "container-role"):
             session.get_component("credential_provider").remove(method)

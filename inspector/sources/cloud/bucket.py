@@ -1,9 +1,9 @@
-"""The three requests that are made of a bucket: describe, list and read. Each is retried, and can be stopped."""
+"""The requests that are made of a bucket: describe, list and read. Each is retried, and can be stopped."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -11,10 +11,11 @@ from obstore.exceptions import BaseError
 
 from inspector.core.job import Job
 from inspector.errors import CredentialsError, NetworkError, NotFoundError, SourceError
-from inspector.sources.cloud import aws, azure, google
+from inspector.sources.cloud import aws, azure, google, s3_versions
 from inspector.sources.cloud.address import CloudAddress
 from inspector.sources.cloud.connection import Connection, Place
 from inspector.sources.cloud.failures import Explainer, Failure, changed
+from inspector.sources.cloud.stamps import Event, Stamp
 from inspector.sources.http.client import RetryError, retrying
 
 Result = TypeVar("Result")
@@ -23,23 +24,6 @@ MOST_FILES = 100_000
 _CLOUDS = {"s3": (aws, "Amazon S3"), "gs": (google, "Google Cloud Storage"), "az": (azure, "Azure Blob Storage")}
 _PIECE_BYTES = 256 << 10
 _FAILURES = (BaseError, OSError, ValueError)
-
-
-@dataclass(frozen=True)
-class Stamp:
-    """One state of an object."""
-
-    size: int
-    etag: str | None
-    modified: int
-    version: str | None
-
-    @classmethod
-    def of(cls, meta: Mapping[str, Any]) -> "Stamp":
-        # Listings and headers differ in their quotes, and S3 calls the version of an unversioned object "null".
-        etag = (meta["e_tag"] or "").removeprefix("W/").strip('"') or None
-        version = None if meta["version"] == "null" else meta["version"]
-        return cls(meta["size"], etag, int(meta["last_modified"].timestamp()), version)
 
 
 class Bucket:
@@ -86,6 +70,12 @@ class Bucket:
             return found
 
         return retrying(lambda: self._ask(request, address, job), job)
+
+    def history(self, folder: str, deep: bool, job: Job) -> list[Event]:
+        def request(store: Any) -> list[Event]:
+            return s3_versions.history(self.address.bucket, self._connect().place, folder, deep, MOST_FILES, job)
+
+        return retrying(lambda: self._ask(request, f"the earlier versions of {self.address.of(folder)}", job), job)
 
     def read_into(self, key: str, stamp: Stamp, by_version: bool, offset: int, buffer: memoryview, job: Job) -> None:
         """Fill all of `buffer` from the object in that state. A dropped connection resumes where it stopped."""

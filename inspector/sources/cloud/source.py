@@ -1,6 +1,7 @@
 """A file or folder in a bucket. Each file is pinned to the state in which it was first seen."""
 
 import posixpath
+import re
 from contextlib import suppress
 
 from inspector.core.bytefile import REMOTE_LINK, ByteFile
@@ -8,8 +9,12 @@ from inspector.core.job import Job
 from inspector.errors import CredentialsError, MissingFileError, NotFoundError, RevisionError, SourceError
 from inspector.sources.base import Listing, Source
 from inspector.sources.cloud.address import CloudAddress
-from inspector.sources.cloud.bucket import Bucket, Stamp
+from inspector.sources.cloud.bucket import Bucket
+from inspector.sources.cloud.stamps import Stamp, files_in_state, state_of
 from inspector.sources.holding import HoldingFile
+
+_LEADS_TO_OTHERS = re.compile(r"\.(json|metadata|onnx)$|-of-\d+\.gguf$", re.IGNORECASE)
+"""The version of such a file does not pin the weights."""
 
 
 class CloudFile(HoldingFile):
@@ -57,6 +62,20 @@ class CloudSource(Source):
         self._listed: dict[str, bool] = {}
         """The folders that have been listed, and whether with their subfolders."""
         self.title = posixpath.basename(where.key) or where.bucket
+        self._by_version: set[str] = set()
+        self._pin = ""
+        """What makes the address of the target open the same bytes again."""
+        if where.state:
+            self._open_in_state(where.state, job)
+            return
+        self._open_as_it_is(job)
+        if where.version:
+            self._by_version.add(self.target)
+        elif where.cloud == "s3" and self.complete and self._needs_state and self._is_versioned(job):
+            self._pin = f"?state={state_of(self._visible())}"
+
+    def _open_as_it_is(self, job: Job) -> None:
+        where = self._where
         stamp, refusal = self._describe_target(job)
         # Some tools mark a folder with an empty object of its name.
         if stamp is None or not (stamp.size or where.version):
@@ -71,6 +90,43 @@ class CloudSource(Source):
             self._list("", False, job)
         except (CredentialsError, NotFoundError):
             self.complete = False  # The files may be read, but not listed.
+
+    def _open_in_state(self, state: str, job: Job) -> None:
+        key, self._pin = self._where.key, f"?state={state}"
+        with suppress(NotFoundError):
+            self._open_as_it_is(job)
+            if state_of(self._visible()) == state:
+                return
+        # What has been deleted may have been a folder or a file.
+        for root, target in dict.fromkeys([(key, ""), posixpath.split(key)]):
+            history = self._bucket.history(root, not target, job)
+            events = ((name.removeprefix(f"{root}/"), stamp) for name, stamp in history)
+            files = files_in_state(state, (event for event in events if not _is_hidden(event[0])))
+            if files and (not target or target in files):
+                self._root, self.target, self.complete = root, target, True
+                self._stamps, self._listed, self._by_version = files, {"": not target}, set(files)
+                return
+        raise RevisionError(
+            f"{self._where.of(key)} has changed, and the bucket no longer has all its files as they were. "
+            "Leave out `?state=` to open it as it is now."
+        )
+
+    @property
+    def _needs_state(self) -> bool:
+        return not self.target or bool(_LEADS_TO_OTHERS.search(self.target))
+
+    def _visible(self) -> dict[str, Stamp]:
+        return {path: stamp for path, stamp in self._stamps.items() if not _is_hidden(path)}
+
+    def _is_versioned(self, job: Job) -> bool:
+        """A listing does not say, but the headers of its newest file do."""
+        if self.target:
+            return bool(self._stamps[self.target].lasting_version)
+        files = self._visible()
+        if newest := max((path for path in files if files[path].size), key=lambda p: files[p].modified, default=None):
+            with suppress(NotFoundError, CredentialsError):
+                return bool(self._bucket.describe(self._key(newest), None, job).lasting_version)
+        return False
 
     def _describe_target(self, job: Job) -> tuple[Stamp | None, SourceError | None]:
         """A refusal has no reason here, as the reply has no body. The listing that follows gives one."""
@@ -90,8 +146,19 @@ class CloudSource(Source):
             return None, error
 
     def address(self, path: str) -> str:
-        is_named_file = bool(path) and path == self.target
-        return self._where.of(self._key(path), self._stamps[path].version if is_named_file else None)
+        if path != self.target:
+            return self._where.of(self._key(path)) + (self._pin_of(path) if self._where.state else "")
+        if self._pin:
+            return self._where.of(self._key(path)) + self._pin
+        version = self._where.version if self._needs_state else self._stamps[path].lasting_version
+        return self._where.of(self._key(path), version)
+
+    def _pin_of(self, path: str) -> str:
+        """What lies in a folder of the past is of the past too."""
+        is_file = path in self._stamps
+        folder = posixpath.dirname(path) if is_file else path
+        inside = self.listing(folder, deep=not is_file)
+        return f"?state={state_of({each.removeprefix(f'{folder}/'): self._stamps[each] for each in inside})}"
 
     def listing(self, folder: str, *, deep: bool = False) -> Listing:
         if self.complete:
@@ -127,8 +194,7 @@ class CloudSource(Source):
         return super().file(path)
 
     def _open(self, path: str) -> ByteFile:
-        by_version = bool(self._where.version) and path == self.target
-        return CloudFile(path, self._bucket, self._key(path), self._stamps[path], by_version)
+        return CloudFile(path, self._bucket, self._key(path), self._stamps[path], path in self._by_version)
 
     def _key(self, path: str) -> str:
         return posixpath.join(self._root, path).rstrip("/")
