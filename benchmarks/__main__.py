@@ -17,6 +17,7 @@ SUITES = (
     "truth",
     "truth_gguf",
     "conversions",
+    "history",
     "scale",
     "load",
 )

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
     from inspector.operations.check.result import Check
     from inspector.operations.diff.result import Diff
+    from inspector.operations.history.result import History
     from inspector.operations.info.overview import Overview
     from inspector.operations.policy import Policy, Result
     from inspector.operations.scan.result import Scan
@@ -36,6 +37,7 @@ _LATE = MappingProxyType(
     {
         "Check": ("operations.check.result", "Check"),
         "Diff": ("operations.diff.result", "Diff"),
+        "History": ("operations.history.result", "History"),
         "Overview": ("operations.info.overview", "Overview"),
         "Scan": ("operations.scan.result", "Scan"),
         "TraceDiff": ("operations.trace.comparison", "TraceDiff"),
@@ -48,6 +50,7 @@ __all__ = [
     "Checkpoint",
     "Diff",
     "Finding",
+    "History",
     "InspectorError",
     "Job",
     "Overview",
@@ -59,6 +62,7 @@ __all__ = [
     "check",
     "compare_traces",
     "diff",
+    "history",
     "info",
     "open",
     "record",
@@ -189,6 +193,31 @@ def diff(
     first, second, origin = _opened(a, job), _opened(b, job), None if base is None else _opened(base, job)
     comparison = Comparison(first, second, pattern, limit, renames, weights_only, origin, max_error)
     return _judged(comparison.run(singular_values, scheduler=client), chosen)
+
+
+def history(
+    *sources: str | PathLike[str] | Iterable[str | PathLike[str]],
+    revisions: str | None = None,
+    commits: bool = False,
+    pattern: str | None = None,
+    budget: str | int | None = None,
+    fail_on: str | None = None,
+    accept: str | Iterable[str] = (),
+    policy: str | PathLike[str] | None = None,
+    token: str | bool | None = None,
+    client: Any = None,
+    job: Job | None = None,
+) -> History:
+    """Follow a training run and name its first anomaly. Give a run's folder, several checkpoints, or a Hub repo.
+
+    `revisions` is a glob for the repo's branches and tags, or with `commits` for the titles of its commits.
+    """
+    from inspector.operations.history import follower, reading, steps
+
+    options = reading.Options(pattern or None, _budget.parse(budget), scheduler=client)
+    access = Access(token if isinstance(token, str) else None, fallback=token is not False)
+    chosen = _policy(fail_on, accept, policy)
+    return _judged(follower.follow(steps.addresses(sources), revisions, commits, options, access, job or Job()), chosen)
 
 
 def rules(code: str | None = None) -> tuple[Rule, ...]:

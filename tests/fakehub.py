@@ -20,6 +20,7 @@ RESOLVE = re.compile(r"/(?:datasets/)?(?P<repo>[^/]+(?:/[^/]+)?)/resolve/(?P<rev
 TREE = re.compile(
     r"/api/(?:models/(?P<repo>[^/]+/[^/]+)/tree/(?P<rev>[^/]+)|buckets/(?P<bucket>[^/]+/[^/]+)/tree)(?:/(?P<folder>.+))?"
 )
+REVISIONS = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)/(?:refs|commits/(?P<rev>[^/]+))")
 BUCKET_FILE = re.compile(r"/buckets/(?P<bucket>[^/]+/[^/]+)/resolve/(?P<path>.+)")
 PAGE = 1000
 PIECE = 256 << 10
@@ -33,6 +34,7 @@ class Repo:
     private: bool = False
     readers: tuple = ()
     card: dict = field(default_factory=dict)
+    log: list = field(default_factory=list)
 
 
 @dataclass
@@ -93,13 +95,14 @@ class FakeHub:
             server.shutdown()
             server.server_close()
 
-    def add(self, name, files, revision="main", **options):
+    def add(self, name, files, revision="main", title="Upload", **options):
         """`files` is a folder, or maps paths to bytes or local files. Returns the commit."""
         if isinstance(files, Path):
             files = {path.relative_to(files).as_posix(): path for path in files.rglob("*") if path.is_file()}
         repo = self.repos.setdefault(name, Repo(**options))
         commit = os.urandom(20).hex()
         repo.commits[commit], repo.refs[revision] = dict(files), commit
+        repo.log.append((revision, {"id": commit, "title": title}))
         self.digests.update({(commit, path): digest_of(content) for path, content in files.items()})
         return commit
 
@@ -161,7 +164,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.json({"name": self.hub.users[token], "type": "user"}) if token else self.reply(401)
         if url.path == "/api/repos/create":
             return self.create()
-        routes = (TREE, API) if kind == "api" else (BUCKET_FILE, RESOLVE)
+        routes = (TREE, REVISIONS, API) if kind == "api" else (BUCKET_FILE, RESOLVE)
         match = next(filter(None, (route.fullmatch(url.path) for route in routes)), None)
         return self.repo(match, self.hub.users.get(token)) if match else self.reply(404)
 
@@ -193,6 +196,11 @@ class Handler(BaseHTTPRequestHandler):
         repo = self.hub.repos.get(name)
         if not repo or (repo.private and user not in repo.readers):
             return self.reply(404 if user else 401, {"X-Error-Code": "RepoNotFound"})
+        if match.re is REVISIONS and not fields["rev"]:
+            branches = [{"name": ref, "targetCommit": commit} for ref, commit in repo.refs.items()]
+            return self.json({"branches": branches, "tags": [], "converts": []})
+        if match.re is REVISIONS:
+            return self.json([commit for branch, commit in reversed(repo.log) if branch == revision])
         commit = repo.refs.get(revision, revision)
         if commit not in repo.commits:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})

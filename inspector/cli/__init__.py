@@ -24,6 +24,7 @@ _MODULES = MappingProxyType(
         "check": ("check",),
         "scan": ("scan",),
         "diff": ("diff",),
+        "history": ("history",),
         "rules": ("rules",),
     }
 )

@@ -12,7 +12,21 @@ import jinja2
 from inspector.core import words
 from inspector.core.findings import folded
 from inspector.operations.check.result import sentence_of_checked
-from inspector.render import check, compare, facts, health, maps, plots, sections, survival, text, trace, treemap
+from inspector.render import (
+    check,
+    compare,
+    facts,
+    health,
+    history,
+    history_plots,
+    maps,
+    plots,
+    sections,
+    survival,
+    text,
+    trace,
+    treemap,
+)
 
 
 @cache
@@ -32,6 +46,8 @@ def _environment() -> jinja2.Environment:
         check=check,
         compare=compare,
         health=health,
+        history=history,
+        history_plots=history_plots,
         folded=folded,
         sentence_of_checked=sentence_of_checked,
         plots=plots,

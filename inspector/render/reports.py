@@ -14,9 +14,10 @@ from inspector.core.manifest import Table
 from inspector.errors import OutputError
 from inspector.operations.check.result import Check, Judged
 from inspector.operations.diff.result import Diff
+from inspector.operations.history.result import History
 from inspector.operations.info.overview import Overview
 from inspector.operations.scan.result import Scan
-from inspector.render import check, compare, documents, health, markdown, rules, sections, survival, text
+from inspector.render import check, compare, documents, health, history, markdown, rules, sections, survival, text
 
 OVERVIEW_SUFFIXES = (".html", ".json", ".txt")
 RESULT_SUFFIXES = check.SUFFIXES_WITH_A_TABLE
@@ -152,10 +153,26 @@ def _diff_as_markdown(result: Diff) -> str:
     return markdown.report("Comparison", result, *figures, sections=parts)
 
 
+def of_history(result: History) -> Report:
+    steps = history.steps_table(result, most=20)
+    return Report(
+        {
+            ".html": lambda: _page("History", result.source, "history", result),
+            ".json": lambda: documents.dumps(
+                documents.document(result.source, result.bytes_read, history.document(result))
+            ),
+            ".csv": lambda: _csv(history.table(result)),
+            ".md": lambda: markdown.report("History", result, sections=[markdown.table(steps)]),
+        }
+    )
+
+
 def of_judged(result: Judged) -> Report:
     if isinstance(result, Check):
         return of_check(result)
     if isinstance(result, Scan):
         return of_scan(result)
+    if isinstance(result, History):
+        return of_history(result)
     assert isinstance(result, Diff)
     return of_diff(result)

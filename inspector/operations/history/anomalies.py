@@ -1,0 +1,69 @@
+"""From the signs of every rule to one finding for each rule and step."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from inspector.core import words
+from inspector.core.findings import Finding
+from inspector.operations.history import growth, jumps, stalls
+from inspector.operations.history.course import Course, Sign
+from inspector.operations.history.steps import Step
+
+_PRECEDENCE = (growth.TURNS_NON_FINITE, jumps.JUMPS_BACK, growth.LEAVES_TREND, growth.UPDATE_SURGE, stalls.STOPS_MOVING)
+"""Where a tensor shows several signs at once, the first explains the rest."""
+
+
+@dataclass(frozen=True)
+class Anomaly:
+    """`before` is the last step that was read before it."""
+
+    step: Step
+    before: Step | None
+    finding: Finding
+
+    @property
+    def label(self) -> str:
+        return self.step.label
+
+    @property
+    def tensor(self) -> str:
+        return self.finding.tensor or ""
+
+    @property
+    def message(self) -> str:
+        return self.finding.message
+
+
+def find(course: Course) -> tuple[Anomaly, ...]:
+    """In the order of the steps. Each rule names a tensor only at its onset."""
+    if not course.weights:
+        return ()
+    placed = sum(not step.is_copy for step in course.steps)
+    trend = replace(course, steps=course.steps[:placed], rows=course.rows[:, :placed])
+    with np.errstate(all="ignore"):
+        signs = [*growth.non_finite(course), *jumps.jumps(trend), *growth.departures(trend), *stalls.stalls(trend)]
+    groups = defaultdict(list)
+    for sign in _onsets(signs):
+        groups[sign.step, sign.rule].append(sign)
+    return tuple(_anomaly(course, group) for group in groups.values())
+
+
+def _onsets(signs: list[Sign]) -> Iterator[Sign]:
+    seen: set[tuple[int, object]] = set()
+    gone_back = {sign.step for sign in signs if sign.rule is jumps.JUMPS_BACK}
+    for sign in sorted(signs, key=lambda each: (each.step, _PRECEDENCE.index(each.rule), -each.strength)):
+        keys = {(sign.tensor, sign.step), (sign.tensor, sign.rule)}
+        if seen.isdisjoint(keys) and not (sign.rule is growth.UPDATE_SURGE and sign.step in gone_back):
+            yield sign
+        seen |= keys
+
+
+def _anomaly(course: Course, signs: list[Sign]) -> Anomaly:
+    lead, step = signs[0], course.steps[signs[0].step]
+    name, *others = (course.weights[sign.tensor].name for sign in signs)
+    more = f" The same in {words.plural(len(others), 'more tensor')}." if others else ""
+    finding = lead.rule.found(f"At {step.label}, {name} {lead.fact}.{more}", name, others=others)
+    return Anomaly(step, course.steps[lead.step - 1] if lead.step else None, finding)

@@ -1,0 +1,106 @@
+"""The snapshots of a run as arrays of tensors by steps, which the rules look at."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from inspector.core.dtypes import Array
+from inspector.core.findings import Rule
+from inspector.models import anatomy
+from inspector.operations.history import labels, trainer_log
+from inspector.operations.history.snapshot import Weight
+from inspector.operations.history.steps import Step
+from inspector.operations.history.trainer_log import Logged
+
+_LEAST_VALUES = 16
+
+
+@dataclass(frozen=True)
+class Sign:
+    """One tensor's anomaly at one step. Of a rule's signs at a step, the `strength` picks the one to name."""
+
+    rule: Rule
+    tensor: int
+    step: int
+    strength: float
+    fact: str
+
+
+@dataclass(frozen=True)
+class Course:
+    """Only the steps that were read. A figure that is not known is NaN, and so raises no alarm."""
+
+    weights: Sequence[Weight]
+    steps: Sequence[Step]
+    rows: Array
+    log: Sequence[Logged]
+
+    def __getitem__(self, figure: str) -> Array:
+        return np.where(self.rows["non_finite"] == 0, self.rows[figure], np.nan)
+
+    @cached_property
+    def counts(self) -> Array:
+        return np.array([weight.count for weight in self.weights], float)
+
+    @cached_property
+    def rounding(self) -> Array:
+        return np.array([weight.rounding for weight in self.weights])
+
+    @cached_property
+    def is_trained(self) -> Array:
+        """Buffers follow the data, and a handful of values can go anywhere, so neither has a trend."""
+        return np.array([not anatomy.is_buffer(each.name) for each in self.weights]) & (self.counts >= _LEAST_VALUES)
+
+    @cached_property
+    def is_matrix(self) -> Array:
+        return np.array([sum(length > 1 for length in each.shape) > 1 for each in self.weights]) & self.is_trained
+
+    @cached_property
+    def is_timed(self) -> bool:
+        """Whether the steps' numbers tell how far apart they are."""
+        numbers = [step.number for step in self.steps]
+        return all(a is not None and b is not None and a < b for a, b in pairwise(numbers))
+
+    @cached_property
+    def times(self) -> Array:
+        numbers = [step.number or 0 for step in self.steps] if self.is_timed else range(len(self.steps))
+        return np.array(numbers, float)
+
+    @cached_property
+    def intervals(self) -> Array:
+        return np.diff(self.times, prepend=np.nan)
+
+    @cached_property
+    def rates(self) -> Array:
+        """The mean learning rate on the way to each step."""
+        rates = np.full(len(self.steps), np.nan)
+        if self.is_timed and not labels.counts_epochs(self.steps[0].label):
+            for place, step in enumerate(self.steps):
+                logged = trainer_log.between(self.log, self.steps[place - 1].number if place else None, step.number)
+                known = [each.learning_rate for each in logged if each.learning_rate is not None]
+                rates[place] = np.mean(known) if known else np.nan
+        return rates
+
+    def of_peers(self, values: Array) -> Array:
+        """For each tensor, the median of the positive `values` of the matrices if it is one, else of the vectors."""
+        groups = self.is_matrix, self.is_trained & ~self.is_matrix
+        return np.where(self.is_matrix, *(median(values[group & (values > 0)]) for group in groups))
+
+
+def median(values: Array) -> float:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)
+        return float(np.nanmedian(values)) if values.size else np.nan
+
+
+def largest(values: Array) -> Array:
+    """Along the steps, of those that are known."""
+    return np.asarray(np.fmax.reduce(values, axis=-1, initial=np.nan))
+
+
+def figure(value: float) -> str:
+    return f"{value:.3g}"

@@ -1,0 +1,182 @@
+"""Follow a training run: measure every step against the one before, and name the first anomaly."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from inspector.core import words
+from inspector.core.dtypes import Array
+from inspector.core.findings import Finding, Rule
+from inspector.core.job import Job
+from inspector.models import anatomy
+from inspector.operations.check.result import Checked, examined, skipped
+from inspector.operations.history import anomalies, labels, snapshot, steps, trainer_log
+from inspector.operations.history.course import Course
+from inspector.operations.history.reading import Options, Reader, Reading
+from inspector.operations.history.result import STEPS_FOR_A_TREND, History, HistoryStep, Track
+from inspector.operations.history.trainer_log import Logged
+from inspector.sources.access import Access
+
+UNREADABLE_STEP = Rule(
+    "unreadable-step",
+    "error",
+    "files",
+    "A checkpoint of a run cannot be read whole. A warning for the newest, which may still be being written.",
+    "Nothing is known of that step, and the run cannot be resumed from it.",
+)
+TENSORS_CHANGE = Rule(
+    "tensors-change",
+    "warning",
+    "files",
+    "From one step of a run to the next, tensors disappear or change their shape.",
+    "Their updates cannot be measured there, and the steps may not be of one run.",
+)
+NOT_A_STEP = Rule(
+    "not-a-step",
+    "note",
+    "files",
+    "A run's folder holds other checkpoints, such as `last` or `best`, which were not read.",
+    "Their names do not tell where in the run they belong.",
+    "To include one, name it after the steps.",
+)
+
+_LOG_SHARE_OF_BUDGET = 10
+
+
+def follow(
+    sources: Sequence[str], revisions: str | None, commits: bool, options: Options, access: Access, job: Job
+) -> History:
+    series = steps.find(sources, revisions, commits, access, job)
+    log = trainer_log.read(series.steps, options.limit and options.limit // _LOG_SHARE_OF_BUDGET, access, job)
+    readings = list(Reader(series, options, access, job).readings())
+    course = _course(readings, log)
+    sizes = np.array([weight.nbytes or weight.count for weight in course.weights], float)[:, None]
+    # A tensor that a step does not have is no gap in the reading.
+    total = sum(weight.nbytes or weight.count for each in readings if each.snapshot for weight in each.snapshot.weights)
+    is_whole = all(each.snapshot.is_whole for each in readings if each.snapshot)
+    coverage = 1.0 if is_whole else min(float((course.rows["coverage"] * sizes).sum() / total), math.nextafter(1, 0))
+    found = [*_unreadable(readings), *_changes(readings)]
+    if series.left_out:
+        found.append(NOT_A_STEP.found(f"Not read, as no step of this run: {words.some(series.left_out, 5)}."))
+    summaries = tuple(_summaries(readings, log))
+    return History(
+        _title(sources, readings),
+        options.pattern,
+        summaries,
+        _tracks(course, np.array([each.snapshot is not None for each in readings], bool)),
+        anomalies.find(course),
+        tuple(found),
+        log,
+        coverage,
+        job.bytes_read,
+        (_of_files(readings), _of_values(course, coverage)),
+    )
+
+
+def _title(sources: Sequence[str], readings: Sequence[Reading]) -> str:
+    """A URL's query may hold a signature."""
+    if len(sources) == 1:
+        return sources[0].partition("?")[0]
+    return f"{readings[0].step.label} to {readings[-1].step.label}"
+
+
+def _course(readings: Sequence[Reading], log: Sequence[Logged]) -> Course:
+    read = [(each.step, each.snapshot) for each in readings if each.snapshot]
+    weights = {weight.name: weight for _, each in read for weight in each.weights}
+    places = {name: place for place, name in enumerate(weights)}
+    rows = snapshot.unread((len(weights), len(read)))
+    for column, (_, each) in enumerate(read):
+        rows[[places[weight.name] for weight in each.weights], column] = each.rows
+    return Course(list(weights.values()), [step for step, _ in read], rows, log)
+
+
+def _tracks(course: Course, was_read: Array) -> tuple[Track, ...]:
+    def spread(values: Array, missing: float = np.nan) -> Array:
+        table = np.full((len(values), len(was_read)), missing)
+        table[:, was_read] = values
+        return table
+
+    rows = course.rows
+    with np.errstate(all="ignore"):
+        relative = np.where(rows["update"] == 0, 0, rows["update"] / rows["norm_before"])
+    figures = (rows["norm"], rows["max_abs"], rows["update"], relative, rows["non_finite"])
+    tables = (*map(spread, figures), spread(rows["coverage"], 0))
+    return tuple(Track(weight.name, weight.shape, *own) for weight, *own in zip(course.weights, *tables, strict=True))
+
+
+def _summaries(readings: Sequence[Reading], log: Sequence[Logged]) -> Iterator[HistoryStep]:
+    since = None
+    for reading in readings:
+        step, norm, update = reading.step, None, None
+        if reading.snapshot and (rows := reading.snapshot.rows)["coverage"].any():
+            with np.errstate(all="ignore"):
+                norm, moved, before = (np.sqrt(np.nansum(rows[key] ** 2)) for key in ("norm", "update", "norm_before"))
+                update = None if np.isnan(rows["update"]).all() else float(moved and moved / before)
+            if (rows["non_finite"] > 0).any() and _lost_in_weights(reading):
+                norm, update = math.nan, None if update is None else math.nan
+        logged = [] if labels.counts_epochs(step.label) else trainer_log.between(log, since, step.number)
+        norms = [each.grad_norm for each in logged if each.grad_norm is not None]
+        figures = logged[-1].loss if logged else None, float(np.max(norms)) if norms else None
+        yield HistoryStep(
+            step.label,
+            step.source.partition("?")[0],
+            step.number,
+            reading.problem,
+            norm and float(norm),
+            update,
+            *figures,
+        )
+        since = since if step.number is None else step.number
+
+
+def _lost_in_weights(reading: Reading) -> bool:
+    assert reading.snapshot
+    pairs = zip(reading.snapshot.weights, reading.snapshot.rows["non_finite"], strict=True)
+    return any(lost > 0 and not anatomy.is_buffer(weight.name) for weight, lost in pairs)
+
+
+def _unreadable(readings: Sequence[Reading]) -> Iterator[Finding]:
+    newest = next((each for each in reversed(readings) if not each.step.is_copy), None)
+    for reading in readings:
+        if reading.problem and reading is newest and len(readings) > 1:
+            fact = f"{reading.step.label}, the newest step, cannot be read and may still be being written:"
+            yield UNREADABLE_STEP.found(f"{fact} {reading.problem}", severity="warning")
+        elif reading.problem:
+            yield UNREADABLE_STEP.found(f"{reading.step.label} cannot be read: {reading.problem}")
+
+
+def _changes(readings: Sequence[Reading]) -> Iterator[Finding]:
+    read = [(each.step, each.snapshot.weights) for each in readings if each.snapshot]
+    for (earlier, before), (step, now) in pairwise(read):
+        shapes = {} if now is before else {weight.name: weight.shape for weight in now}
+        if now is not before and (lost := [each.name for each in before if shapes.get(each.name) != each.shape]):
+            fact = f"{step.label} lacks {words.some(lost)} of {earlier.label}, or has another shape there."
+            yield TENSORS_CHANGE.found(fact, lost[0], others=lost[1:])
+
+
+def _of_files(readings: Sequence[Reading]) -> Checked:
+    if lost := [each.step.label for each in readings if each.problem]:
+        return skipped("files", f"{words.some(lost)} could not be read")
+    if pieces := [each.step.label for each in readings if each.snapshot and each.snapshot.is_piece]:
+        return skipped("files", f"only a part of the model is in {words.some(pieces)}")
+    return examined("files", "the weight files of every step open")
+
+
+def _of_values(course: Course, coverage: float) -> Checked:
+    placed = [not step.is_copy for step in course.steps]
+    updates = int(np.isfinite(course.rows["update"][:, placed]).any(axis=0).sum())
+    gaps = [f"{words.percent(coverage)} of the weights' bytes were read"] if coverage < 1 else []
+    if len(course.steps) < 2:
+        found = words.plural(len(course.steps), "checkpoint")
+        gaps.append(f"a history takes two checkpoints, and it found {found} to read")
+    elif not updates:
+        gaps.append("no tensor was read at two steps in a row")
+    elif updates + 1 < STEPS_FOR_A_TREND:
+        gaps.append(f"a trend takes {STEPS_FOR_A_TREND} steps, and there are {updates + 1}")
+    elif not (course.rows["changed"][:, placed] > 0).any():
+        gaps.append("no weight changes from the first step to the last, so there is no trend")
+    if gaps:
+        return skipped("values", "; ".join(gaps))
+    return examined("values", "every weight was read at every step, without the optimiser's state")

@@ -1,0 +1,168 @@
+"""Tensors that leave their trend: by turning non-finite, by their size, or by the size of their updates."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from inspector.core import words
+from inspector.core.dtypes import Array
+from inspector.core.findings import Rule
+from inspector.models import anatomy
+from inspector.operations.history.course import Course, Sign, figure, largest, median
+
+TURNS_NON_FINITE = Rule(
+    "turns-non-finite",
+    "error",
+    "values",
+    "In a run, a tensor has NaN or Inf that it did not have at the step before.",
+    "Training does not recover from it, and the cause usually shows some steps earlier.",
+    "Resume from an earlier step.",
+)
+LEAVES_TREND = Rule(
+    "leaves-trend",
+    "error",
+    "values",
+    "In a run, a tensor's norm or largest magnitude grows faster than warm-up could explain, or its norm collapses.",
+    "That is how a run blows up, often while every value still looks ordinary.",
+    "Resume from an earlier step, and look at the learning rate, clipping and data in between.",
+)
+UPDATE_SURGE = Rule(
+    "update-surge",
+    "warning",
+    "values",
+    "In a run, a tensor moves several times further than its earlier updates and its peers' would have it.",
+    "A leap of the learning rate, a bad batch or a layer that was initialised again undoes what was learnt.",
+    "Look at the learning rate and the data in between, and at what was loaded if the run was resumed.",
+)
+
+_STEEPEST_POWER = 2.5
+"""From zero, under a rising learning rate, a norm grows with the square of the time."""
+_RECENT = 3
+_SURGE, _LONE_SURGE = 3.0, 3.5
+_VECTORS_LEEWAY = 2.5
+
+
+def non_finite(course: Course) -> Iterator[Sign]:
+    counts = course.rows["non_finite"]
+    for tensor in np.flatnonzero((counts > 0).any(axis=1)):
+        weight, known = course.weights[tensor], np.flatnonzero(counts[tensor] >= 0)
+        step = int(np.argmax(counts[tensor] > 0))
+        # Masks hold infinities from the start.
+        if step > known[0] or not anatomy.is_buffer(weight.name) or "running_" in weight.name:
+            lost = int(counts[tensor, step])
+            fact = f"has {words.plural(lost, 'value that is', 'values that are')} NaN or Inf"
+            yield Sign(TURNS_NON_FINITE, int(tensor), step, lost, fact)
+
+
+def departures(course: Course) -> Iterator[Sign]:
+    trend = _Trend(course)
+    for step in range(1, len(course.steps)):
+        yield from trend.sizes(step)
+        yield from trend.surges(step)
+
+
+class _Trend:
+    def __init__(self, course: Course) -> None:
+        self._course = course
+        self._norm, self._before, self._update = course["norm"], course["norm_before"], course["update"]
+        self._peak, self._basis = course["max_abs"], course["basis"]
+        self._leeway = np.where(course.is_matrix, 1, _VECTORS_LEEWAY)
+        # A tensor's clock starts when it first moves, which for an unfrozen layer is late.
+        last_still = np.maximum(np.argmax(self._update > 0, axis=1) - 1, 0)
+        self._born = np.where(last_still > 0, course.times[last_still], 0)
+
+    def _ages(self, step: int) -> Array:
+        """How many times older each tensor is than at the step before."""
+        now, before = (self._course.times[each] - self._born for each in (step, step - 1))
+        return np.where(before > 0, now / before, np.inf)
+
+    def _expected(self, step: int, first: int = 0) -> Array:
+        """The largest earlier update, over an interval as long as this one. Steps add up like a walk at the least."""
+        longer = self._course.intervals[step] / self._course.intervals[first:step]
+        earlier = largest(self._update[:, first:step] * np.maximum(longer, np.sqrt(longer)))
+        # In a short type, a tensor that barely moves does so by fits and starts.
+        return np.where(earlier > 0, np.maximum(earlier, self._course.rounding * self._before[:, step] / 2), np.nan)
+
+    def sizes(self, step: int) -> Iterator[Sign]:
+        course, norm, before = self._course, self._norm[:, step], self._before[:, step]
+        growth, explained = norm / before, self._ages(step) ** _STEEPEST_POWER
+        surge = self._update[:, step] / self._expected(step)
+        is_record = norm > 1.3 * largest(self._norm[:, :step])
+        has_trend = (growth > 1.3 * self._leeway) & is_record & (surge > 1.3)
+        # With no earlier update to go by, only a leap far beyond its peers' counts.
+        alone = np.isnan(surge) & (before > 0) & course.is_matrix & (growth > 10 * np.fmax(self._of_like(step), 1))
+        grown = has_trend & ((growth > explained) | ((growth > 3) & (surge > _SURGE * self._ages(step) ** 2))) | alone
+        earlier_fall = largest(self._before[:, :step] / self._norm[:, :step]) ** self._stretch(step)
+        fallen = (growth < 0.5 / self._leeway**2) & (1 / growth > 1.5 * earlier_fall) | (norm == 0) & (before > 0)
+        for tensor in np.flatnonzero((grown | fallen) & course.is_trained):
+            strength = abs(np.log(growth[tensor])) / self._leeway[tensor]
+            yield self._sign(tensor, step, strength, "norm", self._norm)
+        same = self._basis[:, :step] == self._basis[:, step, None]
+        leap = self._peak[:, step] / largest(np.where(same, self._peak[:, :step], np.nan))
+        spiked = (leap > 4 * self._leeway) & (leap > np.minimum(explained, 100)) & (leap > 3 * growth) & ~grown
+        for tensor in np.flatnonzero(spiked & np.isfinite(leap) & course.is_trained):
+            yield self._sign(tensor, step, 0, "largest magnitude", self._peak)
+
+    def _of_like(self, step: int) -> Array:
+        """The growth of the matrices that started about as small: an adapter's B, say, and not its A."""
+        course, before = self._course, self._before[:, step]
+        scale = np.floor(np.log10(before / np.sqrt(course.counts)))
+        growth, found = self._norm[:, step] / before, np.full(len(before), np.nan)
+        for each in np.unique(scale[np.isfinite(scale)]):
+            found[scale == each] = median(growth[course.is_matrix & (abs(scale - each) <= 1)])
+        return found
+
+    def _stretch(self, step: int) -> float:
+        intervals = self._course.intervals
+        return float(max(intervals[step] / np.nanmin(intervals[1 : step + 1]), 1))
+
+    def _sign(self, tensor: int, step: int, strength: float, what: str, values: Array) -> Sign:
+        shown = values[tensor, max(step - _RECENT, 0) : step + 1]
+        fact = f"leaves its trend: its {what} went {', '.join(map(figure, shown[~np.isnan(shown)]))}"
+        return Sign(LEAVES_TREND, int(tensor), step, strength, fact)
+
+    def surges(self, step: int) -> Iterator[Sign]:
+        course, update = self._course, self._update[:, step]
+        surge = update / self._expected(step)
+        together = surge / self._warm_up(step) > _SURGE * (1 if self._is_steady(step) else 3)
+        if together[course.is_matrix].sum() * 2 <= (surge[course.is_matrix] > 0).sum() or self._is_scheduled(step):
+            together[:] = False
+        lately = update / self._expected(step, max(step - _RECENT, 0))
+        each_value = update / np.sqrt(course.counts)
+        # One short interval of movement is no trend: the layer may have been unfrozen just before it ended.
+        has_trend = (self._update[:, :step] > 0).sum(axis=1) > 1
+        alone = has_trend & (lately > _LONE_SURGE * self._leeway * np.fmax(course.of_peers(lately), 0.7))
+        alone &= each_value > 2 * self._leeway * course.of_peers(each_value)
+        for tensor in np.flatnonzero((together | alone | self._replaced(step)) & course.is_trained):
+            fact = f"moved by {figure(update[tensor])}, after {figure(self._update[tensor, step - 1])} the step before"
+            peers = "most other matrices surged too" if together[tensor] else "its peers kept their pace"
+            strength = np.nan_to_num(lately[tensor], nan=np.inf) * course.is_matrix[tensor]
+            yield Sign(UPDATE_SURGE, int(tensor), step, float(np.nan_to_num(strength)), f"{fact}; {peers}")
+
+    def _replaced(self, step: int) -> Array:
+        """Matrices that have nothing in common with what they were, unlike the others and unlike before."""
+        course, recent = self._course, slice(step - 1, step + 1)
+        norm, before, update = self._norm[:, recent], self._before[:, recent], self._update[:, recent]
+        earlier, cosine = ((norm**2 + before**2 - update**2) / (2 * norm * before)).T
+        # One that was tiny soon outgrows its start.
+        is_new = (cosine < 0.3) & (earlier > 0.8) & (norm[:, 1] < 2 * before[:, 1])
+        return np.asarray(course.is_matrix & is_new & (median(cosine[course.is_matrix]) > 0.8))
+
+    def _is_steady(self, step: int) -> bool:
+        """Not if the intervals are unknown, or if the updates have died down and no log rules out a restart."""
+        course = self._course
+        last = median((self._expected(step, step - 1) / self._expected(step))[course.is_matrix])
+        return course.is_timed and (last > 0.4 or not np.isnan(course.rates[step]))
+
+    def _warm_up(self, step: int) -> Array:
+        """How much faster than in the interval before a linear warm-up would move each tensor."""
+        times = self._course.times
+        now, before = ((times[max(each - 1, 0)] + times[each]) / 2 - self._born for each in (step, step - 1))
+        return np.where(before > 0, now / before, np.inf)
+
+    def _is_scheduled(self, step: int) -> bool:
+        """A restart: the logged learning rate rose, but only to where it had been."""
+        course = self._course
+        rates = [each.learning_rate or 0 for each in course.log if each.step <= course.times[step - 1]]
+        seen = largest(course.rates[1:step])
+        return bool(rates) and bool(2 * seen < course.rates[step] <= max(rates))

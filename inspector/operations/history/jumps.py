@@ -1,0 +1,71 @@
+"""Tensors that go back to where they were, told from their sketches without reading anything again."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from inspector.core.dtypes import Array
+from inspector.core.findings import Rule
+from inspector.operations.history.course import Course, Sign
+
+JUMPS_BACK = Rule(
+    "jumps-back",
+    "error",
+    "values",
+    "In a run, a tensor is much nearer to an older step's values than to those of the step before.",
+    "The run was resumed from an old checkpoint, or an old file was saved in a new one's place.",
+    "Check which checkpoint was loaded or copied.",
+)
+
+_MODEL_NEARER, _TENSOR_NEARER, _SAME = 0.7, 0.2, 1e-4
+"""Distances from the older step, as shares of that from the step before."""
+_LEAST_CHANGES, _LEAST_MATRIX = 16, 1024
+
+
+def jumps(course: Course) -> Iterator[Sign]:
+    count, norm = len(course.steps), course["norm"]
+    moved = course["changed"] >= np.where(course.is_matrix, 4, 1)[:, None] * _LEAST_CHANGES
+    update = np.where(moved, course["update"], np.nan)
+    totals, voters = np.zeros((count, count)), np.zeros((count, count))
+    for tensor in np.flatnonzero(course.is_trained & moved[:, 2:].any(axis=1)):
+        shares = _shares(course.rows[tensor], norm[tensor], update[tensor])
+        is_matrix = course.is_matrix[tensor]
+        if is_matrix:
+            totals += np.where(np.isfinite(shares), np.minimum(shares, 2), 0)
+            voters += np.isfinite(shares)
+        limit = _TENSOR_NEARER if is_matrix and course.counts[tensor] >= _LEAST_MATRIX else _SAME
+        for step in np.flatnonzero(shares.min(axis=1) < limit):
+            yield _sign(course, tensor, step, int(shares[step].argmin()), shares[step].min())
+    # One sketch is too rough for a run that went back and then trained on, but those of many matrices are not.
+    shares = np.where(voters >= 4, totals / voters, np.inf)
+    for step in np.flatnonzero(shares.min(axis=1) < _MODEL_NEARER):
+        older = int(shares[step].argmin())
+        for tensor in np.flatnonzero(course.is_matrix & moved[:, step]):
+            sketches = course.rows["sketch"][tensor]
+            if (share := float(np.linalg.norm(sketches[step] - sketches[older]) / update[tensor, step])) < 1:
+                yield _sign(course, tensor, step, older, share)
+
+
+def _shares(rows: Array, norm: Array, update: Array) -> Array:
+    """For each step, its distance from each step before its predecessor, over its update. Infinite where unknown."""
+    sketches = rows["sketch"].astype(np.float64)
+    distances = np.full((len(rows), len(rows)), np.inf)
+    for step in range(2, len(rows)):
+        gaps = sketches[:step] - sketches[step]
+        lengths = np.sqrt(np.einsum("sb,sb->s", gaps, gaps))
+        # The update is known exactly, so a sketch that misses it is not believed.
+        if lengths[-1] > update[step] / 2:
+            comparable = rows["basis"][: step - 1] == rows["basis"][step]
+            at_least = np.maximum(lengths[:-1], abs(norm[: step - 1] - norm[step]))
+            distances[step, : step - 1] = np.where(comparable, at_least / update[step], np.inf)
+    return np.where(np.isnan(distances), np.inf, distances)
+
+
+def _sign(course: Course, tensor: int, step: int, older: int, share: float) -> Sign:
+    label, before = course.steps[older].label, course.steps[step - 1].label
+    fact = (
+        f"is back at its values of {label}"
+        if share < _SAME
+        else f"has gone back: it is about {1 / share:.2g} times nearer to {label} than to {before}"
+    )
+    return Sign(JUMPS_BACK, int(tensor), int(step), float(course.is_matrix[tensor] - share), fact)

@@ -1,0 +1,163 @@
+"""Reads the same windows of a tensor at two steps, and sums its size and how far it moved."""
+
+import base64
+import math
+import zlib
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from inspector.checkpoint.tensor import Tensor
+from inspector.core import dtypes, windows
+from inspector.core.dtypes import Array
+from inspector.core.job import Job
+from inspector.core.windows import Window
+from inspector.engine import budget
+from inspector.engine.reducer import Planned, Reducer
+
+SKETCH_LENGTH = 61
+"""A prime, so that no row length falls in step with it. Distances between sketches are right to about a tenth."""
+_BLOCK = SKETCH_LENGTH * 1024
+_CHUNK_VALUES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A tensor, and the same at the step before if it was there."""
+
+    now: Tensor
+    before: Tensor | None
+
+    @property
+    def name(self) -> str:
+        return self.now.name
+
+    @property
+    def count(self) -> int:
+        return self.now.count
+
+    @property
+    def nbytes(self) -> int:
+        return self.now.nbytes + (self.before.nbytes if self.before else 0)
+
+    @property
+    def recipe(self) -> tuple[object, ...]:
+        return self.now.recipe, self.before and self.before.recipe
+
+
+@dataclass
+class Motion:
+    """Sums over the values read. Those that are not finite are counted, and otherwise taken as zero."""
+
+    count: float = 0
+    squares: float = 0
+    squares_before: float = 0
+    squared_update: float = 0
+    changed: float = 0
+    non_finite: float = 0
+    max_abs: float = 0
+    basis: float = 0
+    """Stands for the windows of a sample; zero for the whole. Sketches compare only on one basis."""
+    sketch: Array = field(default_factory=lambda: np.zeros(SKETCH_LENGTH))
+
+    def merge(self, other: Self) -> None:
+        self.count += other.count
+        self.squares += other.squares
+        self.squares_before += other.squares_before
+        self.squared_update += other.squared_update
+        self.changed += other.changed
+        self.non_finite += other.non_finite
+        self.max_abs = max(self.max_abs, other.max_abs)
+        self.sketch += other.sketch
+
+    def to_bytes(self) -> bytes:
+        *sums, sketch = vars(self).values()
+        return base64.b64encode(np.array([*sums, *sketch], "<f8").tobytes())
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        numbers = np.frombuffer(base64.b64decode(data), "<f8")
+        return replace(cls(*numbers[:-SKETCH_LENGTH].tolist()), sketch=numbers[-SKETCH_LENGTH:].copy())
+
+
+class Tracker(Reducer[Pair, Motion, Motion]):
+    result, label, noun = Motion, "Reading {size} in {subjects}", "tensor"
+
+    def __init__(self, planned: Planned[Pair], job: Job, among: int, compiled: bool) -> None:
+        super().__init__(planned, job, among, compiled)
+        now = self.subject.now
+        pace = now.values.pace()
+        pace = replace(pace, chunk_values=min(pace.chunk_values, _CHUNK_VALUES))
+        self.nbytes = max(tensor.nbytes for tensor in self.tensors)
+        self.windows = budget.sample(now.name, now.shape, pace, planned.share, now.nbytes, among)
+        self._basis = 1 + zlib.crc32(repr(self.windows).encode()) if planned.share < 1 else 0
+
+    @staticmethod
+    def tensors_of(subject: Pair) -> tuple[Tensor, ...]:
+        return (subject.now, subject.before) if subject.before else (subject.now,)
+
+    def examine(self, window: Window) -> Motion:
+        now, *before = (dtypes.widen(each.values.read(window, self.job)).reshape(-1) for each in self.tensors)
+        shape, motion = self.subject.now.shape, Motion()
+        first, last = (int(np.dot([axis[end] for axis in window], _strides(shape))) for end in (0, -1))
+        scattered = None if last - first + 1 == len(now) else windows.flat_positions(window, shape)
+        with np.errstate(over="ignore", invalid="ignore"):
+            for start in range(0, len(now), _BLOCK):
+                block = slice(start, start + _BLOCK)
+                part, values = _measure(now[block], before[0][block] if before else None)
+                part.sketch = _folded(values, first + start) if scattered is None else _binned(values, scattered[block])
+                motion.merge(part)
+        return motion
+
+    def finish(self, merged: Motion) -> Motion:
+        return replace(merged, basis=self._basis)
+
+
+def _strides(shape: tuple[int, ...]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _squared(values: Array) -> float:
+    # Not `dot`, whose own threads would compete with ours.
+    return float(np.einsum("i,i", values, values))
+
+
+def _finite(stored: Array) -> tuple[Array, float, int]:
+    """As float64, with the sum of their squares and how many had to be set to zero."""
+    values = stored.astype(np.float64)
+    if math.isfinite(squares := _squared(values)):
+        return values, squares, 0
+    values[lost := ~np.isfinite(values)] = 0
+    return values, _squared(values), int(lost.sum())
+
+
+def _measure(now: Array, before: Array | None) -> tuple[Motion, Array]:
+    values, squares, lost = _finite(now)
+    motion = Motion(len(values), squares, non_finite=lost, max_abs=float(max(values.max(), -values.min())))
+    if before is not None:
+        earlier, motion.squares_before, _ = _finite(before)
+        motion.changed = int(np.count_nonzero(earlier != values))
+        earlier -= values
+        motion.squared_update = _squared(earlier)
+    return motion, values
+
+
+def _signs(rows: Array) -> Array:
+    mixed = (rows.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
+    return np.where(mixed >> np.uint64(63), 1.0, -1.0)
+
+
+def _binned(values: Array, positions: Array) -> Array:
+    """A count sketch: linear, so the difference of two is as long as that of the tensors, however those are stored."""
+    rows, bins = np.divmod(positions, SKETCH_LENGTH)
+    return np.bincount(bins, values * _signs(rows), SKETCH_LENGTH)
+
+
+def _folded(values: Array, first: int) -> Array:
+    """The same for values that follow one another, many times faster."""
+    row, skipped = divmod(first, SKETCH_LENGTH)
+    grid = np.zeros((-(-(skipped + len(values)) // SKETCH_LENGTH), SKETCH_LENGTH))
+    grid.reshape(-1)[skipped : skipped + len(values)] = values
+    return np.asarray(np.einsum("r,rb->b", _signs(np.arange(row, row + len(grid))), grid))

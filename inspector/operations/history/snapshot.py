@@ -1,0 +1,77 @@
+"""All that is kept of one step: a few figures and a sketch for each tensor."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from inspector.core.dtypes import Array
+from inspector.operations.history.motion import SKETCH_LENGTH, Motion
+
+FIGURES = ("coverage", "norm", "max_abs", "non_finite", "norm_before", "update", "changed", "basis")
+ROW = np.dtype([*((name, "<f8") for name in FIGURES), ("sketch", "<f4", SKETCH_LENGTH)])
+
+
+class Weight(NamedTuple):
+    """`rounding` is its type's relative precision."""
+
+    name: str
+    shape: tuple[int, ...]
+    nbytes: int
+    rounding: float
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """`rows` has one `ROW` for each of `weights`. `files` has the identity of every file that they depend on."""
+
+    weights: tuple[Weight, ...]
+    rows: Array
+    files: Mapping[str, str | None]
+    is_piece: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        return bool((self.rows["coverage"] == 1).all())
+
+    def repeated(self) -> Self:
+        """The next step, if that has the same bytes."""
+        rows = self.rows.copy()
+        read = rows["coverage"] > 0
+        rows["norm_before"] = rows["norm"]
+        rows["update"][read] = rows["changed"][read] = 0
+        return replace(self, rows=rows)
+
+    def to_bytes(self) -> bytes:
+        return json.dumps([self.weights, self.files, self.is_piece]).encode() + b"\n" + self.rows.tobytes()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        head, _, body = data.partition(b"\n")
+        listed, files, is_piece = json.loads(head)
+        weights = tuple(Weight(name, tuple(shape), *rest) for name, shape, *rest in listed)
+        return cls(weights, np.frombuffer(body, ROW), files, is_piece)
+
+
+def unread(shape: int | tuple[int, int]) -> Array:
+    rows = np.zeros(shape, ROW)
+    for name in (*FIGURES[1:], "sketch"):
+        rows[name] = np.nan
+    return rows
+
+
+def row_of(motion: Motion, count: int, has_before: bool) -> Array:
+    """A sample's norms are scaled up to the whole tensor."""
+    coverage = motion.count / count
+    norm, *before = np.sqrt(np.array([motion.squares, motion.squares_before, motion.squared_update]) / coverage)
+    moved = (*before, motion.changed) if has_before else (np.nan,) * 3
+    with np.errstate(over="ignore"):
+        sketch = (motion.sketch / math.sqrt(coverage)).astype(np.float32)
+    return np.array((coverage, norm, motion.max_abs, motion.non_finite, *moved, motion.basis, sketch), ROW)
