@@ -281,6 +281,22 @@ def test_integers_cast_to_floats_must_stay_the_same_numbers(compare, dtype, leng
     assert faults(compare(a, b)) == ({} if survives else {"position_ids": "changed"})
 
 
+@pytest.mark.parametrize(
+    ("narrow", "stored"),
+    [(torch.bfloat16, torch.float32), (torch.bfloat16, torch.float16), (torch.float16, torch.float32)],
+)
+def test_a_detour_through_16_bits_is_rounding_only_if_it_is_exact(compare, narrow, stored):
+    a = {"norm.weight": 1 + randn(64) / 9, "up.weight": randn(64, 64) / 50}
+    b = {name: each.to(narrow).to(stored) for name, each in a.items()}
+    a["down.weight"] = randn(64, 64, seed=1)
+    b["down.weight"] = a["down.weight"].to(narrow)
+    result = compare(a, b)
+    assert result.passes and {pair.verdict for pair in result.pairs} == {"rounded"}
+    assert {pair.a for pair in result.pairs if "on the way" in str(pair.transform)} == {"norm.weight", "up.weight"}
+    b["up.weight"] = edited(b["up.weight"], (60, 60), lambda value: value * 1.01)
+    assert faults(compare(a, b)) == {"up.weight": "changed"}
+
+
 def awq(weight):
     groups = weight.T.reshape(-1, 32, len(weight))
     scales = (groups.amax(1) - groups.amin(1)) / 15

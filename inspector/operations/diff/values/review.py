@@ -9,7 +9,7 @@ from inspector.core.job import Job
 from inspector.models import anatomy
 from inspector.operations.diff.operand import Match
 from inspector.operations.diff.result import Pair
-from inspector.operations.diff.values import awq_rescaling, awq_roles, calibration, extent, swaps
+from inspector.operations.diff.values import awq_rescaling, awq_roles, calibration, detours, extent, swaps
 from inspector.operations.diff.values.judgements import Judgements
 from inspector.operations.diff.values.measure import Sums, ratio
 
@@ -27,6 +27,7 @@ def review(
 ) -> list[Finding]:
     """All findings about values. `found` has each pair's own; the first four arguments are revised in place."""
     judged = Judgements(matches, pairs, sums, found, job, workers)
+    detours.find(judged)
     notes = awq_rescaling.unfold(judged, awq_roles.head_counts(config))
     swaps.find(judged)
     notes += calibration.withdraw_excuses(judged)
