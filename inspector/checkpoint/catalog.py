@@ -18,9 +18,8 @@ from inspector.core.job import Job
 from inspector.core.manifest import Entry, Manifest
 from inspector.errors import FormatError, InspectorError, MissingFileError, OfflineError, is_damage
 from inspector.formats import external_data
-from inspector.formats.checks import MISSING_SHARD
+from inspector.formats.checks import LONE_PIECE, MISSING_SHARD, lone_piece
 from inspector.formats.split.group import Folder
-from inspector.formats.split.joining import LONE_PIECE
 from inspector.sources.base import Source
 from inspector.sources.cache import Cache
 from inspector.sources.documents import parse_object, read_document
@@ -195,6 +194,8 @@ class Catalog:
         # Knowing the names tells how long the header is, which saves a second request.
         expected = sum(len(name) + _HEADER_BYTES_A_TENSOR for name in self._promised.get(file, ()))
         manifest = formats.parse(self.header(file, job, max(expected, FIRST_READ_BYTES)))
+        if self.sets[file].is_lone_piece and all(each.check != LONE_PIECE.code for each in manifest.findings):
+            manifest = replace(manifest, findings=(lone_piece(file), *manifest.findings))
         return external_data.checked(manifest, self.source, job)
 
     def header(self, file: str, job: Job, first_read: int = FIRST_READ_BYTES) -> HeaderReader:
@@ -230,10 +231,6 @@ class Catalog:
             self._entries.update({name: self._shards[file].entries[name] for name, file in moved.items()})
 
     def _add(self, weights: WeightSet, job: Job) -> None:
-        if weights.is_lone_piece:
-            self._findings.append(
-                LONE_PIECE.found(f"{weights.path} is one piece of a checkpoint that is split by rank.")
-            )
         if weights.index:
             index = shard_index.read(weights, weights.index, self.source, self.cache, job)
             self._findings += index.findings

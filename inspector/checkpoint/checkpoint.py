@@ -19,8 +19,8 @@ from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.core.manifest import Entry
 from inspector.errors import TensorNotFoundError
-from inspector.formats.checks import TRUNCATED
-from inspector.formats.split.joining import LONE_PIECE, LOST_RANK
+from inspector.formats.checks import LONE_PIECE, TRUNCATED
+from inspector.formats.split.joining import LOST_RANK
 from inspector.quant.weight import Weight
 from inspector.sources import SourceLike, open_source
 from inspector.sources.access import Access

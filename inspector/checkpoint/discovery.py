@@ -52,7 +52,10 @@ class WeightSet:
 
     @classmethod
     def of_group(cls, group: Group) -> "WeightSet":
-        return cls(group.path, posixpath.basename(group.path), group.files, group=group)
+        folder, name = posixpath.split(group.path)
+        # Accelerate keeps the optimiser in a folder beside the model's.
+        is_state = re.fullmatch(r"optimizer(_\d+)?", posixpath.basename(folder))
+        return cls(group.path, posixpath.basename(folder) if is_state else name, group.files, group=group)
 
     @property
     def folder(self) -> str:
@@ -129,7 +132,10 @@ def _choose_file(source: Source, path: str) -> Choice:
         return Choice((WeightSet(path, name, (), index=path),))
     if split.may_be_split(path):
         for group in split.groups(natural_sorted({path, *source.listing(posixpath.dirname(path))})):
-            if path == group.path and group.is_index:
+            # A plain URL cannot name a folder, so there the first file stands for all that its name implies.
+            if path == group.path and (
+                group.is_index or (not source.complete and group.files[0] == path and group.files[1:])
+            ):
                 return Choice((WeightSet.of_group(group),))
             if path in group.files and group.may_be_whole:
                 return Choice((WeightSet.of_group(group),))
@@ -161,7 +167,9 @@ def weight_sets(listing: Iterable[str]) -> list[WeightSet]:
     """Group files into checkpoints. A single file comes before the shards of the same name, as in transformers."""
     singles, indexes, suffixes = [], {}, formats.suffixes()
     shards: dict[tuple[str, str], list[str]] = defaultdict(list)
-    groups = split.groups(paths := natural_sorted(listing))
+    paths = natural_sorted(listing)
+    # An index with no piece beside it is some other program's hidden file.
+    groups = [each for each in split.groups(paths) if each.files[1:] or not each.is_index]
     pieces = {path for group in groups for path in group.files}
     for path in (path for path in paths if path not in pieces):
         if index := _INDEX.fullmatch(path):

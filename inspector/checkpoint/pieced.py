@@ -1,8 +1,11 @@
 """Windows of a tensor that is stored in pieces. Only the pieces that a window touches are read."""
 
+import math
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,8 +15,16 @@ from inspector.core.bytefile import LOCAL_LINK, ByteFile, Link
 from inspector.core.dtypes import Array, DType
 from inspector.core.job import Job
 from inspector.core.manifest import Entry, Piece, Shape
-from inspector.core.windows import Pace, Window, count_of, position, shape_of
+from inspector.core.windows import Pace, Window, count_of, shape_of
 from inspector.errors import FormatError
+
+
+class _Part(NamedTuple):
+    """What a window takes from one piece: where that goes in the result, and where it is in the piece."""
+
+    number: int
+    target: tuple[slice, ...]
+    inside: Window
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -45,19 +56,29 @@ class PiecedValues:
         values = np.empty(shape_of(window), self.dtype.numpy)
         if not values.size:
             return values
-        parts = [(number, part) for number in self._near(window) if count_of(part := self._part(number, window))]
-        if self.entry.problem and not self._is_sound(parts, window):
+        parts = self._parts(window)
+        if self.entry.problem and not self._is_sound(parts, values.shape):
             raise FormatError(f"{self.entry.name} cannot be read: {self.entry.problem}")
+        link = self._link
 
-        def place(touched: tuple[int, Window]) -> None:
-            number, part = touched
-            starts = zip(part, self.entry.pieces[number].origin, strict=True)
-            inside = tuple(range(axis.start - start, axis.stop - start, axis.step) for axis, start in starts)
-            values[position(part, window)] = self._stored(number, job).read(inside, job)
+        def place(part: _Part) -> None:
+            piece, target = self.entry.pieces[part.number], values[(*part.target, ...)]
+            if target.shape != piece.entry.shape:
+                self._stored(part.number, job).fill(target, part.inside, job)
+                return
+            with self._held(piece, target.nbytes, job) if link.waits else nullcontext():
+                _located(piece, self.files, job).fill(target, part.inside, job)
 
-        for _ in job.map(place, parts, self._link.workers if self._link.waits else 1):
+        for _ in job.map(place, parts, link.workers if link.waits else 1):
             pass
         return values
+
+    def _held(self, piece: Piece, nbytes: int, job: Job) -> AbstractContextManager[None]:
+        """A piece that is wanted whole takes one request together with its header."""
+        if not piece.locator:
+            return nullcontext()
+        entry = piece.entry
+        return self.files[entry.file].holding(entry.offset, min(piece.locator.header_bytes + nbytes, entry.nbytes), job)
 
     @cached_property
     def _bounds(self) -> tuple[Array, Array]:
@@ -65,25 +86,30 @@ class PiecedValues:
         starts = np.array([piece.origin for piece in self.entry.pieces], np.int64).reshape(size)
         return starts, starts + np.array([piece.entry.shape for piece in self.entry.pieces], np.int64).reshape(size)
 
-    def _near(self, window: Window) -> list[int]:
-        """The pieces between the window's ends. One with steps may still jump over some."""
+    def _parts(self, window: Window) -> list[_Part]:
+        """Worked out for all pieces at once, because a large run has hundreds for each tensor."""
         starts, stops = self._bounds
-        touches = (starts <= [axis[-1] for axis in window]) & (stops > [axis[0] for axis in window])
-        return list(np.flatnonzero(touches.all(axis=1)).tolist())
+        first, step, count = (
+            np.array([(axis.start, axis.step, len(axis)) for axis in window], np.int64).reshape(-1, 3).T
+        )
+        low, high = np.maximum(-((first - starts) // step), 0), np.minimum(-((first - stops) // step), count)
+        touched = np.flatnonzero((low < high).all(axis=1))
+        bounds = np.stack([low, high, first + low * step - starts, first + high * step - starts], axis=1)[touched]
+        steps = step.tolist()
+        return [
+            _Part(number, tuple(map(slice, begin, end)), tuple(map(range, inner_begin, inner_end, steps)))
+            for number, (begin, end, inner_begin, inner_end) in zip(touched.tolist(), bounds.tolist(), strict=True)
+        ]
 
-    def _part(self, number: int, window: Window) -> Window:
-        piece = self.entry.pieces[number]
-        return tuple(map(_within, window, piece.origin, piece.entry.shape))
-
-    def _is_sound(self, parts: list[tuple[int, Window]], window: Window) -> bool:
+    def _is_sound(self, parts: list[_Part], shape: Shape) -> bool:
         """Whether each value of the window is in exactly one piece that can be read, whatever is wrong elsewhere."""
-        if any(self.entry.pieces[number].entry.problem for number, _ in parts):
+        if any(self.entry.pieces[part.number].entry.problem for part in parts):
             return False
-        if sum(count_of(part) for _, part in parts) != count_of(window):
+        if sum(count_of(part.inside) for part in parts) != math.prod(shape):
             return False
-        covered = np.zeros(shape_of(window), bool)
-        for _, part in parts:
-            covered[position(part, window)] = True
+        covered = np.zeros(shape, bool)
+        for part in parts:
+            covered[part.target] = True
         return bool(covered.all())
 
     def _stored(self, number: int, job: Job) -> StoredValues:
@@ -91,11 +117,6 @@ class PiecedValues:
         if number not in self._located:
             self._located[number] = _located(self.entry.pieces[number], self.files, job)
         return self._located[number]
-
-
-def _within(axis: range, start: int, length: int) -> range:
-    first, last = (max(-((axis.start - bound) // axis.step), 0) for bound in (start, start + length))
-    return axis[first:last]
 
 
 def _located(piece: Piece, files: Mapping[str, ByteFile], job: Job) -> StoredValues:

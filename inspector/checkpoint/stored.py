@@ -66,6 +66,24 @@ class StoredValues:
             pass
         return values
 
+    def fill(self, target: Array, window: Window, job: Job) -> None:
+        """Reads into an array of the window's shape. Whole plain rows go straight there, which spares a copy."""
+        entry = self.entry
+        is_plain = not (entry.strides or entry.problem or entry.dtype.unpack or entry.big_endian)
+        is_rows = target.shape[1:] == entry.shape[1:] and window and window[0].step == 1
+        if not (is_plain and is_rows and target.flags.c_contiguous) or entry.negated or entry.conjugated:
+            target[...] = self.read(window, job)
+            return
+        self._read_bytes(window[0].start * (target.nbytes // len(target)), target.view(np.uint8).data.cast("B"), job)
+
+    def _read_bytes(self, offset: int, buffer: memoryview, job: Job) -> None:
+        entry = self.entry
+        if self.file.read_into(entry.offset + offset, buffer, job) < len(buffer):
+            raise FormatError(
+                f"{entry.file} is truncated: it ends before the {words.size(entry.nbytes)} of {entry.name} do. "
+                "Download it again."
+            )
+
     def _chunk_values(self) -> int:
         return max(self.file.link.chunk_bytes // self.dtype.numpy.itemsize, 1)
 
@@ -114,11 +132,7 @@ class StoredValues:
         offset = first_block * dtype.block_bytes
         # The last block of a bit-packed tensor may be stored only in part.
         wanted = len(data) if dtype.is_block_quantised else dtype.nbytes(stop) - offset
-        if self.file.read_into(entry.offset + offset, data.data[:wanted], job) < wanted:
-            raise FormatError(
-                f"{entry.file} is truncated: it ends before the {words.size(entry.nbytes)} of {entry.name} do. "
-                "Download it again."
-            )
+        self._read_bytes(offset, data.data[:wanted], job)
         if dtype.unpack:
             return dtype.unpack(data)[skipped : skipped + stop - start]
         values = data.view(dtype.numpy)

@@ -59,6 +59,10 @@ class Entry(NamedTuple):
 class Locator(Protocol):
     """For a piece with a header of its own, which is read only when its values are wanted. Hashable."""
 
+    @property
+    def header_bytes(self) -> int:
+        """What locating a piece usually reads."""
+
     def locate(self, entry: Entry, file: ByteFile, job: Job) -> Entry:
         """`entry` has the piece's dtype and shape, and the range of its header and values together."""
 
@@ -147,6 +151,8 @@ class Manifest:
     pickled: Pickled = Pickled()
     wiring: Wiring | None = None
     parameter_groups: tuple[ParameterGroup, ...] = ()
+    stored_metadata: Callable[[Job], Mapping[str, Any]] | None = None
+    """Reads the metadata that lies outside the header, such as a run's step. Only an overview asks for it."""
 
     def data_files(self) -> Counter[str]:
         """The other files in which its tensors have bytes, and how many tensors each."""

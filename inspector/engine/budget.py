@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from inspector.checkpoint.tensor import Tensor
 from inspector.core import windows, words
+from inspector.core.manifest import Entry
 from inspector.core.windows import Pace, Window
 from inspector.errors import UsageError
 
@@ -14,6 +15,7 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "
 _SLACK = 0.97
 LEAST_OVERHEAD = 64
 _MOST_WINDOWS = 8
+_SMALL_TENSOR = 64 << 10
 _LEAST_LOCAL, _LEAST_REMOTE, _MOST_REMOTE_TENSORS = 1 << 10, 4 << 10, 4000
 
 
@@ -39,7 +41,14 @@ def left_after_headers(budget: int, spent: int) -> int:
 
 def overhead(tensor: Tensor) -> int:
     """What any window of it costs besides its share: small scales are read whole, and archives have headers."""
-    return LEAST_OVERHEAD + sum(part.nbytes for part in tensor.parts[1:] if part.numel <= 16 << 10)
+    scales = sum(part.nbytes for part in tensor.parts[1:] if part.numel <= 16 << 10)
+    return LEAST_OVERHEAD + scales + sum(map(_piece_headers, tensor.entries))
+
+
+def _piece_headers(entry: Entry) -> int:
+    """A small tensor is read whole, and a large one's windows each meet a piece or two."""
+    met = entry.pieces if entry.nbytes <= _SMALL_TENSOR else entry.pieces[: 2 * _MOST_WINDOWS]
+    return sum(piece.locator.header_bytes if piece.locator else LEAST_OVERHEAD for piece in met)
 
 
 def shares(costs: Sequence[int], overheads: Sequence[int], available: int, remote: bool) -> list[float]:

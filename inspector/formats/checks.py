@@ -7,7 +7,7 @@ from typing import Any
 
 from inspector.core import limits, words
 from inspector.core.findings import Finding, Rule
-from inspector.core.manifest import Entry
+from inspector.core.manifest import Entry, Shape
 
 TRUNCATED = Rule(
     "truncated",
@@ -62,6 +62,14 @@ MISSING_SHARD = Rule(
     "A shard, or an ONNX file's external data, is absent.",
     "Its tensors are lost; the other files still open.",
 )
+LONE_PIECE = Rule(
+    "lone-piece",
+    "warning",
+    "files",
+    "The file that was opened is one piece of a split checkpoint.",
+    "It holds only parts of the tensors, so nothing can be said of the model.",
+    "Open the folder that holds all the pieces.",
+)
 
 _MOST_FINDINGS = 100
 
@@ -83,6 +91,19 @@ def extent(entry: Entry) -> int:
         return entry.nbytes
     last = sum((length - 1) * stride for length, stride in zip(entry.shape, entry.strides, strict=True))
     return entry.dtype.nbytes(last + 1)
+
+
+def row_major(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def without_plain_strides(entry: Entry) -> Entry:
+    """Values without strides are read on a shorter path."""
+    return entry._replace(strides=None) if entry.strides == row_major(entry.shape) else entry
+
+
+def lone_piece(file: str, detail: str = "") -> Finding:
+    return LONE_PIECE.found(f"{file} is one piece of a checkpoint that is split by rank. {detail}".rstrip())
 
 
 def unreadable(entries: Iterable[Entry]) -> list[Finding]:

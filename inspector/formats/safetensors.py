@@ -2,12 +2,14 @@
 
 import json
 import math
+import re
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 from inspector.core import dtypes, limits, words
 from inspector.core.findings import Finding, Rule
-from inspector.core.manifest import Entry, Manifest
+from inspector.core.manifest import Entry, Manifest, Shape
 from inspector.errors import FormatError
 from inspector.formats import checks
 from inspector.formats.checks import DUPLICATE_KEY, TRAILING_BYTES
@@ -31,6 +33,7 @@ BAD_METADATA = Rule(
     "Strict loaders refuse that; save it again.",
 )
 
+RANK_SHARD = re.compile(r"(?:^|/)shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors$")
 _METADATA = "__metadata__"
 
 
@@ -60,7 +63,18 @@ def parse(reader: HeaderReader) -> Manifest:
         message = f"{reader.name} has metadata that is not all text."
         findings.append(BAD_METADATA.found(message))
     metadata = metadata if isinstance(metadata, dict) and nesting(metadata) <= limits.NESTING else {}
+    if (placed := origins(metadata)) and (RANK_SHARD.search(reader.name) or any(map(any, placed.values()))):
+        findings.append(checks.lone_piece(reader.name))
     return Manifest("safetensors", reader.name, reader.size, tuple(entries), metadata, (*truncation, *findings))
+
+
+def origins(metadata: Mapping[str, Any]) -> dict[str, Shape]:
+    """Where `torch.distributed.checkpoint` says that the file's tensors lie in the whole ones."""
+    try:
+        said = {name: each["saved_offsets"] for name, each in json.loads(metadata["DCP_SHARDING_INFO"]).items()}
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
+        return {}
+    return {name: tuple(origin) for name, origin in said.items() if checks.is_shape(origin)}
 
 
 def _load(file: str, text: bytes) -> tuple[dict[str, Any], list[Finding]]:

@@ -7,12 +7,16 @@ from inspector.core.manifest import Manifest, Section
 from inspector.errors import FormatError
 from inspector.formats import numpy, pytorch
 from inspector.formats.archive import Archive
+from inspector.formats.pytorch import blobs
 from inspector.formats.pytorch.contents import ArchiveReader
 from inspector.sources.header import HeaderReader
 
 
 def parse(reader: HeaderReader) -> Manifest:
     archive = Archive(reader)
+    # zipfile sees only the last of several archives in a row.
+    if all(member.header_offset for member in archive.members.values()) and (lone := blobs.parse_lone(reader)):
+        return lone
     manifest = _parse(archive, reader)
     return replace(manifest, members=tuple(map(archive.container, archive.members.values())))
 
@@ -29,6 +33,8 @@ def _parse(archive: Archive, reader: HeaderReader) -> Manifest:
 
 
 def explain(reader: HeaderReader, manifest: Manifest) -> list[Section]:
+    if manifest.format == blobs.LONE_FORMAT:
+        return []
     archive = Archive(reader)
     root = ArchiveReader.root_of(archive)
     return [archive.table()] if root is None else pytorch.explain_archive(archive, root)

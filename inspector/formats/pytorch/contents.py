@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from inspector.core import dtypes, limits
+from inspector.core import dtypes, limits, words
 from inspector.core.findings import Finding
 from inspector.core.manifest import Pickled
 from inspector.errors import FormatError
@@ -101,14 +101,17 @@ class ArchiveReader:
         if self._archive.truncated:
             sizes = {f"{self._root}data/{key}": storage.nbytes for key, storage in storages.items()}
             self._archive.salvage(sizes.get)
-        walk = Walk(self._file, self._tensors("data"), self._with_rows)
+        walk = Walk(self._file, self.tensors("data"), self._with_rows)
         walk.visit("", main.root)
         contents.found, contents.rows, contents.subclasses = walk.found, walk.rows, walk.subclasses
         contents.root = main.root
+        if walk.sharded:
+            detail = f"It holds only parts of {words.some(walk.sharded)}."
+            contents.findings.append(checks.lone_piece(self._file, detail))
         if self._has("constants.pkl"):
             constants, walk = (
                 self.pickle("constants.pkl"),
-                Walk(self._file, self._tensors("constants"), self._with_rows),
+                Walk(self._file, self.tensors("constants"), self._with_rows),
             )
             contents.take(constants, "constants")
             for number, value in enumerate(constants.root if isinstance(constants.root, tuple) else ()):
@@ -123,7 +126,7 @@ class ArchiveReader:
     def _has(self, name: str) -> bool:
         return self._root + name in self._archive.members
 
-    def _tensors(self, folder: str) -> TensorReader:
+    def tensors(self, folder: str) -> TensorReader:
         def locate(storage: Storage) -> Place:
             if member := self._archive.members.get(f"{self._root}{folder}/{storage.key}"):
                 return Place(self._archive.container(member), 0, member.size, member.problem)
@@ -141,7 +144,7 @@ class ArchiveReader:
         ]
         for path in (path for path in paths if path.endswith(("_weights_config.json", "_constants_config.json"))):
             folder, _, name = path.rpartition("/")
-            model, tensors = name.rsplit("_", 2)[0], self._tensors(folder)
+            model, tensors = name.rsplit("_", 2)[0], self.tensors(folder)
             try:
                 for key, payload in json.loads(self._archive.read(self._root + path))["config"].items():
                     self._add_pt2(contents, tensors, folder, key if model == "model" else f"{model}.{key}", payload)

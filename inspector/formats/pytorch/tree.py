@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from inspector.core import limits, words
-from inspector.formats.pytorch import subclasses
+from inspector.formats.pytorch import sharded, subclasses
 from inspector.formats.pytorch.tensors import Found, TensorReader, as_bytes, boxed_objects, numpy_dtype, plain_text
 from inspector.formats.pytorch.unpickle import Call, Global, Key, Persistent
 
@@ -100,6 +100,7 @@ class Walk:
     def __init__(self, file: str, tensors: TensorReader, with_rows: bool = False) -> None:
         self.found: list[Found] = []
         self.subclasses: dict[str, str] = {}
+        self.sharded: list[str] = []
         self.rows: list[tuple[Any, ...]] = []
         self._file = file
         self._tensors = tensors
@@ -136,6 +137,8 @@ class Walk:
             self.rows.append((path or "(root)", kind, summary, None))
         if is_object and (said := subclasses.description(value)):
             self.subclasses[path] = said
+        if is_object and sharded.is_partial(value):
+            self.sharded.append(path or "tensor")
         self._visits[id(value)] += 1
         self._open.add(id(value))
         for label, child in children:

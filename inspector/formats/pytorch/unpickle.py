@@ -7,6 +7,7 @@ import copy
 import io
 import pickle
 import pickletools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,7 @@ from inspector.formats.pytorch.imports import LONGEST_PATH, dangerous
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _SIZED_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _IGNORED = ("PROTO", "FRAME", "READONLY_BUFFER")
+_OVERWRITING = ("PUT", "BINPUT", "LONG_BINPUT")
 _GETATTR = ("builtins.getattr", "__builtin__.getattr")
 _GETTERS = ("operator.attrgetter", "operator.methodcaller", "_operator.attrgetter", "_operator.methodcaller")
 _STEPS_BETWEEN_CHECKS = 65536
@@ -77,18 +79,26 @@ class Pickle:
     storages: tuple[Persistent, ...]
 
 
-def load(stream: Cursor | io.BytesIO, file: str, job: Job) -> Pickle:
-    """Read one pickle, from the stream's position on."""
-    machine, opcodes = _Machine(), set()
+def load(
+    stream: Cursor | io.BytesIO, file: str, job: Job, shortcut: "Callable[[Machine], None] | None" = None
+) -> Pickle:
+    """Read one pickle, from the stream's position on.
+
+    Where a record may begin, `shortcut` may do the work of the instructions ahead and move the stream past them.
+    """
+    machine, opcodes = Machine(), set()
     try:
         for steps, (opcode, argument, _) in enumerate(pickletools.genops(stream), 1):  # type: ignore[arg-type]
             if not steps % _STEPS_BETWEEN_CHECKS:
                 job.check()
-            if steps == _STEPS_BETWEEN_CHECKS and opcode.name != "STOP":
+                limits.enforce(file, "or more pickle instructions", steps, limits.PICKLE_STEPS)
+            if steps == _STEPS_BETWEEN_CHECKS and opcode.name != "STOP" and not shortcut:
                 rest = stream.rest() if isinstance(stream, Cursor) else copy.copy(stream)
                 limits.enforce(file, "or more pickle instructions", steps + _count(rest), limits.PICKLE_STEPS)
             opcodes.add(opcode.name)
             machine.step(opcode.name, argument)
+            if shortcut and opcode.name in ("BUILD", "MARK") and opcodes.isdisjoint(_OVERWRITING):
+                shortcut(machine)
         return Pickle(
             machine.stack.pop(), Pickled(frozenset(machine.imports), frozenset(opcodes)), tuple(machine.storages)
         )
@@ -122,21 +132,21 @@ def _count(stream: io.BufferedIOBase) -> int:
     return limits.PICKLE_STEPS
 
 
-class _Machine:
+class Machine:
     def __init__(self) -> None:
         self.stack: list[Any] = []
         self.imports: set[Import] = set()
         self._attributes: dict[Call, Import] = {}
         self.storages: list[Persistent] = []
         self._marked: list[list[Any]] = []
-        self._memo: dict[int, Any] = {}
+        self.memo: dict[int, Any] = {}
 
     def step(self, name: str, argument: Any) -> None:
         stack = self.stack
         if name.endswith("PUT") or name == "MEMOIZE":
-            self._memo[len(self._memo) if argument is None else argument] = stack[-1]
+            self.memo[len(self.memo) if argument is None else argument] = stack[-1]
         elif name.endswith("GET"):
-            stack.append(self._memo[argument])
+            stack.append(self.memo[argument])
         elif name == "MARK":
             self._marked.append(stack)
             self.stack = []
@@ -158,6 +168,17 @@ class _Machine:
         elif name not in _IGNORED and name != "STOP":
             value = self._make(name, argument)
             self.stack.append(value)
+
+    def tried(self, code: bytes) -> tuple[list[Any], list[Any]]:
+        """What these instructions would leave on the stack, marks aside, and what they would add to the memo."""
+        scratch, added = Machine(), []
+        scratch.memo, scratch.imports = self.memo, self.imports
+        for opcode, argument, _ in pickletools.genops(code + pickle.STOP):
+            if opcode.name == "MEMOIZE":
+                added.append(scratch.stack[-1])
+            else:
+                scratch.step(opcode.name, argument)
+        return [item for stack in (*scratch._marked, scratch.stack) for item in stack], added
 
     def _make(self, name: str, argument: Any) -> Any:
         if name in _CONSTANTS:

@@ -35,6 +35,17 @@ class Folder:
     def content(self, path: str) -> bytes:
         return read_document(self.source.file(path), self.cache, self.job)
 
+    def sizes(self, paths: Sequence[str]) -> dict[str, int | None]:
+        """None for a file that is missing. Where the listing tells, this takes no request."""
+
+        def size(path: str) -> int | None:
+            if not self.has(path):
+                return None
+            return self.source.known_size(path) or self.source.file(path).size(self.job)
+
+        workers = 1 if self.source.complete else _PARALLEL_HEADERS
+        return dict(zip(paths, self.job.map(size, paths, workers), strict=True))
+
     def parse_each(
         self, paths: Sequence[str], parse: Callable[[HeaderReader], Manifest] = formats.parse
     ) -> dict[str, Manifest | InspectorError]:

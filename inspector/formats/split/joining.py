@@ -28,14 +28,6 @@ LOST_RANK = Rule(
     "Every tensor with a piece in it is incomplete. Slices that avoid those pieces still open.",
     "Copy it from the machine that wrote it, or use an earlier checkpoint.",
 )
-LONE_PIECE = Rule(
-    "lone-piece",
-    "warning",
-    "files",
-    "The file that was opened is one piece of a split checkpoint.",
-    "It holds only parts of the tensors, so nothing can be said of the model.",
-    "Open the folder that holds all the pieces.",
-)
 
 _MOST_CELLS = 1 << 24
 

@@ -14,8 +14,9 @@ from inspector import formats
 from inspector.core import words
 from inspector.core.manifest import Entry, Manifest
 from inspector.errors import FormatError, InspectorError, is_damage
+from inspector.formats import checks
 from inspector.formats.archive import summed_member
-from inspector.formats.split import joining, meta_layout, mixing, saved_rank
+from inspector.formats.split import meta_layout, mixing, saved_rank
 from inspector.formats.split.group import Folder, Group, SplitFormat
 from inspector.formats.split.meta_layout import Cut, Model
 from inspector.formats.split.saved_rank import SavedRank
@@ -62,7 +63,7 @@ def _assemble(group: Group, folder: Folder) -> Manifest:
         if ranks == 1:
             return alone
         if folder.source.target == group.path:
-            piece = joining.LONE_PIECE.found(f"{group.path} is one of {ranks} pieces, as its shapes show.")
+            piece = checks.LONE_PIECE.found(f"{group.path} is one of {ranks} pieces, as its shapes show.")
             return replace(alone, findings=(*alone.findings, piece))
     files = folder.read_each(group.files, _read)
     sound = [each for each in files.values() if isinstance(each, SavedRank)]

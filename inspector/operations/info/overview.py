@@ -86,7 +86,7 @@ def overview(checkpoint: Checkpoint) -> Overview:
         source=checkpoint.source,
         headline=line,
         files=tuple(_files(checkpoint)),
-        metadata={key: value for each in reversed(files.manifests) for key, value in each.metadata.items()},
+        metadata=dict(_metadata(checkpoint)),
         config=checkpoint.config,
         dtypes=tuple(sorted((_share(*item) for item in by_dtype.items()), key=lambda share: -share.nbytes)),
         modules=_modules(counted),
@@ -109,6 +109,13 @@ def details(checkpoint: Checkpoint, infos: Sequence[TensorInfo]) -> dict[str, sh
     with checkpoint.job.phase("Reading every tensor for the report", sum(info.nbytes for info in infos), whole=True):
         described = checkpoint.job.map(describe, infos, 4 if checkpoint.is_remote else 1)
         return dict(zip((info.name for info in infos), described, strict=True))
+
+
+def _metadata(checkpoint: Checkpoint) -> Iterable[tuple[str, Any]]:
+    for manifest in reversed(checkpoint.files.manifests):
+        yield from manifest.metadata.items()
+        if manifest.stored_metadata:
+            yield from manifest.stored_metadata(checkpoint.job).items()
 
 
 def _share(name: str, infos: Sequence[TensorInfo]) -> Share:

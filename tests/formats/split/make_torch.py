@@ -95,7 +95,7 @@ def write(rank, folder, store):
     inside = dcp.FileSystemWriter("safetensors_inside", serialization_format=SerializationFormat.SAFETENSORS)
     dcp.save(mixed, storage_writer=inside)
     judge(folder, "safetensors_inside", whole(mixed))
-    plain = {name: value for name, value in mixed.items() if name not in ("fp8", "scalar")}
+    plain = {name: value for name, value in mixed.items() if name not in ("fp8", "scalar", "counts")}
     mapping = {name: 1 + number % 2 for number, name in enumerate(plain)}
     dcp.save(plain, storage_writer=dcp.HuggingFaceStorageWriter("hf", mapping, save_distributed=True))
 
@@ -108,7 +108,11 @@ def write(rank, folder, store):
     save_by_rank(folder, "verl", model.state_dict())
     torch.save(optimiser.state_dict(), f"verl/optim_world_size_{RANKS}_rank_{rank}.pt")
     torch.save({"rng": torch.get_rng_state()[:16].clone()}, f"verl/extra_state_world_size_{RANKS}_rank_{rank}.pt")
-    judge(folder, "verl_optim", whole({"state": {str(key): each for key, each in optimiser.state_dict()["state"].items()}}))
+    judge(
+        folder,
+        "verl_optim",
+        whole({"state": {str(key): each for key, each in optimiser.state_dict()["state"].items()}}),
+    )
 
     strided = trained(grid["dp"], grid["tp"])[0].state_dict()
     dcp.save(strided, checkpoint_id="fsdp_tp")
