@@ -41,6 +41,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def hub_server():
     server = FakeHub()
+    # Before any test or child process starts, so that none can reach a real cloud.
+    for name in ("AWS_ENDPOINT_URL", "GOOGLE_BASE_URL", "AZURE_STORAGE_ENDPOINT"):
+        os.environ[name] = server.endpoint
     yield server
     server.close()
 
@@ -60,8 +63,6 @@ def isolated(request, tmp_path_factory, monkeypatch, hub_server):
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.setenv("GRADIO_TEMP_DIR", str(home / "gradio"))
     monkeypatch.setenv("INSPECTOR_DEBUG", "1")
-    for name in ("AWS_ENDPOINT_URL", "GOOGLE_BASE_URL", "AZURE_STORAGE_ENDPOINT"):
-        monkeypatch.setenv(name, hub_server.endpoint)  # Never a real cloud.
     if not request.node.get_closest_marker("hub"):
         monkeypatch.setenv("HF_ENDPOINT", hub_server.endpoint)
     return home

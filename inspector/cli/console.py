@@ -17,7 +17,9 @@ from inspector.sources.access import Access
 
 FAILED = 2
 
-Source = Annotated[str, typer.Argument(help="A Hub repo or URL, a file URL, a local path, or `demo`.")]
+Source = Annotated[
+    str, typer.Argument(help="A Hub repo or URL, a file URL, s3://, gs://, az://, a local path, or `demo`.")
+]
 Pattern = Annotated[str | None, typer.Argument(help="A name, part of a name, or a glob such as '*.mlp.*'.")]
 Json = Annotated[bool, typer.Option("--json", help="Print strict JSON.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Quantised weights as stored, not their real values.")]

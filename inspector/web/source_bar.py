@@ -33,7 +33,7 @@ _EXAMPLES = (
 class SourceBar:
     def __init__(self, page: Page) -> None:
         self._page = page
-        hint = "Hub repo or Hub URL" if page.settings.public else "Hub repo, URL or local path"
+        hint = "Hub repo or Hub URL" if page.settings.public else "Hub repo, URL, s3:// or local path"
         with gr.Row(elem_classes="inline"):
             self._box = page.box("source", hint, label="Source", value=START, scale=1)
             button = gr.Button("Open", variant="primary", size="md", scale=0, min_width=90)

@@ -1,5 +1,6 @@
 import io
 import threading
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from inspector.engine.reducer import Planned
 from tests.appserver import free_port
 from tests.daskcluster import running_cluster
 from tests.helpers import DATA, model_files, randn, write
+from tests.s3server import S3Server
 from tests.web.browser.steps import transfer_ended, wait_until
 
 LARGE = model_files({f"layers.{number}.weight": randn(500, 600, seed=number) for number in range(16)}, shards=2)
@@ -140,6 +142,16 @@ def test_a_path_that_a_worker_lacks(client, tmp_path, monkeypatch):
     monkeypatch.setattr(spreading, "pack", lambda content: (pack(content), path.unlink())[0])
     with pytest.raises(errors.SourceError, match="worker does not have"):
         inspector.scan(path, client=client)
+
+
+def test_workers_read_a_bucket_at_the_clients_endpoint(client, monkeypatch):
+    monkeypatch.setenv("INSPECTOR_CACHE_MB", "0")
+    with closing(S3Server()) as s3:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", s3.endpoint)
+        source = f"s3://{s3.add(model_files({f't{n}': randn(90, 90, seed=n) for n in range(4)}), public=True)}"
+        expected = inspector.scan(source)
+        monkeypatch.setattr("inspector.operations.scan.profile.Profiler.examine", None)
+        assert same(inspector.scan(source, client=client), expected)
 
 
 def test_an_unreachable_scheduler(run, monkeypatch):

@@ -93,7 +93,8 @@ def test_a_callers_token_and_results_are_theirs_alone(client, publish, server):
 
 def test_paths_and_foreign_urls_are_refused_unseen(client, hub, tmp_path):
     real, api = write(tmp_path / "model.safetensors", {"w": randn(2)}), client()
-    for source in (str(real), real.as_uri(), str(tmp_path / "absent"), f"{hub.cdn}/plain/x", "upload:../x"):
+    paths = (str(real), real.as_uri(), str(tmp_path / "absent"), "upload:../x")
+    for source in (*paths, f"{hub.cdn}/plain/x", "s3://runs/x"):
         for arguments, name in (
             ((source, ""), "/list_tensors"),
             ((source, "w"), "/tensor_stats"),
@@ -213,14 +214,17 @@ def test_the_same_tools_over_mcp(server, publish):
             ClientSession(read, send) as agent,
         ):
             await agent.initialize()
-            return (await agent.list_tools()).tools, await agent.call_tool("list_tensors", {"source": gated})
+            refused = await agent.call_tool("check", {"source": "gs://runs/x"})
+            return (await agent.list_tools()).tools, refused, await agent.call_tool("list_tensors", {"source": gated})
 
     outcome = []
     # Playwright may have left an event loop running on this thread.
     thread = threading.Thread(target=lambda: outcome.extend(asyncio.run(session())))
     thread.start()
     thread.join()
-    tools, listed = outcome
+    tools, refused, listed = outcome
+    assert refused.isError
+    assert "public server" in refused.content[0].text
     assert {tool.name for tool in tools} == TOOLS
     assert [each["name"] for each in json.loads(listed.content[0].text)["tensors"]] == ["secret_weight"]
 
