@@ -16,6 +16,7 @@ from inspector.operations.diff.values.strays import LARGEST_KEPT, NEARLY_ALL, Gr
 
 _MOST_OFF_ELSEWHERE = 0.1
 _MOST_UPSET, _MOST_SHRUNK = 0.01, 0.001
+_MOST_CHANGED_IN_A_COPY = 0.01
 _CLIPPED_BY = 2.0
 _SMALL_BOX = 256
 _LEAST_ADJACENT = 8
@@ -36,6 +37,11 @@ def of(strays: Strays, match: Match, sums: Sums) -> list[Spot]:
         return [spot for spot in spots if spot.zeroed]
     spots += [*_of_signs(strays, match), *_of_ceiling(strays, match, sums)]
     return [*spots, *_of_outlier(strays, match), *_of_groups(strays, match)]
+
+
+def is_nearly_exact(sums: Sums) -> bool:
+    """Then one side was decoded from the other, and there was no rounding for a calibration to make up for."""
+    return sums.changed < _MOST_CHANGED_IN_A_COPY * (sums.count - sums.zeros)
 
 
 def excused_error(strays: Strays, match: Match, sums: Sums) -> float:

@@ -84,8 +84,10 @@ class Differencer(Reducer[Match, Examined, Sums]):
         if merged.zeros:
             sums.spots += tuple(merged.zeros.spots(sums))
         if merged.strays:
-            sums.excused = stray_spots.excused_error(merged.strays, self.subject, sums)
-            sums.spots += tuple(stray_spots.of(merged.strays, self.subject, sums))
+            is_a_copy = stray_spots.is_nearly_exact(sums)
+            sums.excused = 0.0 if is_a_copy else stray_spots.excused_error(merged.strays, self.subject, sums)
+            spots = stray_spots.of(merged.strays, self.subject, sums)
+            sums.spots += tuple(spot._replace(calibration_explains=False) if is_a_copy else spot for spot in spots)
         return sums
 
 
