@@ -46,6 +46,12 @@ def test_a_quantiser_without_choice_is_held_to_its_result(against, kind):
         spoil, _, region = DAMAGE[name]
         cause, found = place(against(weight, forced(spoil(weight), kind)))
         assert cause in ("zeroed", "damaged")
+        if name == "column negated" and kind != "Q1_0":
+            # A small weight is zero under either sign, so only some rows of the column can differ.
+            sound, spoilt = (gguf.dequantize(*forced(each, kind)) for each in (weight, spoil(weight)))
+            differing = np.flatnonzero((sound != spoilt).any(axis=1))
+            assert found in (region, f"{differing[0]}:{differing[-1] + 1}, 9:10")
+            continue
         # One bit leaves a lost weight's trace in the scale of its whole block.
         assert found == ("41:42, 0:128" if (kind, name) == ("Q1_0", "largest lost") else region)
 
