@@ -2,8 +2,8 @@
 
 It needs Linux, transformers, the Hub, and `c++`, `convert-hf-to-gguf`, `llama-quantize`, `llama-debug` and
 `llama-eval-callback` on PATH. A run is spoilt if its logits move further from the sound file's than that file's are
-from F32's. A sound run counts as failed unless the trace clears it, and a spoilt one as caught only if the right layer
-is named.
+from F32's. Lesser damage is not sound either, and is left out. A sound run counts as failed unless the trace clears it,
+and a spoilt one as caught only if the right layer is named.
 """
 
 import shutil
@@ -88,12 +88,13 @@ def outcomes(folder: Path) -> Iterator[Outcome]:
             layer, role = MATRICES[(number + place) % len(MATRICES)]
             spoilt = shuffled(port, f"blk.{layer}.{role}.weight")
             log, logits = in_llama_cpp(spoilt, prompt)
-            moved, fault = bool(np.linalg.norm(logits - sound) > rounding), f"{label}, {role} {layer} shuffled"
-            yield Outcome(fault, moved, blamed_layer(reference, log) == layer)
-            if kind in QUANTISED and number == 0:
-                both = recorded(model, folder / "both", prompt, spoilt)
-                yield Outcome(f"{fault} in both runs", moved, blamed_layer(both, log) == layer)
+            if np.linalg.norm(logits - sound) > rounding:
+                fault = f"{label}, {role} {layer} shuffled"
+                yield Outcome(fault, True, blamed_layer(reference, log) == layer)
+                if kind in QUANTISED and number == 0:
+                    both = recorded(model, folder / "both", prompt, spoilt)
+                    yield Outcome(f"{fault} in both runs", True, blamed_layer(both, log) == layer)
             if place % len(PROMPTS) == number:
                 log, logits = in_llama_cpp(port, prompt, *ROPE_BASE)
-                moved = bool(np.linalg.norm(logits - sound) > rounding)
-                yield Outcome(f"{label}, another RoPE base", moved, blamed_layer(reference, log) == 0)
+                if np.linalg.norm(logits - sound) > rounding:
+                    yield Outcome(f"{label}, another RoPE base", True, blamed_layer(reference, log) == 0)
