@@ -12,6 +12,7 @@ OURS = {"inspector", "tests", "benchmarks", "surface"}
 RUN_APART = {"make_cases.py", "make_families.py", "make_rslora.py", "adapter_cases.py", "fuzz.py"}
 RUN_APART |= {
     "make_merges.py",
+    "make_trainers.py",
     "make_subclass_cases.py",
     "quantisers.py",
     "merges.py",

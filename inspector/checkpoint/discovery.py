@@ -26,6 +26,8 @@ _TRAINING_STATE = re.compile(
     r"(training_args|optimizer|scheduler|rng_state|scaler|random_states|pytorch-.*\.bin|llamacpp-.*\.bin)[\w.-]*"
 )
 _LONGEST_TAG = 256
+_SECOND_CHOICE = (".h5", ".hdf5", ".keras", ".msgpack")
+"""Beside other weights these are usually ports of them, or data."""
 _LOADED_BY_DEFAULT = (
     "model.safetensors",
     "pytorch_model.bin",
@@ -226,6 +228,7 @@ def _at_latest(found: list[WeightSet], listing: Listing, source: Source, job: Jo
 
 def _natural(found: list[WeightSet], folder: str) -> tuple[WeightSet, ...]:
     models = _without_companions([each for each in found if not _TRAINING_STATE.fullmatch(each.plain_name)] or found)
+    models = [each for each in models if not each.plain_name.endswith(_SECOND_CHOICE)] or models
     if here := [each for each in models if each.folder == folder]:
         return _best(here)
     return _best(models) if len({each.folder for each in models}) == 1 else ()

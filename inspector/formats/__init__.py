@@ -8,11 +8,12 @@ from inspector.core.manifest import Manifest, Section
 from inspector.errors import FormatError
 from inspector.formats import archive, gguf, impostors, numpy, onnx, pytorch, safetensors, zipped
 from inspector.formats.gguf import tokenizer as gguf_tokenizer
+from inspector.formats.trainers import flax, hdf5
 from inspector.sources.header import HeaderReader
 
 _HEAD_BYTES = 4096
 _TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
-_ZIP_SUFFIXES = (*_TORCH_SUFFIXES, ".pt2", ".jit", ".npz")
+_ZIP_SUFFIXES = (*_TORCH_SUFFIXES, ".pt2", ".jit", ".npz", ".keras")
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,12 @@ FORMATS = (
         implied_head="output.weight",
         declares_quantisation=True,
     ),
+    Format("HDF5", (".h5", ".hdf5"), _starts_with(hdf5.MAGIC), hdf5.parse),
     Format("NumPy", (".npy",), _starts_with(numpy.MAGIC), numpy.parse_npy),
     Format("safetensors", (".safetensors", ".sft"), safetensors.recognises, safetensors.parse, shares_storage=False),
     Format("PyTorch or NumPy zip", _ZIP_SUFFIXES, _starts_with(archive.MAGIC), zipped.parse, zipped.explain),
     Format("PyTorch legacy", _TORCH_SUFFIXES, pytorch.is_pickle, pytorch.parse_pickle, pytorch.explain_pickle),
+    Format("Flax msgpack", (".msgpack",), flax.recognises, flax.parse),
     Format(
         "ONNX", (".onnx",), onnx.wire.recognises, onnx.parse, onnx.explain, declares_quantisation=True, holds_graph=True
     ),

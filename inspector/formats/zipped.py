@@ -1,4 +1,4 @@
-"""A zip file may be PyTorch's or NumPy's; only its members tell."""
+"""A zip file may be PyTorch's, Keras' or NumPy's; only its members tell."""
 
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ from inspector.formats import numpy, pytorch
 from inspector.formats.archive import Archive
 from inspector.formats.pytorch import blobs
 from inspector.formats.pytorch.contents import ArchiveReader
+from inspector.formats.trainers import hdf5
 from inspector.sources.header import HeaderReader
 
 
@@ -24,6 +25,8 @@ def parse(reader: HeaderReader) -> Manifest:
 def _parse(archive: Archive, reader: HeaderReader) -> Manifest:
     if (root := ArchiveReader.root_of(archive)) is not None:
         return pytorch.parse_archive(archive, root)
+    if hdf5.KERAS_MEMBER in archive.members:
+        return hdf5.parse_keras(archive)
     if any(name.endswith(".npy") for name in archive.members):
         return numpy.parse_npz(archive)
     if archive.truncated:

@@ -16,7 +16,7 @@ _BUFFER = re.compile(
     r"|running_(mean|var)|num_batches|exp_avg|momentum_buffer|optimizer|(^|\.)(min|max)_val$|basis|filters|/Constant|^CONSTANTS\."
 )
 _WEIGHT = re.compile(
-    r"weight(_[a-z0-9_]+|\.\d)?(_quantized)?$|kernel$|_proj$|::(MatMul|Conv|LSTM|GRU)_\d+$|lora_[AB]$|^tensor$"
+    r"weight(_[a-z0-9_]+|\.\d)?(_quantized)?$|kernel(\.value)?$|\.vars\.0$|_proj$|::(MatMul|Conv|LSTM|GRU)_\d+$|lora_[AB]$|^tensor$"
 )
 _META_SETTINGS = {"n_layers": "num_hidden_layers", "dim": "hidden_size"}
 _META_SETTINGS |= {"n_heads": "num_attention_heads", "n_kv_heads": "num_key_value_heads"}
@@ -37,6 +37,9 @@ def is_matrix(info: TensorInfo) -> bool:
     """A learned weight of two or more real axes."""
     long_axes = sum(length > 1 for length in info.shape)
     if long_axes < 2 or not is_float(info) or is_buffer(info.name) or names.is_auxiliary(info.name):
+        return False
+    # Keras and Flax give the bias of attention a row for each head.
+    if info.name.endswith(("bias", "bias.value", "_dense.vars.1")):
         return False
     return bool(_WEIGHT.search(info.name)) or (
         len(info.shape) == 2 and min(info.shape) >= 32 and "pos" not in info.name

@@ -52,6 +52,7 @@ _OPTAX_KEYS = {
     **dict.fromkeys(("acc_grads", "ema"), Kind.OTHER),
 }
 _KERAS_KEYS = {"momentum": Kind.MOMENTUM, "m": Kind.MOMENTUM, "velocity": Kind.SQUARES, "v": Kind.SQUARES}
+_KERAS_ADAM_KEYS = {key: Kind.FIRST_MOMENT if key.startswith("m") else Kind.SECOND_MOMENT for key in _KERAS_KEYS}
 
 _OPTIMISER = r"(?:\w*_)?(?:optimi[sz]ers?|optims?|opt)(?:_\w+|\d+|[DG])?"
 # `opt` alone also names a model, so short words count only before `state`.
@@ -67,9 +68,12 @@ _PROGRESS = re.compile(
     r"(?:(?:app|state|train_state|trainer)\.)?(?:"
     r"(?:\w+_)?(?:rngs?|rng_states?|random_states?|schedulers?|scheduler_state(?:_dict)?)(?:\..+)?"
     r"|(?:grad_|amp_|loss_)scaler\..+|(?:callbacks|loops|dataloader|train_state)\.(?!params\.|model\.).+"
+    r"|(?:.+\.)?(?:\w*metrics|seed_generator)\.(?:.+\.)?vars\.\d+"
     r"|(?:global_)?steps?|epoch|iter_num|iteration|(?:best_)?(?:val_|train_)?loss|param_groups\..+)"
 )
-_MAY_BE_STATE = re.compile(r"opt|state|rng|sched|scaler|callbacks|loops|dataloader|step|epoch|iter|loss|param_groups")
+_MAY_BE_STATE = re.compile(
+    r"opt|state|rng|sched|scaler|callbacks|loops|dataloader|step|epoch|iter|loss|param_groups|vars"
+)
 
 
 def of(name: str) -> State | None:
@@ -82,7 +86,8 @@ def of(name: str) -> State | None:
     if (match := _TORCH.fullmatch(name)) and (inside or _is_bare_optimiser(match)):
         return State(_TORCH_KEYS.get(match["key"], Kind.OTHER), match["parameter"], match["key"], match["owner"])
     if match := _KERAS.fullmatch(name):
-        return State(_KERAS_KEYS[match["key"]], match["parameter"], match["key"], match["owner"])
+        kinds = _KERAS_ADAM_KEYS if "adam" in match["owner"].lower() else _KERAS_KEYS
+        return State(kinds[match["key"]], match["parameter"], match["key"], match["owner"])
     if inside:
         owner, _, key = name.rpartition(".")
         return State(Kind.STEP if key in _COUNTERS else Kind.OTHER, None, key, owner + ".")

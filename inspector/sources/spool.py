@@ -98,7 +98,9 @@ class Spools:
     When that is full another is begun, and the one before it is dropped. So at most two are open.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, at_least: int = 0) -> None:
+        """`at_least` is how many bytes of parts may be wanted at once."""
+        self._at_least = at_least
         self._recent: dict[Hashable, SpooledFile] = {}
         self._older: dict[Hashable, SpooledFile] = {}
         self._scratch, self._used = _Scratch(), 0
@@ -108,7 +110,7 @@ class Spools:
         with self._lock:
             if known := self._recent.get(part) or self._older.get(part):
                 return known
-            if self._used >= _SHARED_BYTES:
+            if self._used >= max(_SHARED_BYTES, self._at_least):
                 self._older, self._recent = self._recent, {}
                 self._scratch, self._used = _Scratch(), 0
             self._recent[part] = SpooledFile(name, begin(), size, self._scratch, self._used)

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from inspector.formats.split.dcp import DCP
 from inspector.formats.split.dcp_safetensors import DCP_SAFETENSORS
 from inspector.formats.split.group import Group, SplitFormat
+from inspector.formats.split.keras_shards import KERAS_SHARDS
 from inspector.formats.split.meta import META
+from inspector.formats.split.orbax import ORBAX
 from inspector.formats.split.ranks import RANK_FILES
 from inspector.formats.split.zero import ZERO
 
@@ -13,7 +15,9 @@ SPLIT_FORMATS: tuple[SplitFormat, ...] = (
     DCP,
     DCP_SAFETENSORS,
     RANK_FILES,
+    KERAS_SHARDS,
     META,
+    ORBAX,
     ZERO,
 )
 

@@ -14,7 +14,9 @@ from inspector.operations.diff.graphs import batch_norms, constants, integer_bia
 from inspector.operations.diff.graphs.export import Export
 from inspector.operations.diff.matching import (
     buffers,
+    conventions,
     dialects,
+    frameworks,
     fused,
     lookalikes,
     lora,
@@ -92,6 +94,7 @@ class _Pairer:
     def run(self) -> Pairing:
         a, b = self._sides
         left_out = list(run_state.leave_out(self._sides))
+        frameworks.to_torch(self._sides)
         for number, side in self._graphs:
             integer_biases.decode(side)
             places.take_places(side, self._sides[1 - number])
@@ -168,8 +171,9 @@ class _Pairer:
         a, b = self._sides
         if self._pattern and not any(each.name in self._chosen for side in self._sides for each in side.left.values()):
             return
+        keys = [{each.name: key for key, each in side.left.items()} for side in self._sides]
         matches, findings = ports.pair(a, b)
-        self._result.matches += matches
+        self._result.matches += conventions.enforce(matches, keys)
         self._result.findings += findings
 
     def _settle_graphs(self, export: Export | None) -> None:
