@@ -244,6 +244,32 @@ def test_an_outage_is_no_finding(s3, run, status, code, said):
     assert "hushhush" not in outcome.err.lower()
 
 
+def test_a_scan_resumes_after_an_outage(s3):
+    # 3 MB each, so that they are not fetched as one batch.
+    bucket = s3.add(sharded({f"w{number}": randn(750, 1000, seed=number) for number in range(2)}, 2))
+    job = Job()
+    job.most_workers = 1
+
+    def meddle(request, answer):
+        is_data = "00002-of" in request.path and request.range.ranges[0][1] > 100_000
+        return refusal(500, "InternalError") if is_data else answer()
+
+    s3.meddle = lambda request, answer: meddle(request, answer) if request.range else answer()
+    failure(errors.NetworkError, lambda: inspector.scan(f"s3://{bucket}", job=job))
+    s3.reset()
+    result = inspector.scan(f"s3://{bucket}")
+    assert result.coverage == 1
+    assert 3e6 <= result.bytes_read < 3.1e6
+
+
+def test_a_silent_server_is_given_up(s3, monkeypatch):
+    monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1")
+    released = threading.Event()
+    s3.meddle = lambda request, answer: (released.wait(30), Response(status=500))[-1]
+    assert "timed out" in failure(errors.NetworkError, inspector.open, "s3://runs/run")
+    released.set()
+
+
 def test_a_silent_server_does_not_hold_up_a_stop(s3):
     job, released = Job(), threading.Event()
     s3.meddle = lambda request, answer: (job.cancel(), released.wait(10), Response(status=500))[-1]
