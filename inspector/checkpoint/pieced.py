@@ -1,30 +1,33 @@
 """Windows of a tensor that is stored in pieces. Only the pieces that a window touches are read."""
 
-import math
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from inspector.checkpoint.stored import StoredValues, nameless
+from inspector.checkpoint.stored import StoredValues, bytes_of, nameless
 from inspector.core import dtypes
 from inspector.core.bytefile import LOCAL_LINK, ByteFile, Link
 from inspector.core.dtypes import Array, DType
 from inspector.core.job import Job
 from inspector.core.manifest import Entry, Piece, Shape
-from inspector.core.windows import Pace, Window, count_of, shape_of
+from inspector.core.windows import Pace, Window, count_of, shape_of, whole
 from inspector.errors import FormatError
 
 
 class _Part(NamedTuple):
-    """What a window takes from one piece: where that goes in the result, and where it is in the piece."""
+    """What a window takes from one piece. It lies from `low` to `high` in the result, and at `first` in the piece."""
 
     number: int
-    target: tuple[slice, ...]
-    inside: Window
+    low: list[int]
+    high: list[int]
+    first: list[int]
+
+    def inside(self, window: Window) -> Window:
+        axes = zip(self.first, self.low, self.high, window, strict=True)
+        return tuple(range(first, first + (high - low) * axis.step, axis.step) for first, low, high, axis in axes)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -32,6 +35,7 @@ class PiecedValues:
     entry: Entry
     files: Mapping[str, ByteFile]
     _located: dict[int, StoredValues] = field(default_factory=dict)
+    _fronts: dict[Shape, bytes] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"PiecedValues{nameless(self.entry)}"
@@ -57,28 +61,40 @@ class PiecedValues:
         if not values.size:
             return values
         parts = self._parts(window)
-        if self.entry.problem and not self._is_sound(parts, values.shape):
+        if self.entry.problem and not self._is_sound(parts, window):
             raise FormatError(f"{self.entry.name} cannot be read: {self.entry.problem}")
         link = self._link
 
         def place(part: _Part) -> None:
-            piece, target = self.entry.pieces[part.number], values[(*part.target, ...)]
-            if target.shape != piece.entry.shape:
-                self._stored(part.number, job).fill(target, part.inside, job)
-                return
-            with self._held(piece, target.nbytes, job) if link.waits else nullcontext():
-                _located(piece, self.files, job).fill(target, part.inside, job)
+            piece, target = self.entry.pieces[part.number], values[(*map(slice, part.low, part.high), ...)]
+            if not piece.locator or target.shape != piece.entry.shape:
+                self._stored(part.number, job).fill(target, part.inside(window), job)
+            elif link.waits or not target.flags.c_contiguous:
+                # One request brings the header and the values.
+                length = min(piece.locator.header_bytes + target.nbytes, piece.entry.nbytes)
+                with self.files[piece.entry.file].holding(piece.entry.offset, length, job):
+                    self._stored(part.number, job).fill(target, part.inside(window), job)
+            elif not self._filled_like_others(piece.entry, target, job):
+                self._fill_and_learn(part, target, job)
 
-        for _ in job.map(place, parts, link.workers if link.waits else 1):
+        for _ in job.map(place, parts, link.workers) if link.waits else map(place, parts):
             pass
         return values
 
-    def _held(self, piece: Piece, nbytes: int, job: Job) -> AbstractContextManager[None]:
-        """A piece that is wanted whole takes one request together with its header."""
-        if not piece.locator:
-            return nullcontext()
-        entry = piece.entry
-        return self.files[entry.file].holding(entry.offset, min(piece.locator.header_bytes + nbytes, entry.nbytes), job)
+    def _filled_like_others(self, entry: Entry, target: Array, job: Job) -> bool:
+        """Pieces of one shape nearly always have the same header, and comparing it is far quicker than locating."""
+        front = self._fronts.get(entry.shape)
+        if not front or len(front) + target.nbytes > entry.nbytes:
+            return False
+        return self.files[entry.file].read_behind(entry.offset, front, bytes_of(target), job)
+
+    def _fill_and_learn(self, part: _Part, target: Array, job: Job) -> None:
+        piece, stored = self.entry.pieces[part.number], self._stored(part.number, job)
+        stored.fill(target, whole(target.shape), job)
+        length = stored.entry.offset - piece.entry.offset
+        is_usual = stored.is_plain and piece.locator and length <= piece.locator.header_bytes
+        if is_usual and target.shape not in self._fronts and not job.is_limited:
+            self._fronts[target.shape] = stored.file.read(piece.entry.offset, length, job)
 
     @cached_property
     def _bounds(self) -> tuple[Array, Array]:
@@ -94,22 +110,18 @@ class PiecedValues:
         )
         low, high = np.maximum(-((first - starts) // step), 0), np.minimum(-((first - stops) // step), count)
         touched = np.flatnonzero((low < high).all(axis=1))
-        bounds = np.stack([low, high, first + low * step - starts, first + high * step - starts], axis=1)[touched]
-        steps = step.tolist()
-        return [
-            _Part(number, tuple(map(slice, begin, end)), tuple(map(range, inner_begin, inner_end, steps)))
-            for number, (begin, end, inner_begin, inner_end) in zip(touched.tolist(), bounds.tolist(), strict=True)
-        ]
+        columns = (each[touched].tolist() for each in (low, high, first + low * step - starts))
+        return list(map(_Part, touched.tolist(), *columns))
 
-    def _is_sound(self, parts: list[_Part], shape: Shape) -> bool:
+    def _is_sound(self, parts: list[_Part], window: Window) -> bool:
         """Whether each value of the window is in exactly one piece that can be read, whatever is wrong elsewhere."""
         if any(self.entry.pieces[part.number].entry.problem for part in parts):
             return False
-        if sum(count_of(part.inside) for part in parts) != math.prod(shape):
+        if sum(count_of(part.inside(window)) for part in parts) != count_of(window):
             return False
-        covered = np.zeros(shape, bool)
+        covered = np.zeros(shape_of(window), bool)
         for part in parts:
-            covered[part.target] = True
+            covered[tuple(map(slice, part.low, part.high))] = True
         return bool(covered.all())
 
     def _stored(self, number: int, job: Job) -> StoredValues:

@@ -24,6 +24,10 @@ def nameless(entry: Entry) -> tuple[object, ...]:
     return entry.name if entry.container and not entry.container.span() else None, dtype, shape, *rest
 
 
+def bytes_of(dense: Array) -> memoryview:
+    return dense.ravel().view(np.uint8).data
+
+
 @dataclass(frozen=True, repr=False)
 class StoredValues:
     entry: Entry
@@ -39,6 +43,13 @@ class StoredValues:
     @property
     def dtype(self) -> DType:
         return dtypes.F32 if self.entry.dtype.is_block_quantised else self.entry.dtype
+
+    @property
+    def is_plain(self) -> bool:
+        """Its bytes are those of a row-major array."""
+        entry = self.entry
+        is_changed = entry.dtype.unpack or entry.big_endian or entry.negated or entry.conjugated
+        return not (is_changed or entry.strides or entry.problem)
 
     def pace(self) -> Pace:
         axes, strides = range(len(self.shape)), self.entry.strides
@@ -68,13 +79,11 @@ class StoredValues:
 
     def fill(self, target: Array, window: Window, job: Job) -> None:
         """Reads into an array of the window's shape. Whole plain rows go straight there, which spares a copy."""
-        entry = self.entry
-        is_plain = not (entry.strides or entry.problem or entry.dtype.unpack or entry.big_endian)
-        is_rows = target.shape[1:] == entry.shape[1:] and window and window[0].step == 1
-        if not (is_plain and is_rows and target.flags.c_contiguous) or entry.negated or entry.conjugated:
+        is_rows = target.shape[1:] == self.entry.shape[1:] and window and window[0].step == 1
+        if not (self.is_plain and is_rows and target.flags.c_contiguous):
             target[...] = self.read(window, job)
             return
-        self._read_bytes(window[0].start * (target.nbytes // len(target)), target.view(np.uint8).data.cast("B"), job)
+        self._read_bytes(window[0].start * (target.nbytes // len(target)), bytes_of(target), job)
 
     def _read_bytes(self, offset: int, buffer: memoryview, job: Job) -> None:
         entry = self.entry

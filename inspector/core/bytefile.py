@@ -50,6 +50,12 @@ class ByteFile(ABC):
         view = memoryview(buffer)
         return bytes(view[: self.read_into(offset, view, job)])
 
+    def read_behind(self, offset: int, front: bytes, buffer: memoryview, job: Job) -> bool:
+        """Fill `buffer` with what follows `front`. False if the file does not have that at `offset`, or ends early."""
+        if self.read(offset, len(front), job) != front:
+            return False
+        return self.read_into(offset + len(front), buffer, job) == len(buffer)
+
     def peek(self, offset: int, length: int, job: Job) -> bytes:
         """Read part of a header. Unlike tensor data, that is not worth a download of the whole file."""
         return self.read(offset, length, job)

@@ -37,12 +37,32 @@ class LocalFile(ByteFile):
             with io.FileIO(self.path) as file:
                 filled = _fill(file, offset, buffer)
         except OSError as error:
-            self.size(job)  # Says so if the file is gone.
-            raise SourceError(f"Cannot read {self.name}: {error.strerror}. Check that you may read it.") from error
+            raise self._unreadable(error, job) from error
         # Afterwards, because a writer may have begun during the read.
         self.confirm_unchanged()
         job.count(filled)
         return filled
+
+    def read_behind(self, offset: int, front: bytes, buffer: memoryview, job: Job) -> bool:
+        """In one system call where there is one, since a split checkpoint has tens of thousands of short pieces."""
+        if not hasattr(os, "preadv") or job.is_limited:
+            return super().read_behind(offset, front, buffer, job)
+        found = bytearray(len(front))
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                filled = os.preadv(descriptor, [found, buffer], offset)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise self._unreadable(error, job) from error
+        self.confirm_unchanged()
+        job.count(filled)
+        return filled == len(front) + len(buffer) and found == front
+
+    def _unreadable(self, error: OSError, job: Job) -> SourceError:
+        self.size(job)  # Says so if the file is gone.
+        return SourceError(f"Cannot read {self.name}: {error.strerror}. Check that you may read it.")
 
     @property
     def was_there(self) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from operator import itemgetter
 
 import numpy as np
 
@@ -39,12 +39,13 @@ def joined(name: str, dtype: DType, shape: Shape, pieces: Iterable[Piece], file:
     """
     kept = tuple(piece for piece in pieces if 0 not in piece.entry.shape)
     whole = Entry(name, dtype, shape, file, 0, dtype.nbytes(math.prod(shape)))
-    if misfit := next((piece for piece in kept if not _fits(piece, whole)), None):
+    is_usual = all(piece.entry.dtype is dtype for piece in kept) and _are_bands(kept, shape)
+    if not is_usual and (misfit := next((piece for piece in kept if not _fits(piece, whole)), None)):
         part, place = misfit.entry, words.shape(misfit.origin)
         described = f"{part.dtype} {words.shape(part.shape)} at {place}"
         return whole._replace(problem=f"its piece in {part.file}, {described}, does not fit it.")
     problem = next((piece.entry.problem for piece in kept if piece.entry.problem), None)
-    return whole._replace(pieces=kept, problem=problem or _gap_in(kept, shape))
+    return whole._replace(pieces=kept, problem=problem or (None if is_usual else _gap_in(kept, shape)))
 
 
 def flat_pieces(shape: Shape, start: int, flat: Entry) -> Iterator[Piece]:
@@ -86,7 +87,7 @@ def _fits(piece: Piece, whole: Entry) -> bool:
 
 def _gap_in(pieces: Sequence[Piece], shape: Shape) -> str | None:
     """Cuts the tensor along every piece's edges, and counts the pieces in each cell."""
-    if not math.prod(shape) or _are_bands(pieces, shape):
+    if not math.prod(shape):
         return None
     ends = [
         [(each.origin[axis], each.origin[axis] + each.entry.shape[axis]) for each in pieces]
@@ -120,7 +121,11 @@ def _gap_in(pieces: Sequence[Piece], shape: Shape) -> str | None:
 
 def _are_bands(pieces: Sequence[Piece], shape: Shape) -> bool:
     """The usual case, and quick to see: whole rows, one band after another."""
-    if not shape or not pieces or any(piece.entry.shape[1:] != shape[1:] for piece in pieces):
+    if not shape:
         return False
-    bands = sorted((piece.origin[0], piece.origin[0] + piece.entry.shape[0]) for piece in pieces)
-    return bands[0][0] == 0 and bands[-1][1] == shape[0] and all(one[1] == other[0] for one, other in pairwise(bands))
+    end, rest, zeros = 0, shape[1:], (0,) * (len(shape) - 1)
+    for origin, entry, _ in sorted(pieces, key=itemgetter(0)):
+        if not entry.shape or origin != (end, *zeros) or entry.shape[1:] != rest:
+            return False
+        end += entry.shape[0]
+    return end == shape[0]
