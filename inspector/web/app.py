@@ -8,6 +8,7 @@ from inspector.web.checking import Checking
 from inspector.web.compare_tab import CompareTab
 from inspector.web.events import Events
 from inspector.web.health_tab import HealthTab
+from inspector.web.history_tab import HistoryTab
 from inspector.web.navigation import Navigation
 from inspector.web.overview_tab import OverviewTab
 from inspector.web.page import Page
@@ -39,13 +40,15 @@ def build(visitors: Visitors) -> gr.Blocks:
                 health = HealthTab(page, bar, tab)
             with gr.Tab("Compare", id="compare") as tab:
                 compare = CompareTab(page, tab)
+            with gr.Tab("History", id="history") as tab:
+                history = HistoryTab(page, tab)
             with gr.Tab("Trace", id="trace") as tab:
                 TraceTab(page, tab)
             with gr.Tab("Storage", id="storage") as tab:
                 StorageTab(page, tab)
         Checking(page, bar, health.check_drawn)
         page.build_dock()
-        Events(blocks, page, Navigation(page, account, bar, tensors, health, compare))
+        Events(blocks, page, Navigation(page, account, bar, tensors, health, compare, history))
         api.register(visitors)
     blocks.queue(api_open=False, max_size=_MOST_EVENTS)
     return blocks

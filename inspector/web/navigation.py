@@ -10,6 +10,7 @@ from inspector.render.html import render
 from inspector.web.account import Account
 from inspector.web.compare_tab import CompareTab
 from inspector.web.health_tab import HealthTab
+from inspector.web.history_tab import HistoryTab
 from inspector.web.page import Page, Step
 from inspector.web.runner import Task, Updates
 from inspector.web.source_bar import SourceBar
@@ -30,7 +31,14 @@ _FIRST_STEPS = {
 
 class Navigation:
     def __init__(
-        self, page: Page, account: Account, bar: SourceBar, tensors: TensorsTab, health: HealthTab, compare: CompareTab
+        self,
+        page: Page,
+        account: Account,
+        bar: SourceBar,
+        tensors: TensorsTab,
+        health: HealthTab,
+        compare: CompareTab,
+        history: HistoryTab,
     ) -> None:
         self._page = page
         self._account = account
@@ -38,6 +46,9 @@ class Navigation:
         self._tensors = tensors
         self._health = health
         self._compare = compare
+        self._history = history
+        page.actions["step-tensor"] = lambda visitor, cell: self._lead(visitor, history.link_to_tensor(visitor, cell))
+        page.actions["step-compare"] = lambda visitor, at: self._lead(visitor, history.link_to_comparison(visitor, at))
         # `resume` does nothing itself: like any event, it begins the visit again if that has ended.
         page.actions.update({"first-step": self._first_step, "resume": lambda visitor, _: {}})
 
@@ -79,7 +90,8 @@ class Navigation:
             yield self._unrecorded(self._bar.open(visitor, opened.typed, opened.link()))
 
     def _show_tab(self, visitor: Visitor, link: Mapping[str, str]) -> Updates:
-        return self._page.show_tab(visitor, link.get("tab", "compare" if _compares(link) else "tensors"))
+        implied = "compare" if _compares(link) else "history" if link.get("run") else "tensors"
+        return self._page.show_tab(visitor, link.get("tab", implied))
 
     def _go(self, visitor: Visitor, link: Mapping[str, str], news: str = "") -> Iterator[Step]:
         page, opened = self._page, visitor.opened
@@ -94,7 +106,14 @@ class Navigation:
             yield {self._bar.news: news}
         if _compares(link):
             yield from self._compare.follow(visitor, link)
+        if link.get("run"):
+            yield from self._history.follow(visitor, link)
         yield from page.fill_tab(visitor)
+
+    def _lead(self, visitor: Visitor, link: Mapping[str, str]) -> Iterator[Step]:
+        """To another view, as one step for Back."""
+        yield self._show_tab(visitor, link) | self._page.effect(address=link, reveal=["top", "start"])
+        yield from map(self._unrecorded, self._go(visitor, link))
 
     def _first_step(self, visitor: Visitor, name: Any) -> Iterator[Step]:
         if not (link := _FIRST_STEPS.get(str(name))):

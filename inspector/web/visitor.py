@@ -29,7 +29,7 @@ _TIDY_SECONDS, _EXPIRE_EVERY = 2, 15
 _MOST_VISITORS = 2000
 _LOG_LINES = 200
 _FEW_HEADERS = 8
-LANES_OF_THEIR_OWN = ("compare", "pair", "trace")
+LANES_OF_THEIR_OWN = ("compare", "pair", "history", "trace")
 """Jobs that have nothing to do with the open model."""
 LANES_THAT_RESTART = ("open", "view", "overview", "pair", "suggest", "check")
 """Jobs that the address alone starts again after a reload."""
@@ -48,6 +48,11 @@ PARAMETERS = (
     "base",
     "max_error",
     "weights_only",
+    "run",
+    "revisions",
+    "commits",
+    "metric",
+    "layer",
 )
 """Ours, in the page's address. Others there may be secrets."""
 
@@ -110,6 +115,8 @@ class Visitor:
         self.tab = "tensors"
         self.comparison: dict[str, str] = {}
         """The Compare tab's part of the address."""
+        self.run: dict[str, str] = {}
+        """The History tab's part of it."""
         self.typed: dict[str, str] = {}
         self.drawn: set[str] = set()
         """The parts of the page that show their results already."""
@@ -147,7 +154,8 @@ class Visitor:
     def link(self) -> dict[str, str]:
         """The query of an address that opens this view."""
         tab = {} if self.tab == "tensors" else {"tab": self.tab}
-        return (self.opened.link() if self.opened else {}) | tab | (self.comparison if self.tab == "compare" else {})
+        own = {"compare": self.comparison, "history": self.run}.get(self.tab, {})
+        return (self.opened.link() if self.opened else {}) | tab | own
 
     def begin_page(self) -> None:
         """A new page shows nothing yet, and no job of the old one can reach it."""
@@ -199,7 +207,7 @@ class Visitor:
             if job is not keep and lane not in LANES_OF_THEIR_OWN:
                 self.jobs.pop(lane, job).cancel()
         opened, self.opened = self.opened, None
-        self.drawn &= {"compare", "trace"}
+        self.drawn &= {"compare", "history", "trace"}
         if opened:
             opened.checkpoint.close()
 
@@ -211,7 +219,7 @@ class Visitor:
         self.close_model()
         self.jobs.clear()
         self.results.clear()
-        self.comparison, self.unopened = {}, {}
+        self.comparison, self.run, self.unopened = {}, {}, {}
         self.downloads.revoke()
         self.log.clear()
 

@@ -44,7 +44,7 @@ class Course:
 
     @cached_property
     def counts(self) -> Array:
-        return np.array([weight.count for weight in self.weights], float)
+        return np.array([weight.numel for weight in self.weights], float)
 
     @cached_property
     def rounding(self) -> Array:
@@ -53,11 +53,12 @@ class Course:
     @cached_property
     def is_trained(self) -> Array:
         """Buffers follow the data, and a handful of values can go anywhere, so neither has a trend."""
-        return np.array([not anatomy.is_buffer(each.name) for each in self.weights]) & (self.counts >= _LEAST_VALUES)
+        return np.array([not anatomy.is_buffer(each.name) and each.numel >= _LEAST_VALUES for each in self.weights])
 
     @cached_property
     def is_matrix(self) -> Array:
-        return np.array([sum(length > 1 for length in each.shape) > 1 for each in self.weights]) & self.is_trained
+        long_axes = np.array([sum(length > 1 for length in each.shape) for each in self.weights])
+        return np.asarray((long_axes > 1) & self.is_trained)
 
     @cached_property
     def is_timed(self) -> bool:

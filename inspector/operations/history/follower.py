@@ -52,9 +52,9 @@ def follow(
     log = trainer_log.read(series.steps, options.limit and options.limit // _LOG_SHARE_OF_BUDGET, access, job)
     readings = list(Reader(series, options, access, job).readings())
     course = _course(readings, log)
-    sizes = np.array([weight.nbytes or weight.count for weight in course.weights], float)[:, None]
+    sizes = np.array([weight.nbytes or weight.numel for weight in course.weights], float)[:, None]
     # A tensor that a step does not have is no gap in the reading.
-    total = sum(weight.nbytes or weight.count for each in readings if each.snapshot for weight in each.snapshot.weights)
+    total = sum(weight.nbytes or weight.numel for each in readings if each.snapshot for weight in each.snapshot.weights)
     is_whole = all(each.snapshot.is_whole for each in readings if each.snapshot)
     coverage = 1.0 if is_whole else min(float((course.rows["coverage"] * sizes).sum() / total), math.nextafter(1, 0))
     found = [*_unreadable(readings), *_changes(readings)]
@@ -76,9 +76,8 @@ def follow(
 
 
 def _title(sources: Sequence[str], readings: Sequence[Reading]) -> str:
-    """A URL's query may hold a signature."""
     if len(sources) == 1:
-        return sources[0].partition("?")[0]
+        return steps.without_secrets(sources[0])
     return f"{readings[0].step.label} to {readings[-1].step.label}"
 
 
@@ -121,7 +120,7 @@ def _summaries(readings: Sequence[Reading], log: Sequence[Logged]) -> Iterator[H
         figures = logged[-1].loss if logged else None, float(np.max(norms)) if norms else None
         yield HistoryStep(
             step.label,
-            step.source.partition("?")[0],
+            step.source,
             step.number,
             reading.problem,
             norm and float(norm),

@@ -44,14 +44,14 @@ _VECTORS_LEEWAY = 2.5
 
 def non_finite(course: Course) -> Iterator[Sign]:
     counts = course.rows["non_finite"]
-    for tensor in np.flatnonzero((counts > 0).any(axis=1)):
+    for tensor in np.flatnonzero((counts > 0).any(axis=1)).tolist():
         weight, known = course.weights[tensor], np.flatnonzero(counts[tensor] >= 0)
         step = int(np.argmax(counts[tensor] > 0))
         # Masks hold infinities from the start.
         if step > known[0] or not anatomy.is_buffer(weight.name) or "running_" in weight.name:
             lost = int(counts[tensor, step])
             fact = f"has {words.plural(lost, 'value that is', 'values that are')} NaN or Inf"
-            yield Sign(TURNS_NON_FINITE, int(tensor), step, lost, fact)
+            yield Sign(TURNS_NON_FINITE, tensor, step, lost, fact)
 
 
 def departures(course: Course) -> Iterator[Sign]:
@@ -94,13 +94,13 @@ class _Trend:
         grown = has_trend & ((growth > explained) | ((growth > 3) & (surge > _SURGE * self._ages(step) ** 2))) | alone
         earlier_fall = largest(self._before[:, :step] / self._norm[:, :step]) ** self._stretch(step)
         fallen = (growth < 0.5 / self._leeway**2) & (1 / growth > 1.5 * earlier_fall) | (norm == 0) & (before > 0)
-        for tensor in np.flatnonzero((grown | fallen) & course.is_trained):
+        for tensor in np.flatnonzero((grown | fallen) & course.is_trained).tolist():
             strength = abs(np.log(growth[tensor])) / self._leeway[tensor]
             yield self._sign(tensor, step, strength, "norm", self._norm)
         same = self._basis[:, :step] == self._basis[:, step, None]
         leap = self._peak[:, step] / largest(np.where(same, self._peak[:, :step], np.nan))
         spiked = (leap > 4 * self._leeway) & (leap > np.minimum(explained, 100)) & (leap > 3 * growth) & ~grown
-        for tensor in np.flatnonzero(spiked & np.isfinite(leap) & course.is_trained):
+        for tensor in np.flatnonzero(spiked & np.isfinite(leap) & course.is_trained).tolist():
             yield self._sign(tensor, step, 0, "largest magnitude", self._peak)
 
     def _of_like(self, step: int) -> Array:
@@ -119,7 +119,7 @@ class _Trend:
     def _sign(self, tensor: int, step: int, strength: float, what: str, values: Array) -> Sign:
         shown = values[tensor, max(step - _RECENT, 0) : step + 1]
         fact = f"leaves its trend: its {what} went {', '.join(map(figure, shown[~np.isnan(shown)]))}"
-        return Sign(LEAVES_TREND, int(tensor), step, strength, fact)
+        return Sign(LEAVES_TREND, tensor, step, strength, fact)
 
     def surges(self, step: int) -> Iterator[Sign]:
         course, update = self._course, self._update[:, step]
@@ -133,11 +133,11 @@ class _Trend:
         has_trend = (self._update[:, :step] > 0).sum(axis=1) > 1
         alone = has_trend & (lately > _LONE_SURGE * self._leeway * np.fmax(course.of_peers(lately), 0.7))
         alone &= each_value > 2 * self._leeway * course.of_peers(each_value)
-        for tensor in np.flatnonzero((together | alone | self._replaced(step)) & course.is_trained):
+        for tensor in np.flatnonzero((together | alone | self._replaced(step)) & course.is_trained).tolist():
             fact = f"moved by {figure(update[tensor])}, after {figure(self._update[tensor, step - 1])} the step before"
             peers = "most other matrices surged too" if together[tensor] else "its peers kept their pace"
             strength = np.nan_to_num(lately[tensor], nan=np.inf) * course.is_matrix[tensor]
-            yield Sign(UPDATE_SURGE, int(tensor), step, float(np.nan_to_num(strength)), f"{fact}; {peers}")
+            yield Sign(UPDATE_SURGE, tensor, step, float(np.nan_to_num(strength)), f"{fact}; {peers}")
 
     def _replaced(self, step: int) -> Array:
         """Matrices that have nothing in common with what they were, unlike the others and unlike before."""

@@ -27,20 +27,20 @@ def jumps(course: Course) -> Iterator[Sign]:
     moved = course["changed"] >= np.where(course.is_matrix, 4, 1)[:, None] * _LEAST_CHANGES
     update = np.where(moved, course["update"], np.nan)
     totals, voters = np.zeros((count, count)), np.zeros((count, count))
-    for tensor in np.flatnonzero(course.is_trained & moved[:, 2:].any(axis=1)):
+    for tensor in np.flatnonzero(course.is_trained & moved[:, 2:].any(axis=1)).tolist():
         shares = _shares(course.rows[tensor], norm[tensor], update[tensor])
         is_matrix = course.is_matrix[tensor]
         if is_matrix:
             totals += np.where(np.isfinite(shares), np.minimum(shares, 2), 0)
             voters += np.isfinite(shares)
         limit = _TENSOR_NEARER if is_matrix and course.counts[tensor] >= _LEAST_MATRIX else _SAME
-        for step in np.flatnonzero(shares.min(axis=1) < limit):
+        for step in np.flatnonzero(shares.min(axis=1) < limit).tolist():
             yield _sign(course, tensor, step, int(shares[step].argmin()), shares[step].min())
     # One sketch is too rough for a run that went back and then trained on, but those of many matrices are not.
     shares = np.where(voters >= 4, totals / voters, np.inf)
-    for step in np.flatnonzero(shares.min(axis=1) < _MODEL_NEARER):
+    for step in np.flatnonzero(shares.min(axis=1) < _MODEL_NEARER).tolist():
         older = int(shares[step].argmin())
-        for tensor in np.flatnonzero(course.is_matrix & moved[:, step]):
+        for tensor in np.flatnonzero(course.is_matrix & moved[:, step]).tolist():
             sketches = course.rows["sketch"][tensor]
             if (share := float(np.linalg.norm(sketches[step] - sketches[older]) / update[tensor, step])) < 1:
                 yield _sign(course, tensor, step, older, share)
@@ -68,4 +68,4 @@ def _sign(course: Course, tensor: int, step: int, older: int, share: float) -> S
         if share < _SAME
         else f"has gone back: it is about {1 / share:.2g} times nearer to {label} than to {before}"
     )
-    return Sign(JUMPS_BACK, int(tensor), int(step), float(course.is_matrix[tensor] - share), fact)
+    return Sign(JUMPS_BACK, tensor, step, float(course.is_matrix[tensor] - share), fact)

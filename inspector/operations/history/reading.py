@@ -81,6 +81,7 @@ class Reader:
             if of_commits:
                 return None
             raise
+        step = replace(step, source=saved.source.address(saved.source.target))
         with ExitStack() as unless_kept:
             unless_kept.callback(saved.close)
             try:
@@ -103,7 +104,7 @@ class Reader:
             if snapshot.weights == self._before[1].weights:
                 snapshot = replace(snapshot, weights=self._before[1].weights)
         self._before = saved, snapshot
-        return Reading(replace(step, source=saved.source.address(saved.source.target)), snapshot)
+        return Reading(step, snapshot)
 
     def _before_is_unchanged(self) -> bool:
         if self._before:
@@ -129,7 +130,7 @@ class Reader:
         tensors = saved.tensors
         header_bytes, files = job.bytes_read - started, saved.files_read()
         if options.pattern and not tensors and not self._before:
-            raise TensorNotFoundError(f"No weight of {saved.source.title} matches `{options.pattern}`. Try `ls`.")
+            raise TensorNotFoundError(f"No weight matches `{options.pattern}`. List the names with `ls`.")
         earlier = self._before[0].tensors if self._before else {}
         if not self._is_planned:
             self._plan(saved, steps_left, header_bytes)

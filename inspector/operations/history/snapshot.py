@@ -24,7 +24,7 @@ class Weight(NamedTuple):
     rounding: float
 
     @property
-    def count(self) -> int:
+    def numel(self) -> int:
         return math.prod(self.shape)
 
 

@@ -41,10 +41,10 @@ def stalls(course: Course) -> Iterator[Sign]:
             changed[:, step - 1] * min(pace, 1) ** 2 > _LEAST_CHANGES,
             is_fine & (changed[:, step - 1] == course.counts) & (relative[:, step - 1] * pace > 1e-4),
         )
-        for tensor in np.flatnonzero(stopped & is_visible & course.is_trained & (now < 0.3 * pace * before)):
+        for tensor in np.flatnonzero(stopped & is_visible & course.is_trained & (now < 0.3 * pace * before)).tolist():
             how = "only shrinks, as under weight decay alone" if only_decays[tensor] else "has not changed"
             fact = f"{how}, after moving by {figure(before[tensor])} the step before, {peers}"
-            yield Sign(STOPS_MOVING, int(tensor), step, float(course.counts[tensor]), fact)
+            yield Sign(STOPS_MOVING, tensor, step, float(course.counts[tensor]), fact)
 
 
 def _has_wound_down(course: Course, update: Array, step: int) -> bool:

@@ -3,6 +3,7 @@
 import io
 import os
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
@@ -55,6 +56,11 @@ def addresses(given: Iterable[object]) -> list[str]:
         else:
             raise UsageError(f"A history is of saved checkpoints. Give their paths, not a {type(each).__name__}.")
     return found
+
+
+def without_secrets(source: str) -> str:
+    """A URL may hold a password or a signature."""
+    return re.sub(r"(?i)^\W?(https?://)(?:[^/@]*@)?([^?#]*).*", r"\1\2", source)
 
 
 def find(sources: Sequence[str], revisions: str | None, commits: bool, access: Access, job: Job) -> Series:
@@ -128,8 +134,7 @@ def _refuse_several_runs(source: Source, folders: set[str]) -> None:
 
 
 def _given(sources: Sequence[str]) -> Series:
-    # A URL's query may hold a signature.
-    paths = [each.partition("?")[0].replace("\\", "/").replace("@", "/").rstrip("/").split("/") for each in sources]
+    paths = [without_secrets(each).replace("\\", "/").replace("@", "/").rstrip("/").split("/") for each in sources]
     shortest = min(map(len, paths))
     tail = next((n for n in range(shortest) if len({path[-1 - n] for path in paths}) > 1), 0)
     length = next(
