@@ -85,6 +85,12 @@ def _tones(result: History) -> dict[tuple[str, int], tuple[int, str, str]]:
     return found
 
 
+def outlines(result: History) -> list[tuple[str, str]]:
+    used = {tone for _, tone, _ in _tones(result).values()}
+    meanings = {"error": "an error begins", "warning": "a warning begins", "note": "accepted"}
+    return [(tone, meaning) for tone, meaning in meanings.items() if tone in used]
+
+
 def _values(track: Track, metric: str) -> Array:
     """Infinite where the tensor is not finite. Sizes are over the first that is not zero, so that layers compare."""
     values = getattr(track, METRICS[metric])
@@ -156,6 +162,7 @@ def _curve(title: str, at_steps: Array, lost: Array, between: tuple[Array, Array
         points = [f"{100 * (x + 0.5) / len(at_steps):.2f},{28 - 26 * y:.2f}" for x, y in part]
         lines += [" ".join(points * (2 if len(points) == 1 else 1))] if points else []
     extent = f"{words.number(low, 3)} to {words.number(high, 3)}{', log scale' if is_log else ''}"
+    extent += "; shaded: not finite" if lost.any() else ""
     texts = [
         "not finite" if gone else "not measured" if math.isnan(value) else words.number(value, 3)
         for value, gone in zip(at_steps.tolist(), lost.tolist(), strict=True)
@@ -165,7 +172,7 @@ def _curve(title: str, at_steps: Array, lost: Array, between: tuple[Array, Array
 
 def run_curves(result: History) -> list[Curve]:
     steps, found = [result.steps[place] for place in places(result)], []
-    titles = {"loss": "Loss", "grad_norm": "Gradient norm", "norm": "Norm of all weights", "update": "Their update"}
+    titles = {"loss": "Loss", "grad_norm": "Gradient norm", "norm": "Norm of all weights", "update": "Update over norm"}
     for key, title in titles.items():
         figures = [getattr(step, key) for step in steps]
         if any(each is not None for each in figures):

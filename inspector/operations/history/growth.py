@@ -89,8 +89,9 @@ class _Trend:
         surge = self._update[:, step] / self._expected(step)
         is_record = norm > 1.3 * largest(self._norm[:, :step])
         has_trend = (growth > 1.3 * self._leeway) & is_record & (surge > 1.3)
-        # With no earlier update to go by, only a leap far beyond its peers' counts.
-        alone = np.isnan(surge) & (before > 0) & course.is_matrix & (growth > 10 * np.fmax(self._of_like(step), 1))
+        # With no earlier update to go by, only a leap far beyond its peers' or any warm-up's counts.
+        bound = np.minimum(10 * np.fmax(self._of_like(step), 1), np.maximum(3 * explained, 5))
+        alone = np.isnan(surge) & (before > 0) & course.is_matrix & (growth > bound)
         grown = has_trend & ((growth > explained) | ((growth > 3) & (surge > _SURGE * self._ages(step) ** 2))) | alone
         earlier_fall = largest(self._before[:, :step] / self._norm[:, :step]) ** self._stretch(step)
         fallen = (growth < 0.5 / self._leeway**2) & (1 / growth > 1.5 * earlier_fall) | (norm == 0) & (before > 0)
@@ -99,7 +100,7 @@ class _Trend:
             yield self._sign(tensor, step, strength, "norm", self._norm)
         same = self._basis[:, :step] == self._basis[:, step, None]
         leap = self._peak[:, step] / largest(np.where(same, self._peak[:, :step], np.nan))
-        spiked = (leap > 4 * self._leeway) & (leap > np.minimum(explained, 100)) & (leap > 3 * growth) & ~grown
+        spiked = (leap > (4 if step > 1 else 20) * self._leeway) & (leap > np.minimum(explained, 100)) & (leap > 3 * growth) & ~grown
         for tensor in np.flatnonzero(spiked & np.isfinite(leap) & course.is_trained).tolist():
             yield self._sign(tensor, step, 0, "largest magnitude", self._peak)
 

@@ -4,7 +4,7 @@ from playwright.sync_api import expect
 from tests.operations.test_history import UP, saved, walk
 from tests.web.browser.steps import back, enter, field, go_to, press
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.journey]
 
 
 def test_from_a_run_to_its_first_bad_tensor_and_back(visit, tmp_path):
