@@ -100,7 +100,12 @@ class _Trend:
             yield self._sign(tensor, step, strength, "norm", self._norm)
         same = self._basis[:, :step] == self._basis[:, step, None]
         leap = self._peak[:, step] / largest(np.where(same, self._peak[:, :step], np.nan))
-        spiked = (leap > (4 if step > 1 else 20) * self._leeway) & (leap > np.minimum(explained, 100)) & (leap > 3 * growth) & ~grown
+        spiked = (
+            (leap > (4 if step > 1 else 20) * self._leeway)
+            & (leap > np.minimum(explained, 100))
+            & (leap > 3 * growth)
+            & ~grown
+        )
         for tensor in np.flatnonzero(spiked & np.isfinite(leap) & course.is_trained).tolist():
             yield self._sign(tensor, step, 0, "largest magnitude", self._peak)
 
