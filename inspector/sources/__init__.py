@@ -6,8 +6,8 @@ from typing import BinaryIO
 
 from inspector.core import optional
 from inspector.core.job import Job
-from inspector.errors import NotFoundError, SourceError
-from inspector.sources import address
+from inspector.errors import FormatError, NotFoundError, SourceError
+from inspector.sources import address, tar
 from inspector.sources.access import Access
 from inspector.sources.base import Source, sibling
 from inspector.sources.local import FileSet, LocalSource, OpenedFile, UploadSource
@@ -18,6 +18,22 @@ SourceLike = str | os.PathLike[str] | BinaryIO | Source
 def open_source(given: SourceLike, access: Access, job: Job) -> Source:
     if isinstance(given, Source):
         return given
+    text = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
+    parts = tar.split_address(address.tidy(text))
+    if parts and not access.public and os.path.exists(text):
+        parts = None
+    source = _open(parts[0] if parts else given, access, job)
+    if not tar.may_be_tar(source.target) or not source.has(source.target, job):
+        return source
+    from inspector.sources.tar.source import open_tar
+
+    inside = open_tar(source, source.target, parts[1] if parts else "", access, job)
+    if parts and not inside:
+        raise FormatError(f"{source.target} is no tar archive. Leave out `{tar.INSIDE}{parts[1]}`.")
+    return inside or source
+
+
+def _open(given: str | os.PathLike[str] | BinaryIO, access: Access, job: Job) -> Source:
     if isinstance(given, str):
         return _open_address(address.parse(given, endpoint=access.endpoint, public=access.public), access, job)
     if access.public:

@@ -37,8 +37,6 @@ class Source(ABC):
     """False where the listing may leave out files that exist."""
     outage: SourceError | None = None
     """Why the listing holds only what is cached."""
-    damage: str | None = None
-    """Why files may be lost from an archive, as a sentence."""
     quant: str | None = None
     """The GGUF that the user asked for by its tag, such as Q4_K_M."""
 

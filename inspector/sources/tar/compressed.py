@@ -44,25 +44,16 @@ def unpacked(file: ByteFile, head: bytes, public: bool, job: Job) -> tuple[ByteF
         enforce(offset + length)
         return copy.read(offset, length, job)
 
-    def unpacked_size() -> int:
-        length = 0
-        while read(length, 1):
-            length += _FETCH_BYTES
-        return copy.size(job)
-
     enforce(size)
     job.log(f"{file.name} is compressed, so all its {words.size(size)} have to be read")
-    unpacker = _Unpacker(file, opener, job)
-    copy = SpooledFile(file.name, unpacker.pull)
+    copy = SpooledFile(file.name, _Unpacker(file, opener, job).pull)
     with job.phase(f"Unpacking {file.name}", size):
         if not members.is_tar(read(0, members.BLOCK_BYTES)):
             return None
-        index = members.index(file.name, read, unpacked_size)
+        index = members.index(file.name, read)
         # The checksum comes last, after some padding.
-        if copy.read(index.end + _MOST_PADDING, 1, job) and not index.damage:
+        if copy.read(index.end + _MOST_PADDING, 1, job):
             raise FormatError(f"{file.name} goes on after the end of its tar. Unpack it first.")
-    if unpacker.is_cut and not index.damage:
-        index = Index(index.members, f"{file.name} is truncated before its checksum.", index.end)
     return copy, index
 
 
@@ -70,7 +61,6 @@ class _Unpacker:
     """It is used up while the archive is opened, so no other job meets it."""
 
     def __init__(self, file: ByteFile, opener: Callable[[Any], io.BufferedIOBase], job: Job) -> None:
-        self.is_cut = False
         self._file, self._job = file, job
         self._start, self._fetched = 0, b""
         self._stream = opener(Stream(self._read))
@@ -79,8 +69,7 @@ class _Unpacker:
         try:
             return self._stream.read1(max(wanted, 1 << 16))
         except EOFError:
-            self.is_cut = True
-            return b""
+            raise FormatError(f"{self._file.name} is truncated. Download it again.") from None
         except (OSError, zlib.error, lzma.LZMAError):
             raise FormatError(f"{self._file.name} has damaged compressed data. Download it again.") from None
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from inspector.core import limits, words
+from inspector.core import limits
 from inspector.errors import FormatError, LimitError
 
 BLOCK_BYTES = 512
@@ -28,10 +28,9 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True)
 class Index:
-    """With `damage` the list stops early. `end` is where it stops."""
+    """`end` is where the last member stops."""
 
     members: dict[str, Member]
-    damage: str | None
     end: int
 
 
@@ -66,8 +65,7 @@ def is_tar(head: bytes) -> bool:
     return True
 
 
-def index(name: str, read: Read, size: Callable[[], int]) -> Index:
-    """`size` is asked only of an archive that does not end as it should."""
+def index(name: str, read: Read) -> Index:
     members: dict[str, Member] = {}
     links: dict[str, str] = {}
     end, last, spent = 0, "its start", 0
@@ -90,22 +88,18 @@ def index(name: str, read: Read, size: Callable[[], int]) -> Index:
         is_whole = read(end, BLOCK_BYTES) == bytes(BLOCK_BYTES)
     except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError):
         is_whole = False
-    damage = None
+    # Nothing tells what else it held, such as the last ranks or a config, so what is left cannot be judged.
     if not is_whole:
-        length = size()
-        what = f"is truncated: it ends after {words.size(length)}" if length < end + BLOCK_BYTES else "is damaged"
-        damage = f"{name} {what}, and any files after {last} are lost."
-        members = {
-            path: each._replace(size=min(each.size, max(length - each.offset, 0))) for path, each in members.items()
-        }
+        what = "is damaged" if read(end + BLOCK_BYTES - 1, 1) else "is truncated"
+        raise FormatError(
+            f"{name} {what}, in or after {last}. Download it again, or unpack what is left and open that."
+        )
     for path, target in links.items():
         for _ in range(_MOST_LINKS):
             target = links.get(target, target)
         if target in members:
             members[path] = members[target]
-    if damage and not members:
-        raise FormatError(f"{damage} Download it again.")
-    return Index(members, damage, end)
+    return Index(members, end)
 
 
 def _record(path: str, info: tarfile.TarInfo, members: dict[str, Member], links: dict[str, str]) -> None:

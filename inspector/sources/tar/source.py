@@ -7,11 +7,11 @@ from inspector.core import words
 from inspector.core.bytefile import ByteFile, Link
 from inspector.core.job import Job
 from inspector.core.names import natural_sorted
-from inspector.errors import FormatError, MissingFileError, NotFoundError
+from inspector.errors import AmbiguousSourceError, FormatError, MissingFileError, NotFoundError
 from inspector.sources.access import Access
 from inspector.sources.base import ListedSource, Listing, Source
 from inspector.sources.header import HeaderReader
-from inspector.sources.tar import INSIDE, compressed, members
+from inspector.sources.tar import INSIDE, compressed, may_be_tar, members
 from inspector.sources.tar.members import Index, Member
 
 _AHEAD_BYTES = 8 << 10
@@ -68,12 +68,12 @@ class TarSource(ListedSource):
         # Most archives have everything in one folder.
         folders = [posixpath.dirname(name) for name in self.listing("", deep=True)]
         self._top = posixpath.commonpath(folders) if folders else ""
-        self.target, self.damage = inside or self._top, index.damage
+        self.target = inside or self._top
         self.title, self.commit = outer.title, outer.commit
         self.remote = outer.remote and content is outer.file(path)
         if inside and inside not in self._members and not self.listing(inside, deep=True):
             held = words.some(natural_sorted(self.listing("", deep=True)), 5)
-            raise NotFoundError(f"{self.damage or ''} {path} has no {inside}. It has {held}.".lstrip())
+            raise NotFoundError(f"{path} has no {inside}. It has {held}.")
 
     def address(self, path: str) -> str:
         archive = self._outer.address(self._path)
@@ -122,7 +122,7 @@ def open_tar(outer: Source, path: str, inside: str, access: Access, job: Job) ->
     if members.is_tar(head):
         ahead = _AHEAD_BYTES if outer.remote else 0
         with job.phase(f"Listing {path}"):
-            index = members.index(path, lambda offset, length: reader.read(offset, length, ahead), lambda: reader.size)
+            index = members.index(path, lambda offset, length: reader.read(offset, length, ahead))
         reader.save()
         found: tuple[ByteFile, Index] | None = file, index
     else:
@@ -130,3 +130,14 @@ def open_tar(outer: Source, path: str, inside: str, access: Access, job: Job) ->
     if not found or found[1].members.keys() == _EARLY_PYTORCH:
         return None
     return TarSource(outer, path, *found, inside)
+
+
+def only_tar_in(folder: Source, access: Access, job: Job) -> Source | None:
+    """For a folder or repo without other weights, as NeMo's are."""
+    listing = {} if isinstance(folder, TarSource) else folder.listing(folder.target, deep=True)
+    paths = natural_sorted(filter(may_be_tar, listing))
+    if len(paths) > 1:
+        choices = tuple((folder.address(path), listing[path]) for path in paths)
+        lines = "".join(f"\n  {address}  ({words.size(size)})" for address, size in choices[:50])
+        raise AmbiguousSourceError(f"{folder.title} holds {len(paths):,} archives. Open one:{lines}", choices)
+    return open_tar(folder, paths[0], "", access, job) if paths else None
