@@ -8,6 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from inspector import formats
@@ -16,10 +17,10 @@ from inspector.core.manifest import Entry, Manifest
 from inspector.errors import FormatError, InspectorError, is_damage
 from inspector.formats import checks
 from inspector.formats.archive import summed_member
-from inspector.formats.split import meta_layout, mixing, saved_rank
+from inspector.formats.split import checksums, meta_layout, mixing
 from inspector.formats.split.group import Folder, Group, SplitFormat
 from inspector.formats.split.meta_layout import Cut, Model
-from inspector.formats.split.saved_rank import SavedRank
+from inspector.formats.split.saved_rank import RankReader, SavedRank
 from inspector.formats.split.unjoined import UNJOINED, all_pickled, side_by_side, under_its_file
 from inspector.sources.documents import parse_object
 from inspector.sources.header import HeaderReader
@@ -62,10 +63,12 @@ def _assemble(group: Group, folder: Folder) -> Manifest:
         ranks = Model.of({entry.name: entry.shape for entry in alone.entries}, _params(home, folder)).ranks or 1
         if ranks == 1:
             return alone
-        if folder.source.target == group.path:
+        # A plain URL cannot name a folder, so there the first file stands for all.
+        if folder.source.target == group.path and (folder.source.complete or not folder.has(_path(home, 1))):
             piece = checks.LONE_PIECE.found(f"{group.path} is one of {ranks} pieces, as its shapes show.")
             return replace(alone, findings=(*alone.findings, piece))
-    files = folder.read_each(group.files, _read)
+    read = partial(_read, RankReader())
+    files = folder.read_each(group.files, read)
     sound = [each for each in files.values() if isinstance(each, SavedRank)]
     if not sound:
         raise FormatError(str(files[group.path]))
@@ -76,13 +79,13 @@ def _assemble(group: Group, folder: Folder) -> Manifest:
         why = UNJOINED.found("These files are not put together, because their tensors are not those of a Llama.")
         return side_by_side(_LABEL, group.path, folder.parse_each(group.files), why)
     paths = [_path(home, rank) for rank in range(model.ranks)]
-    files |= folder.read_each([path for path in paths if path not in files], _read)
+    files |= folder.read_each([path for path in paths if path not in files], read)
     spare = [path for path in group.files if path not in paths and folder.has(path)]
     return _Ranks(group.path, model, first, {path: files[path] for path in paths}, spare).manifest()
 
 
-def _read(reader: HeaderReader) -> SavedRank:
-    file = saved_rank.read(reader)
+def _read(ranks: RankReader, reader: HeaderReader) -> SavedRank:
+    file = ranks.read(reader)
     reader.save()
     return file
 
@@ -129,7 +132,14 @@ class _Ranks:
         size = manifests[self._file].size if self._file in manifests else 0
         pickled = all_pickled(manifests.values())
         return Manifest(
-            _LABEL, self._file, size, tuple(entries), {"ranks": len(self._paths)}, tuple(found), pickled=pickled
+            _LABEL,
+            self._file,
+            size,
+            tuple(entries),
+            {"ranks": len(self._paths)},
+            tuple(found),
+            members=checksums.members_of(entries),
+            pickled=pickled,
         )
 
     def _find_strangers(self) -> None:

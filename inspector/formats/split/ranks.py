@@ -13,7 +13,7 @@ from inspector.core.findings import Finding, Rule
 from inspector.core.manifest import Entry, Manifest, Pickled, Piece, Shape
 from inspector.errors import InspectorError
 from inspector.formats import checks
-from inspector.formats.split import dtensors, items, joining, rank_file
+from inspector.formats.split import checksums, dtensors, items, joining, rank_file
 from inspector.formats.split.dtensors import Lost
 from inspector.formats.split.group import Folder, Group, SplitFormat
 from inspector.formats.split.rank_file import Local, RankFile, Shards
@@ -88,7 +88,8 @@ def _assemble(group: Group, folder: Folder) -> Manifest:
     pickled = reduce(or_, (each.pickled for each in files), Pickled())
     described = partial(items.read, folder, {}, [each[0] for each in (main, *others)])
     manifest = Manifest("pytorch-ranks", group.path, files[0].size, tuple(checks.uniquely_named(entries)))
-    return replace(manifest, findings=tuple(findings), pickled=pickled, stored_metadata=described)
+    members = checksums.members_of(manifest.entries)
+    return replace(manifest, findings=tuple(findings), members=members, pickled=pickled, stored_metadata=described)
 
 
 class _Ranks:

@@ -1,6 +1,8 @@
 """One rank's `torch.save`, with its plain values as well as its tensors."""
 
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +11,7 @@ from inspector.core.manifest import Entry, Manifest
 from inspector.errors import FormatError
 from inspector.formats import archive, checks, pytorch
 from inspector.formats.archive import Archive, Member
-from inspector.formats.pytorch.contents import ArchiveReader, read_legacy
+from inspector.formats.pytorch.contents import ArchiveReader, Contents, read_legacy
 from inspector.formats.pytorch.unpickle import Call
 from inspector.sources.header import HeaderReader
 
@@ -19,12 +21,17 @@ _AHEAD_BYTES = 256
 
 @dataclass(frozen=True, eq=False)
 class SavedRank:
-    """`saved_as` is the name that torch was given for it, without the suffix, if the file tells."""
+    """`folder` is that of its archive's members."""
 
     manifest: Manifest
     root: Any
-    saved_as: str
+    folder: str
     reader: HeaderReader
+
+    @property
+    def saved_as(self) -> str:
+        """The name that torch was given for the file, without its suffix, if it was given one."""
+        return self.folder.rstrip("/")
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
@@ -47,25 +54,58 @@ class SavedRank:
         return None if entry.container or entry.problem else self.reader.read(entry.offset, min(entry.nbytes, most))
 
 
-def read(reader: HeaderReader) -> SavedRank:
-    """A file that is cut short is lost as a whole."""
-    head, folder = reader.read(0, 32), None
-    if head.startswith(archive.MAGIC):
-        zipped = Archive(reader)
-        if zipped.truncated:
-            raise FormatError(zipped.cut_short())
-        if (folder := ArchiveReader.root_of(zipped)) is not None:
-            contents = ArchiveReader(zipped, folder, with_rows=False).read()
-    if folder is None:
-        if not pytorch.is_pickle(head):
-            raise FormatError(f"{reader.name} holds {formats.parse(reader).format}, and was not written by torch.save.")
-        contents = read_legacy(reader, with_rows=False)
+class RankReader:
+    """The ranks of a save mostly have the very same pickle, which this follows only once."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, SavedRank] = {}
+
+    def read(self, reader: HeaderReader) -> SavedRank:
+        """A file that is cut short is lost as a whole."""
+        head = reader.read(0, 32)
+        if pytorch.is_pickle(head):
+            return _described(read_legacy(reader, with_rows=False), "", reader)
+        if head.startswith(archive.MAGIC):
+            zipped = Archive(reader)
+            if zipped.truncated:
+                raise FormatError(zipped.cut_short())
+            folder = ArchiveReader.root_of(zipped)
+            if folder is not None and f"{folder}data.pkl" in zipped.members:
+                return self._read_zip(zipped, folder)
+        raise FormatError(f"{reader.name} holds {formats.parse(reader).format}, and was not written by torch.save.")
+
+    def _read_zip(self, zipped: Archive, folder: str) -> SavedRank:
+        reader = zipped.reader
+        members = {name.removeprefix(folder): member for name, member in zipped.members.items()}
+        key = (
+            hashlib.sha256(zipped.read(f"{folder}data.pkl")).digest(),
+            members["byteorder"].crc if "byteorder" in members else None,
+            tuple((name, member.size, member.method) for name, member in members.items()),
+        )
+        if not (twin := self._seen.get(key)):
+            rank = _described(ArchiveReader(zipped, folder, with_rows=False).read(), folder, reader)
+            if not any(member.method for member in members.values()):
+                self._seen[key] = rank
+            return rank
+
+        def moved(entry: Entry) -> Entry:
+            place = entry.container
+            if isinstance(place, Member):
+                place = members[place.name.removeprefix(twin.folder)]
+            return entry._replace(file=reader.name, container=place)
+
+        entries = tuple(map(moved, twin.manifest.entries))
+        manifest = replace(twin.manifest, file=reader.name, size=reader.size, entries=entries)
+        return SavedRank(manifest, twin.root, folder, reader)
+
+
+def _described(contents: Contents, folder: str, reader: HeaderReader) -> SavedRank:
     named = checks.uniquely_named(found.entry for found in contents.found)
     entries, cut = checks.mark_truncated(named, reader.name, reader.size)
     if cut:
         raise FormatError(cut[0].message)
     manifest = Manifest(contents.format, reader.name, reader.size, tuple(entries), pickled=contents.pickled)
-    return SavedRank(manifest, contents.root, (folder or "").rstrip("/"), reader)
+    return SavedRank(manifest, contents.root, folder, reader)
 
 
 def mapping(value: Any) -> dict[Any, Any]:

@@ -8,6 +8,7 @@ from operator import or_
 from inspector.core.findings import Finding, Rule
 from inspector.core.manifest import Entry, Manifest, Pickled
 from inspector.errors import InspectorError
+from inspector.formats.split import checksums
 from inspector.formats.split.joining import lost_rank
 
 UNJOINED = Rule(
@@ -36,12 +37,14 @@ def side_by_side(label: str, file: str, parsed: Mapping[str, Manifest | Inspecto
     if not manifests:
         raise failures[0]
     entries = [entry for each in manifests.values() for entry in each.entries]
+    entries = list(map(under_its_file, entries)) if len(parsed) > 1 else entries
     damage = [finding for each in manifests.values() for finding in each.findings if finding.severity == "error"]
     return Manifest(
         label,
         file,
         manifests[file].size if file in manifests else 0,
-        tuple(map(under_its_file, entries) if len(parsed) > 1 else entries),
+        tuple(entries),
         findings=tuple(dict.fromkeys([why, *(lost_rank(str(each), ()) for each in failures), *damage])),
+        members=checksums.members_of(entries),
         pickled=all_pickled(manifests.values()),
     )

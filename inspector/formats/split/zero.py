@@ -4,16 +4,18 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 from inspector.core import limits
 from inspector.core.findings import Finding
 from inspector.core.manifest import Manifest
 from inspector.errors import FormatError
-from inspector.formats.split import joining
+from inspector.formats.split import joining, zero_files
 from inspector.formats.split.group import Folder, Group, SplitFormat
 from inspector.formats.split.mixing import MIXED_SAVES
+from inspector.formats.split.saved_rank import RankReader
 from inspector.formats.split.unjoined import UNJOINED, side_by_side
-from inspector.formats.split.zero_files import ModelFile, OptimiserFile, read_model, read_optimiser
+from inspector.formats.split.zero_files import ModelFile, OptimiserFile
 from inspector.formats.split.zero_save import LABEL, Save, usual
 
 _MOST_RANKS = 10_000
@@ -82,6 +84,8 @@ def _assemble(group: Group, folder: Folder) -> Manifest:
         prefix = min(prefixes, default="") if kind == "optim" else ""
         return posixpath.join(home, f"{prefix}zero_pp_rank_{rank}_mp_rank_00_{kind}_states.pt")
 
+    read_model = partial(zero_files.read_model, RankReader())
+    read_optimiser = partial(zero_files.read_optimiser, RankReader())
     present = sorted({int(match["rank"]) for match in named})
     optimisers = folder.read_each([path_of("optim", rank) for rank in present], read_optimiser)
     sound = [each for each in optimisers.values() if isinstance(each, OptimiserFile)]

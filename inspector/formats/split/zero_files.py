@@ -8,8 +8,7 @@ from typing import Any
 from inspector.core.manifest import Entry, Shape
 from inspector.errors import FormatError
 from inspector.formats import checks
-from inspector.formats.split import saved_rank
-from inspector.formats.split.saved_rank import SavedRank, mapping, sequence
+from inspector.formats.split.saved_rank import RankReader, SavedRank, mapping, sequence
 from inspector.sources.header import HeaderReader
 
 WEIGHTS = ""
@@ -64,10 +63,11 @@ class OptimiserFile:
     paddings: list[list[Any]]
     marks: dict[str, Any]
     other_keys: frozenset[str]
+    betas: tuple[tuple[float, ...], ...]
 
 
-def read_model(reader: HeaderReader) -> ModelFile:
-    file = saved_rank.read(reader)
+def read_model(ranks: RankReader, reader: HeaderReader) -> ModelFile:
+    file = ranks.read(reader)
     state = mapping(file.root)
     if "module" not in state:
         raise FormatError(f"{reader.name} does not hold DeepSpeed's model states.")
@@ -83,8 +83,8 @@ def _shapes(value: Any, file: str) -> dict[str, Shape]:
     return shapes
 
 
-def read_optimiser(reader: HeaderReader) -> OptimiserFile:
-    file = saved_rank.read(reader)
+def read_optimiser(ranks: RankReader, reader: HeaderReader) -> OptimiserFile:
+    file = ranks.read(reader)
     state = mapping(mapping(file.root).get(_TOP))
     counts = sequence(state.get("partition_count")) or [state.get("partition_count")]
     if not all(type(count) is int and count > 0 for count in counts):
@@ -121,7 +121,12 @@ def read_optimiser(reader: HeaderReader) -> OptimiserFile:
     }
     paddings = list(map(sequence, sequence(state.get("param_alignment_paddings"))))
     reader.save()
-    return OptimiserFile(file, flats, paddings, marks, frozenset(others))
+    return OptimiserFile(file, flats, paddings, marks, frozenset(others), tuple(map(_betas, groups)))
+
+
+def _betas(group: dict[Any, Any]) -> tuple[float, ...]:
+    betas = tuple(sequence(group.get("betas")))
+    return betas if len(betas) == 2 and all(_is_number(beta) and 0 <= beta < 1 for beta in betas) else ()
 
 
 def _enum(value: Any) -> Any:

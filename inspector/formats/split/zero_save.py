@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from inspector.core import dtypes, words
 from inspector.core.findings import Finding, Rule
-from inspector.core.manifest import Entry, Manifest
+from inspector.core.manifest import Entry, Manifest, ParameterGroup
 from inspector.errors import FormatError, InspectorError
-from inspector.formats.split import mixing, zero_layout
+from inspector.formats.split import checksums, mixing, zero_layout
 from inspector.formats.split.saved_rank import sequence
 from inspector.formats.split.unjoined import UNJOINED, all_pickled
 from inspector.formats.split.zero_files import WEIGHTS, ModelFile, OptimiserFile
@@ -75,6 +75,7 @@ class Save:
                 weights[name] = weights[target]._replace(name=name)
         keys = dict.fromkeys(key for each in self._optimisers.values() for key in each.flats if key != WEIGHTS)
         entries = [*weights.values(), *(entry for key in keys for entry in self._restored(layout, key))]
+        betas = next((each.betas for each in self._optimisers.values()), ())
         return Manifest(
             LABEL,
             self._file,
@@ -82,7 +83,9 @@ class Save:
             tuple(entries),
             self._marks,
             (*mixing.findings(entries, self._lost.values(), self._mixed.values()), *self._left_out(weights)),
+            members=checksums.members_of(entries, {path: each.file.entries for path, each in self._optimisers.items()}),
             pickled=all_pickled(self._read.values()),
+            parameter_groups=tuple(ParameterGroup("optimizer.", (), betas=each) for each in betas),
         )
 
     def _agreeing(self, files: Mapping[str, File | InspectorError], marks: Mapping[str, Any]) -> dict[str, File]:

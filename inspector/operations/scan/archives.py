@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 
 from inspector.checkpoint.checkpoint import Checkpoint, link_for
@@ -13,6 +13,7 @@ from inspector.core.job import Job
 from inspector.core.manifest import Container, Manifest
 from inspector.errors import BudgetError, FormatError
 from inspector.formats.archive import Member, summed_member
+from inspector.formats.split.checksums import RankMember
 from inspector.operations.scan import crc
 from inspector.operations.scan.profile import Profile
 from inspector.sources.header import HeaderReader
@@ -27,6 +28,7 @@ CHECKSUM = Rule(
 )
 
 _SMALL_MEMBER, _READ_AHEAD = 16 << 20, 1024
+_LOCAL_HEADER_BYTES = 30
 
 
 class _Header(ByteFile):
@@ -55,11 +57,23 @@ class _Unsettled:
     content: ByteFile
     tensors: list[str]
     known: tuple[crc.Stretch, ...]
+    archive: ByteFile | None = None
+    known_in_archive: tuple[crc.Stretch, ...] = ()
+    """What was read of pieces, which counts from the start of the file."""
+
+    def _known(self, job: Job) -> Iterator[crc.Stretch]:
+        yield from self.known
+        if self.archive and self.known_in_archive:
+            header = self.archive.read(self.member.header_offset, _LOCAL_HEADER_BYTES, job)
+            first = self.member.data_offset(header, self.archive.name)
+            for start, stop, checksum in self.known_in_archive:
+                if first <= start and stop <= first + self.member.size:
+                    yield crc.Stretch(start - first, stop - first, checksum)
 
     def finding(self, job: Job) -> Finding | None:
         where, tensor = f"{self.member.name} in {self.content.name}", next(iter(self.tensors), None)
         try:
-            if crc.of_whole(self.content, self.member.size, self.known, job) == self.member.crc:
+            if crc.of_whole(self.content, self.member.size, self._known(job), job) == self.member.crc:
                 return None
         except BudgetError:
             return _over_budget(self.content.name)
@@ -95,9 +109,12 @@ def failed_checksums(
 def _unsettled(
     checkpoint: Checkpoint, manifest: Manifest, profiles: Mapping[str, Profile], only: Set[str] | None
 ) -> Iterator[_Unsettled]:
-    if not manifest.members:
-        return
     files = checkpoint.files
+    if of_ranks := [each for each in manifest.members if isinstance(each, RankMember)]:
+        wanted = (each for each in of_ranks if only is None or only >= set(each.tensors))
+        yield from _unsettled_in_ranks(checkpoint, wanted, profiles)
+    if of_ranks or not manifest.members:
+        return
     held: dict[Container | None, list[str]] = defaultdict(list)
     renamed = checkpoint.graph_names.listed
     for entry in manifest.entries:
@@ -113,3 +130,18 @@ def _unsettled(
             # An unpacked copy outlives this job, so it must not be tied to this job's reader.
             through = file if names or member.method or member.size > _SMALL_MEMBER else header
             yield _Unsettled(member, container.open(through), names, known)
+
+
+def _unsettled_in_ranks(
+    checkpoint: Checkpoint, members: Iterable[RankMember], profiles: Mapping[str, Profile]
+) -> Iterator[_Unsettled]:
+    by_file = {name: dict(profile.piece_stretches) for name, profile in profiles.items()}
+    for each in members:
+        if not (member := summed_member(each.container)):
+            continue
+        names = [name for name in each.tensors if name in profiles]
+        known = crc.joined(stretch for name in names for stretch in profiles[name].stretches)
+        in_file = crc.joined(part for name in names for part in by_file[name].get(each.file, ()) if not member.method)
+        if all((stop - start, checksum) != (member.size, member.crc) for start, stop, checksum in (*known, *in_file)):
+            file = checkpoint.files.source.file(each.file)
+            yield _Unsettled(member, each.open(file), list(each.tensors), known, file, in_file)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from inspector.checkpoint.pieced import PiecedValues
 from inspector.checkpoint.stored import StoredValues
 from inspector.checkpoint.tensor import Tensor
 from inspector.core import windows
@@ -34,6 +35,7 @@ _MOST_ROWS, _MOST_RUNS = 1 << 22, 2000
 _ENOUGH_SAMPLED_ROWS = 8
 _ESTIMATED = ("count", "min", "max", "mean", "std", "nan", "inf", "zeros", "sparsity", "l2", "percentiles", "histogram")
 _NO_VALUES = Stats(0, l2=0.0)
+_RANK_ARCHIVES = (".pt", ".pth")
 _ENCODER = json.JSONEncoder(
     check_circular=False, default=lambda part: part.tobytes().hex() if type(part) is array else vars(part)
 )
@@ -56,7 +58,7 @@ class Profile:
 
     Columns are numbered through stacked experts likewise, and a vector is one row.
     A faint row is zero or nearly so. With `coverage` under 1, everything is of the sampled windows only.
-    `stretches` are what was read of the tensor's member of an archive.
+    `stretches` are what was read of the tensor's member of an archive, and `piece_stretches` of each rank's.
     """
 
     stats: Stats = _NO_VALUES
@@ -72,6 +74,7 @@ class Profile:
     expert_peaks: tuple[float, ...] = ()
     twin_experts: tuple[Shape, ...] = ()
     fraction: Fraction | None = None
+    piece_stretches: tuple[tuple[str, tuple[crc.Stretch, ...]], ...] = ()
 
     def to_bytes(self) -> bytes:
         """A histogram's arrays go as hex, because printing 65 floats takes longer than all the rest."""
@@ -95,6 +98,9 @@ class Profile:
             faint_rows=tuple(map(tuple, fields["faint_rows"])),
             usage=fields["usage"] and CodeUsage.from_dict(fields["usage"]),
             stretches=tuple(map(crc.Stretch._make, fields.get("stretches", ()))),
+            piece_stretches=tuple(
+                (file, tuple(map(crc.Stretch._make, read))) for file, read in fields.get("piece_stretches", ())
+            ),
         )
 
 
@@ -134,6 +140,11 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
         if share >= 1 and isinstance(self._values, StoredValues) and summed_member(self._values.entry.container):
             summing = crc.Summing(self._values.file, self._values.entry.offset)
             self._values, self._stretches = replace(self._values, file=summing), summing.stretches
+        self._summed_ranks: dict[str, crc.Summing] = {}
+        if share >= 1 and isinstance(self._values, PiecedValues):
+            files = self._values.files
+            self._summed_ranks = {name: crc.Summing(files[name], 0) for name in files if name.endswith(_RANK_ARCHIVES)}
+            self._values = PiecedValues(self._values.entry, {**files, **self._summed_ranks})
         self.windows = budget.sample(tensor.name, tensor.shape, self._values.pace(), share, self.nbytes, among)
         self._sampled = sum(map(windows.count_of, self.windows))
         self._row_axes = 2 if anatomy.has_stacked_experts(tensor.info) else min(1, max(tensor.ndim - 1, 0))
@@ -215,6 +226,7 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
             faint,
             zlib.crc32(rows.data, merged.checksum),
             stretches=crc.joined(self._stretches),
+            piece_stretches=tuple((name, crc.joined(each.stretches)) for name, each in self._summed_ranks.items()),
             zero_columns=self._zero_columns(merged) if has_zero_columns else (),
             fraction=merged.fraction,
         )

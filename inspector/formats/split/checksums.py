@@ -1,0 +1,37 @@
+"""The members of the ranks' archives that hold a split checkpoint's values, for a scan to check."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from inspector.core.bytefile import ByteFile
+from inspector.core.manifest import Container, Entry
+from inspector.formats.archive import summed_member
+
+
+@dataclass(frozen=True)
+class RankMember:
+    """A member of another file than the manifest's own. `tensors` have values in it."""
+
+    file: str
+    container: Container
+    tensors: tuple[str, ...]
+
+    def open(self, file: ByteFile) -> ByteFile:
+        return self.container.open(file)
+
+    def span(self) -> tuple[int, int] | None:
+        return self.container.span()
+
+
+def members_of(
+    entries: Iterable[Entry], stored: Mapping[str, Mapping[str, Entry]] | None = None
+) -> tuple[RankMember, ...]:
+    """A piece that has become a plain range finds its member through `stored`, the entries of each file by name."""
+    held: dict[tuple[str, Container], dict[str, None]] = defaultdict(dict)
+    for entry in entries:
+        for part in entry.ranges:
+            original = part if part.container or not stored else stored.get(part.file, {}).get(part.name, part)
+            if original.container and not entry.problem and summed_member(original.container):
+                held[part.file, original.container][entry.name] = None
+    return tuple(RankMember(file, container, tuple(names)) for (file, container), names in held.items())
