@@ -32,7 +32,8 @@ class Notes:
 
     @property
     def is_exact(self) -> bool:
-        return not (self._doubt or self._without_alpha)
+        # PEFT makes up the magnitudes that a DoRA lacks.
+        return not (self._doubt or self._without_alpha or (self._odd_magnitudes and self._config.get("use_dora")))
 
     def usable(self, strengths: Strengths | Refusal | Undecided) -> Strengths:
         if isinstance(strengths, Strengths):

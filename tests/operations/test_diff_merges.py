@@ -246,3 +246,8 @@ def test_a_merge_into_the_original_of_a_quantised_base_is_not_blamed(tmp_path, t
         tmp_path / "lora.safetensors", tmp_path / "b.safetensors", base=tmp_path / "base.gguf", weights_only=True
     )
     assert code in codes(result) and result.differs == (times != 1) and not result.passes
+
+
+def test_a_dora_without_its_magnitudes_does_not_pass_for_a_plain_merge(tmp_path, run):
+    base, _, merged = paths("llama/plain")
+    assert run("diff", edited(tmp_path, "llama/plain", use_dora=True), merged, "--base", base).status == 2

@@ -373,3 +373,17 @@ def test_awq_factors_milder_than_its_rounding_need_their_inverse_too(compare, se
     b["layers.0.ffn_norm.weight"] = norm / factors if saved else norm
     result = compare(a, b, {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32}})
     assert (result.differs, "uncompensated" in codes(result)) == (not saved, not saved)
+
+
+@pytest.mark.parametrize(("kind", "factor"), [("Q4_0", 0.92), ("Q4_1", 1.08), ("Q8_0", 0.97)])
+def test_a_factor_that_hides_within_each_step_is_found(against, kind, factor):
+    weight = 0.05 * randn(192, 256)
+    assert not against(weight, blocks(weight, kind)).differs
+    (pair,) = against(weight, blocks(factor * weight, kind)).pairs
+    assert (pair.cause, pair.constant) == ("scaled", pytest.approx(factor, abs=0.005))
+
+
+def test_a_cast_may_not_grow_unless_its_values_are_all_of_one_size(compare):
+    weight, signs = randn(192, 256), 1.07 * randn(192, 256).sign()
+    assert faults(compare({"w": weight}, {"w": (1.05 * weight).to(torch.float8_e4m3fn)})) == {"w": "scaled"}
+    assert not faults(compare({"w": signs}, {"w": signs.to(torch.float8_e4m3fn)}))

@@ -80,9 +80,7 @@ def in_view_of_adapters(sides: Sequence[Checkpoint], judged: Judgement, of_pairs
     merged = [side for side in sides if isinstance(side, Adapted)]
     caveats = [each for side in merged for each in side.caveats]
     agrees = judged.survival.carried == "all" and not any(pair.differs for pair in judged.pairs)
-    # For PiSSA and its kin, a B that is just the base plus the update may be the very merge that went wrong.
-    is_more_than_a_sum = any(lora_config.not_reproduced(adapter_strength.config_of(side.adapter)) for side in merged)
-    if is_more_than_a_sum or not (agrees or all(side.is_exact for side in merged)):
+    if any(map(_is_more_than_our_sum, merged)) or not (agrees or all(side.is_exact for side in merged)):
         reason = "what the adapter does to the base cannot be worked out here"
         way_out = "Merge it with PEFT, and give that model as A."
     elif any(_may_have_an_unquantised_base(side, judged) for side in merged):
@@ -103,6 +101,12 @@ def in_view_of_adapters(sides: Sequence[Checkpoint], judged: Judgement, of_pairs
     return replace(
         judged, findings=[*judged.findings, *(each for each in of_pairs if each.tensor not in unknown), *caveats]
     )
+
+
+def _is_more_than_our_sum(side: Adapted) -> bool:
+    """For PiSSA and its kin, a B that is just the base plus the update may be the very merge that went wrong."""
+    config = adapter_strength.config_of(side.adapter)
+    return bool(lora_config.not_reproduced(config) or (config.get("use_dora") and not side.is_exact))
 
 
 def _may_have_an_unquantised_base(side: Adapted, judged: Judgement) -> bool:

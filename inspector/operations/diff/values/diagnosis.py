@@ -112,6 +112,8 @@ def of_values(match: Match, sums: Sums, job: Job) -> Cause | None:
         return _underflow(match, sums)
     if cause := _by_a_constant(match, sums) or _by_moving(match, sums, job):
         return cause
+    if factor := rounding.bias(match, sums):
+        return _scaled_by(factor)
     return next((of_spot(spot) for spot in sums.spots if not spot.calibration_explains), None)
 
 
@@ -166,15 +168,17 @@ def _by_a_constant(match: Match, sums: Sums) -> Cause | None:
     if ratio(left[name], against) > max(allowed, 1e-6) or left[name] > 0.2 * sums.dd:
         return None
     if name == "scaled":
-        return Cause(
-            SCALED, f"is scaled by {words.number(factor, 4)} in B. A scale was dropped, or applied twice.", factor
-        )
+        return _scaled_by(factor)
     hint = (
         "A converter adds 1 to some norms; this one added too much or too little."
         if round(abs(shift), 1) == 1
         else "Check the zero points."
     )
     return Cause(OFFSET, f"is offset by {words.number(shift, 4)} in B. {hint}", shift)
+
+
+def _scaled_by(factor: float) -> Cause:
+    return Cause(SCALED, f"is scaled by {words.number(factor, 4)} in B. A scale was dropped, or applied twice.", factor)
 
 
 def _rearranged(match: Match, sums: Sums, job: Job) -> Cause | None:

@@ -50,6 +50,7 @@ _GAUSSIAN_ERROR = {
 PLAIN_MARGIN = 1.5
 _MARGIN_WHEN_CALIBRATED = 2.5
 _MOST_CAST_ERROR = 0.15
+_LEAST_AVERAGED, _LEAST_BIAS, _BIAS_TO_NOISE = 4096, 0.02, 0.6
 
 
 def is_quantised(operand: Operand) -> bool:
@@ -108,11 +109,26 @@ def tolerance(
 
 def explains(match: Match, sums: Sums) -> bool:
     """A quantiser that may have been calibrated has the benefit of the doubt here; `calibration` may withdraw it."""
-    if not changes_type(match):
+    if not changes_type(match) or bias(match, sums):
         return False
     if not has_steps(match):
         return not (sums.beyond or underflows(match, sums) or _must_be_exact(match))
     return fits_overall(match, sums) and all(spot.calibration_explains for spot in sums.spots)
+
+
+def bias(match: Match, sums: Sums) -> float | None:
+    """The factor by which a whole matrix is off, although each value is within its step. Rounding averages out."""
+    # It need not in a few values, or where outliers make the error.
+    if len(match.a.shape) < 2 or sums.count < _LEAST_AVERAGED or sums.spots or 100 * sums.max_abs**2 > sums.dd:
+        return None
+    if not sums.aa or not sums.bb:
+        return None
+    factor = sums.ab / sums.aa
+    noise = ratio(sums.bb - factor * sums.ab, sums.aa)
+    # The best fit to a coarse grid shrinks by the square of its error. Values of one size all round the same way.
+    least = max(_LEAST_BIAS + 2 * noise**2, _BIAS_TO_NOISE * noise)
+    is_rounded_too = noise <= tolerance(match, min(sums.aa, sums.bb), sums.count, sums.squared_scales)
+    return factor if is_rounded_too and least < abs(factor - 1) < 10 * noise else None
 
 
 def _must_be_exact(match: Match) -> bool:
