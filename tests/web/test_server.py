@@ -171,6 +171,7 @@ def test_no_message_on_the_page_names_a_flag_or_a_verb():
         "record with --tokens",
         "llama-debug --save-logits",
         "trace record MODEL",
+        "--embeddings",
         "A public server keeps no shards",
     )
     for path in (ROOT / "inspector").rglob("*.py"):
