@@ -67,6 +67,16 @@ def test_split_checkpoints_and_their_addresses(tmp_path):
     assert_holds(path, archived.expected("zero", "sub-groups"))
 
 
+def test_a_distributed_checkpoint_in_a_nemo(tmp_path):
+    files = {f"./model_weights/{name}": data for name, data in archived.files("split_torch", "fsdp_tp").items()}
+    files |= {"./model_weights/common.pt": torch_bytes({}), "./model_config.yaml": b"target: x\n"}
+    checkpoint = inspector.open(write(tmp_path / "model.nemo", packed(files)))
+    judge = inspector.open(io.BytesIO(archived.members("split_torch")["fsdp_tp.judge.pt"]))
+    assert (checkpoint.keys(), checkpoint.findings) == (judge.keys(), ())
+    for name in judge:
+        assert_same(checkpoint[name].torch(), judge[name].torch())
+
+
 def test_a_remote_tar_is_read_by_range(publish, hub):
     large = {"weight": randn(1000, 1000)}
     repo = publish({"model.nemo": packed({"notes": bytes(1 << 20), "model.safetensors": save(large)})})

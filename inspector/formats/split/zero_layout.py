@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from inspector.core import dtypes, limits
-from inspector.core.manifest import Entry, Shape
+from inspector.core.manifest import Entry, Piece, Shape
 from inspector.errors import FormatError
 from inspector.formats.split.joining import flat_pieces
 
@@ -83,7 +83,7 @@ def restored(name: str, shape: Shape, parts: Iterable[tuple[Run, Entry]], file: 
     """Each run comes with the flat tensor that it lies in. The runs tile the parameter, so no hole is looked for."""
     parts = list(parts)
     dtype = next((flat.dtype for _, flat in parts if not flat.problem), dtypes.F32)
-    pieces = []
+    pieces: list[Piece] = []
     for run, flat in parts:
         problem = flat.problem
         if not problem and (flat.dtype != dtype or flat.strides not in (None, (1,)) or len(flat.shape) != 1):

@@ -12,7 +12,7 @@ from tests.helpers import DATA, write_all
 @cache
 def members(archive):
     with tarfile.open(DATA / f"{archive}.tar.xz") as opened:
-        return {member.name: opened.extractfile(member).read() for member in opened}
+        return {member.name: opened.extractfile(member).read() for member in opened if member.isfile()}
 
 
 def files(archive, case):
