@@ -190,7 +190,8 @@ class Catalog:
         if self.source.complete and not self.source.has(file, job):
             raise MissingFileError(f"{file} is missing. Download it, and keep it beside the other files.")
         if group := self.sets[file].group:
-            return replace(group.assemble(group, Folder(self.source, self.cache, job)), parser=formats.SPLIT.name)
+            manifest = group.assemble(group, Folder(self.source, self.cache, job))
+            return manifest if group.may_be_whole and manifest.parser else replace(manifest, parser=formats.SPLIT.name)
         # Knowing the names tells how long the header is, which saves a second request.
         expected = sum(len(name) + _HEADER_BYTES_A_TENSOR for name in self._promised.get(file, ()))
         manifest = formats.parse(self.header(file, job, max(expected, FIRST_READ_BYTES)))

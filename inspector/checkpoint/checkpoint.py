@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
+from inspector.checkpoint import rank_names
 from inspector.checkpoint.binding import Binder, Bound
 from inspector.checkpoint.catalog import Catalog
 from inspector.checkpoint.discovery import Alternative, all_shards, choose
@@ -21,6 +22,8 @@ from inspector.core.manifest import Entry
 from inspector.errors import TensorNotFoundError
 from inspector.formats.checks import LONE_PIECE, TRUNCATED
 from inspector.formats.split.joining import LOST_RANK
+from inspector.formats.split.mixing import MIXED_SAVES
+from inspector.formats.split.unjoined import UNJOINED
 from inspector.quant.weight import Weight
 from inspector.sources import SourceLike, open_source
 from inspector.sources.access import Access
@@ -35,6 +38,7 @@ ALIAS = Rule(
 
 _CONFIGS = ("config.json", "adapter_config.json", "params.json")
 _NO_GRAPH = GraphNames()
+_INCOMPLETE = {rule.code for rule in (TRUNCATED, LOST_RANK, LONE_PIECE, MIXED_SAVES, UNJOINED)}
 
 
 @dataclass(frozen=True)
@@ -159,6 +163,8 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def listing(self, pattern: str | None = None) -> TensorList:
         """Reads the headers of the shards that hold a match."""
+        if pattern and (rank := self._rank_named(pattern)):
+            return rank.listing(pattern)
         self._load_matches(pattern)
         chosen = names.natural_sorted(self._matching(pattern))
         infos = tuple(filter(None, map(self.known_info, chosen)))
@@ -173,7 +179,7 @@ class Checkpoint(Mapping[str, Tensor]):
     def opened_all_files(self) -> bool:
         catalog = self.catalog
         lone_shard = any(len(all_shards(file)) > len(catalog.sets) for file in catalog.sets)
-        lost = any(finding.check in (TRUNCATED.code, LOST_RANK.code, LONE_PIECE.code) for finding in catalog.findings)
+        lost = any(finding.check in _INCOMPLETE for finding in catalog.findings)
         return not (catalog.failures or lone_shard or lost)
 
     def known_info(self, name: str) -> TensorInfo | None:
@@ -212,6 +218,8 @@ class Checkpoint(Mapping[str, Tensor]):
         """One tensor by its name, or all that match a glob."""
         if not names.is_glob(pattern) or pattern in self.catalog.names or pattern in self.names:
             return [self[pattern]]
+        if rank := self._rank_named(pattern):
+            return rank.select(pattern)
         self._load_matches(pattern)
         if not (chosen := names.natural_sorted(self._matching(pattern))):
             raise TensorNotFoundError(f"No tensor of {self.title} matches `{pattern}`. List the names with `ls`.")
@@ -244,6 +252,8 @@ class Checkpoint(Mapping[str, Tensor]):
                     # A shard may hold what the index leaves out.
                     catalog.load(catalog.sets, self.job)
                     return self[name]
+                if isinstance(name, str) and (rank := self._rank_named(name)):
+                    return rank[name]
                 raise self._not_found(name)
             tensor = self[stored]
             return replace(tensor, caveat=tensor.caveat or ALIAS.found(f"{name} is stored as {stored}.", stored))
@@ -251,6 +261,13 @@ class Checkpoint(Mapping[str, Tensor]):
             caveat = self.binder.caveat(entry, self.job)
         files = catalog.files_of([entry]) if entry.pieces else (catalog.source.file(entry.file),)
         return Tensor(_describe(entry), catalog.values(entry), (entry,), files, catalog.cache, self.job, caveat=caveat)
+
+    def _rank_named(self, pattern: str) -> "Checkpoint | None":
+        """One file of a split checkpoint, if the pattern begins with its stem and means nothing in the whole."""
+        if not any(weights.group for weights in self.catalog.sets.values()) or self._matching(pattern):
+            return None
+        catalog = rank_names.catalog_for(pattern, self.catalog, self.job)
+        return catalog and Checkpoint(catalog, Binder(catalog), (), self.access, self.job, self.raw)
 
     def _named_by_node(self, name: str, stored: Stored) -> Tensor:
         tensor = self[stored.name]
