@@ -13,6 +13,7 @@ RUN_APART = {"make_cases.py", "make_families.py", "make_rslora.py", "adapter_cas
 RUN_APART |= {
     "make_merges.py",
     "make_trainers.py",
+    "make_transformers_ports.py",
     "make_subclass_cases.py",
     "quantisers.py",
     "merges.py",

@@ -88,7 +88,7 @@ def _name(checkpoint: Checkpoint, manifest: Manifest, groups: Sequence[Parameter
     members = [[(each, shapes.get(each)) for each in group.numbers if each not in foreign] for group in groups]
     if 2 * len(foreign) > len(shapes) or not any(shapes.values()):
         return _Naming(why_not="the shapes of the state are not those of the model's tensors")
-    if (settled := _settle(members, owners)) is None:
+    if (settled := state_order.settle(members, owners.shapes, owners.by_trainer)) is None:
         return _Naming(why_not="the optimiser does not list them in the model's order")
     naming = _Naming(_within_container(settled) if owners.is_same_file else settled)
     if foreign:
@@ -96,14 +96,6 @@ def _name(checkpoint: Checkpoint, manifest: Manifest, groups: Sequence[Parameter
         if all(group.is_torchs_own for group in groups):
             naming.findings += _misshapen(groups, foreign, settled, owners)
     return naming
-
-
-def _settle(members: state_order.Groups, owners: Owners) -> dict[int, str] | None:
-    if owners.by_trainer and len(members) == 2:
-        biases = {name for name in owners.shapes if "bias" in name}
-        if (settled := state_order.settle(members, owners.shapes, biases)) is not None:
-            return settled
-    return state_order.settle(members, owners.shapes)
 
 
 def _parameter_shape(slot: Mapping[str, Shape]) -> Shape | None:

@@ -16,23 +16,25 @@ Groups = Sequence[Sequence[tuple[int, Shape | None]]]
 _MOST_ROUNDS = 8
 
 
-def settle(
-    groups: Groups, parameters: Mapping[str, Shape], not_in_first: Collection[str] = ()
-) -> dict[int, str] | None:
+def settle(groups: Groups, parameters: Mapping[str, Shape], by_trainer: bool = False) -> dict[int, str] | None:
     """None if the groups do not fit the model's order at all."""
     order = list(parameters)
-    settled = _forced(groups, order, parameters, not_in_first)
-    if settled is None:
+    if by_trainer and len(groups) == 2:
+        # transformers' Trainer keeps the order, and keeps biases out of its first group.
+        biases = {name for name in order if "bias" in name}
+        if (settled := _forced(groups, order, parameters, biases)) is not None:
+            return settled
+    if (settled := _forced(groups, order, parameters)) is None:
         return None
     # minGPT and its many copies sort each group by name. Shapes that also fit backwards show nothing of the order.
     for rival in (sorted(order), order[::-1]):
-        if (other := _forced(groups, rival, parameters, not_in_first)) is not None:
+        if (other := _forced(groups, rival, parameters)) is not None:
             settled = {number: name for number, name in settled.items() if other.get(number) == name}
     return settled
 
 
 def _forced(
-    groups: Groups, order: Sequence[str], shapes: Mapping[str, Shape], not_in_first: Collection[str]
+    groups: Groups, order: Sequence[str], shapes: Mapping[str, Shape], not_in_first: Collection[str] = ()
 ) -> dict[int, str] | None:
     owners: dict[int, int] = {}
     settled: dict[int, int] = {}

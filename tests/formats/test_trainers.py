@@ -22,8 +22,9 @@ KINDS = ["kinds.msgpack", *(f"kinds_{store}_zarr{version}" for store in ("ocdbt"
 @pytest.fixture(scope="session")
 def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainers")
-    with tarfile.open(Path(__file__).parents[1] / "data/trainers.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+    for name in ("trainers", "transformers_ports"):
+        with tarfile.open(Path(__file__).parents[1] / f"data/{name}.tar.xz") as archive:
+            archive.extractall(folder, filter="data")
     return folder
 
 
@@ -261,3 +262,22 @@ def test_keras_state_is_checked(written, tmp_path):
     with h5py.File(shutil.copy(written / "trained.h5", tmp_path), "r+") as file:
         file["optimizer_weights/adam/sequential_fc_kernel_velocity"][...] = 0
     assert [each.check for each in faults(inspector.scan(tmp_path / "trained.h5"))] == ["impossible-moments"]
+
+
+@pytest.mark.parametrize("port", ["tf_model.h5", "flax_model.msgpack"])
+@pytest.mark.parametrize(
+    ("model", "square"), [("bert", "encoder.layer.1.attention.self.key"), ("gpt2", "h.1.attn.c_proj")]
+)
+def test_transformers_own_ports(written, tmp_path, model, square, port):
+    import torch
+
+    original, port = written / model / "pytorch_model.bin", written / model / port
+    result = inspector.diff(original, port)
+    assert not faults(result) and not any(pair.rel_error for pair in result.pairs)
+    assert not faults(inspector.scan(port))
+    weights = torch.load(original)
+    weights[f"{square}.weight"] = weights[f"{square}.weight"].T
+    torch.save(weights, tmp_path / "turned.pt")
+    assert [each.tensor for each in faults(inspector.diff(tmp_path / "turned.pt", port, weights_only=True))] == [
+        f"{square}.weight"
+    ]

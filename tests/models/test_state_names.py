@@ -3,8 +3,10 @@ import random
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import inspector
+from inspector.models.authority import Transformers
 from tests import optimisers
 from tests.optimisers import Tiny
 
@@ -85,3 +87,28 @@ def test_state_of_a_resized_parameter_keeps_its_number_and_is_reported(tmp_path)
     )
     (finding,) = (each for each in inspector.check(checkpoint).findings if each.check == "state-shape")
     assert "model.wte.weight" in finding.message and "optimizer.state.0.exp_avg" in list(checkpoint)
+
+
+def test_lora_s_state_follows_the_modules_of_its_base(tmp_path, monkeypatch):
+    """With twelve layers of equal shapes, which only the Trainer's habits set apart from an order by name."""
+    modules = [f"model.layers.{layer}.{role}_proj" for layer in range(12) for role in "vq"]
+    base = {"parameters": [[f"{module}.weight", [8, 8]] for module in modules]}
+    monkeypatch.setattr(Transformers, "consult", lambda *question: base)
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base/config.json").write_text(json.dumps({"model_type": "opt"}))
+    parts = {"lora_A": (2, 8), "lora_B": (8, 2)}
+    weights = {
+        f"base_model.model.{module}.{part}.weight": torch.randn(parts[part]) for module in modules for part in parts
+    }
+    save_file(weights, tmp_path / "adapter_model.safetensors")
+    optimiser = torch.optim.AdamW([{"params": list(weights.values())}, {"params": []}])
+    for each in weights.values():
+        each.grad = torch.randn_like(each)
+    optimiser.step()
+    torch.save(optimiser.state_dict(), tmp_path / "optimizer.pt")
+    assert "base, whose config cannot be read" in notes(inspector.open(tmp_path / "optimizer.pt"))[0]
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(tmp_path / "base")}))
+    (tmp_path / "trainer_state.json").write_text("{}")
+    checkpoint = inspector.open(tmp_path / "optimizer.pt")
+    for name, each in weights.items():
+        assert (checkpoint[f"state.{name}.exp_avg"].numpy() == optimiser.state[each]["exp_avg"].numpy()).all()

@@ -1,21 +1,16 @@
 """The model that an adapter's config names, from its headers alone."""
 
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core.manifest import Shape
 from inspector.errors import ChangedError, InspectorError, SourceError, is_damage
-from inspector.models import families
+from inspector.models import base_source, families
 from inspector.models.fit import Fit, Undecided
 from inspector.operations.check.subject import Subject
-from inspector.sources import address
-from inspector.sources.base import Source
-from inspector.sources.local import LocalSource
 
 
 @dataclass(frozen=True)
@@ -36,7 +31,7 @@ def read(subject: Subject, config: Mapping[str, Any]) -> BaseModel | Undecided:
     if not isinstance(name, str) or not name.strip():
         return Undecided("its config names no base")
     try:
-        if not (source := _source(adapter, name, config.get("revision"))):
+        if not (source := base_source.find(adapter, name, config.get("revision"))):
             return Undecided(f"its base, {name[:200]}, is neither a Hub repo nor a folder that may be opened from here")
         try:
             base = Checkpoint.open(source, adapter.access, adapter.job)
@@ -52,25 +47,6 @@ def read(subject: Subject, config: Mapping[str, Any]) -> BaseModel | Undecided:
     if not base_config or not whole.is_whole_model or whole.undecoded:
         return Undecided(f"its base, {name}, is not a whole transformers model whose shapes are known")
     return BaseModel(name, base_config, _weights({name: info.shape for name, info in whole.tensors.items()}))
-
-
-def _source(adapter: Checkpoint, name: str, revision: object) -> Source | None:
-    """A config may come from anyone, so only an adapter on the user's own disk may point at that disk."""
-    access = adapter.access
-    is_local = type(adapter.files.source) is LocalSource and not access.public
-    is_network_share = name.replace("\\", "/").startswith("//")
-    if is_local and not is_network_share and os.path.isfile(os.path.join(name, "config.json")):
-        return LocalSource(Path(name))
-    pinned = f"{name}@{revision}" if revision and isinstance(revision, str) else name
-    try:
-        where = address.parse(pinned, endpoint=access.endpoint, public=True)
-    except SourceError:
-        return None
-    if not isinstance(where, address.HubAddress) or where.repo != name:
-        return None
-    from inspector.sources.hub.source import open_hub
-
-    return open_hub(where, access, adapter.job)
 
 
 def as_loaded(base: BaseModel, subject: Subject) -> Mapping[str, Shape] | Undecided:

@@ -19,7 +19,7 @@ from inspector.operations.diff.operand import Operand
 TURNED = "kernel transposed"
 _FORMATS = ("hdf5", "keras", "flax-msgpack", "orbax")
 _COLLECTION = re.compile(r"^((params|batch_stats|target|model_weights)\.)+|\.value$")
-_TF_SCOPE = re.compile(r"^.*?\btf_\w+\.")
+_TF_SCOPE = re.compile(r"^.*?\btf(_\w+|\w+_model(_\d+)?)\.")
 _NUMBERED = re.compile(r"(.+)\.vars\.(\d+)")
 _LEAVES = {
     **dict.fromkeys(("scale", "gamma", "embedding", "embeddings"), "weight"),

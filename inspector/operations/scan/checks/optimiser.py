@@ -11,7 +11,7 @@ from inspector.core import names, words
 from inspector.core.findings import Finding, Rule, Severity
 from inspector.core.manifest import ParameterGroup
 from inspector.models import anatomy, naming
-from inspector.models.state_names import STATE_SHAPE
+from inspector.models.state_names import NUMBERED_STATE, STATE_SHAPE
 from inspector.models.training_state import Kind
 from inspector.operations.scan.checks.emptiness import beyond_chance, is_zero
 from inspector.operations.scan.evidence import Evidence
@@ -94,6 +94,7 @@ class _Slot:
 
 def examine(evidence: Evidence) -> Iterator[Finding]:
     yield from _negative(evidence)
+    yield from _anonymous(evidence)
     weights = {naming.plain(name): info for name, info in evidence.tensors.items() if name not in evidence.state}
     for owner, slots in _optimisers(evidence).items():
         groups = [group for group in evidence.parameter_groups if group.owner == owner]
@@ -128,6 +129,12 @@ def _negative(evidence: Evidence) -> Iterator[Finding]:
         is_square = state.kind in _SQUARES and anatomy.is_float(evidence.tensors[name])
         if is_square and profile and (least := profile.stats.min or 0) < 0:
             yield NEGATIVE_MOMENT.found(f"{name} is made of squares, yet holds {words.number(least, 4)}.", name)
+
+
+def _anonymous(evidence: Evidence) -> Iterator[Finding]:
+    if numbered := [name for name in evidence.state if "optimizer.vars." in name]:
+        message = f"Keras only numbers its optimiser's {words.plural(len(numbered), 'variable')}, as in {numbered[0]}."
+        yield NUMBERED_STATE.found(message, remedy="They are checked for NaN and Inf alone.")
 
 
 def _largest_ratio(groups: Sequence[ParameterGroup]) -> float:
