@@ -18,6 +18,7 @@ SUITES = (
     "truth_gguf",
     "conversions",
     "history",
+    "split",
     "scale",
     "load",
 )

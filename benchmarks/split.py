@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import inspector
@@ -68,20 +69,46 @@ def write_both(folder: Path, model: dict[str, tuple[int, ...]]) -> tuple[Path, P
     return plain.parent, split
 
 
+def write_rank_files(plain: Path, folder: Path) -> Path:
+    """As verl saves FSDP2. torch's stand-in process group lets one process be each rank in turn."""
+    import torch
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    folder.mkdir()
+    whole = inspector.open(plain)
+    for rank in range(RANKS):
+        dist.init_process_group("fake", rank=rank, world_size=RANKS, store=FakeStore())
+        mesh, state = init_device_mesh("cpu", (RANKS,)), {}
+        for name, tensor in whole.items():
+            rows = tensor.shape[0] // RANKS
+            state[name] = DTensor.from_local(tensor[rank * rows : (rank + 1) * rows].torch(), mesh, [Shard(0)])
+        torch.save(state, folder / f"model_world_size_{RANKS}_rank_{rank}.pt")
+        dist.destroy_process_group()
+    return folder
+
+
+def _slices(plain: Path, split: Path, kind: str) -> Iterator[Row]:
+    checkpoint = inspector.open(split)
+    for name, rows in (("model.embed_tokens.weight", slice(5000, 5010)), ("model.layers.3.mlp.up_proj.weight", ...)):
+        before = checkpoint.bytes_read
+        values = (part := checkpoint[name][rows]).numpy()
+        ratio = (checkpoint.bytes_read - before) / part.nbytes
+        right = bool((values == inspector.open(plain)[name][rows].numpy()).all())
+        work = f"Bytes read beyond the metadata for {len(values):,} rows of a matrix, {kind}"
+        yield Row(work, f"{ratio:.3f} × their size", "1.1 ×", right and ratio <= 1.1)
+
+
 def run(folder: Path) -> Iterator[Row]:
     plain, split = write_both(folder, shapes())
-    metadata = (split / ".metadata").stat().st_size
-    for name, rows in (("model.embed_tokens.weight", slice(5000, 5010)), ("model.layers.3.mlp.up_proj.weight", ...)):
-        checkpoint = inspector.open(split)
-        values = (part := checkpoint[name][rows]).numpy()
-        ratio = (checkpoint.bytes_read - metadata) / part.nbytes
-        right = bool((values == inspector.open(plain)[name][rows].numpy()).all())
-        work = f"Bytes read beyond the metadata for {len(values):,} rows of a matrix on {RANKS} ranks"
-        yield Row(work, f"{ratio:.3f} × their size", "1.1 ×", right and ratio <= 1.1)
-    ours, peer = typical(
-        *(lambda each=each: process([*INSPECTOR, "scan", each, "--json"], (0, 1)) for each in (split, plain))
-    )  # type: ignore[misc]
-    ratio, same = ours.seconds / peer.seconds, ours.json["tensors"] == peer.json["tensors"]
-    measured = f"{ours.seconds:.2f} s, {ratio:.2f} × safetensors"
-    yield Row(f"Scan 2.5 GB on {RANKS} ranks", measured, "1.3 ×", same and ratio <= 1.3)
-    yield Row("Its peak memory", f"{ours.mebibytes:.0f} MiB", "400 MiB", ours.mebibytes <= 400)
+    kinds = {f"{RANKS} `.distcp` files": split, f"{RANKS} files of DTensors": write_rank_files(plain, folder / "ranks")}
+    scans = (partial(process, [*INSPECTOR, "scan", each, "--json"]) for each in (plain, *kinds.values()))
+    peer, *others = typical(*scans)
+    for (kind, source), ours in zip(kinds.items(), others, strict=True):
+        yield from _slices(plain, source, kind)
+        ratio, same = ours.seconds / peer.seconds, ours.json["tensors"] == peer.json["tensors"]
+        measured = f"{ours.seconds:.2f} s, {ratio:.2f} × safetensors"
+        yield Row(f"Scan 2.5 GB in {kind}", measured, "1.3 ×", same and ratio <= 1.3)
+        yield Row("Its peak memory", f"{ours.mebibytes:.0f} MiB", "400 MiB", ours.mebibytes <= 400)

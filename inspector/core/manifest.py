@@ -57,7 +57,10 @@ class Entry(NamedTuple):
 
 
 class Locator(Protocol):
-    """For a piece with a header of its own, which is read only when its values are wanted. Hashable."""
+    """For a piece with a header of its own, which is read only when its values are wanted. Hashable.
+
+    The bytes before the values must decide all: pieces of one shape that agree in those are located only once.
+    """
 
     @property
     def header_bytes(self) -> int:
@@ -153,6 +156,8 @@ class Manifest:
     parameter_groups: tuple[ParameterGroup, ...] = ()
     stored_metadata: Callable[[Job], Mapping[str, Any]] | None = None
     """Reads the metadata that lies outside the header, such as a run's step. Only an overview asks for it."""
+    stored_pickles: Callable[[Job], tuple[Pickled, int]] | None = None
+    """The same for what those items' pickles ask, with the number left unread. Only `check` asks for it."""
 
     def data_files(self) -> Counter[str]:
         """The other files in which its tensors have bytes, and how many tensors each."""

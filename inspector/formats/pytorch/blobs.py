@@ -2,11 +2,9 @@
 
 import io
 import struct
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 from inspector.core import limits, words
 from inspector.core.bytefile import ByteFile
@@ -88,10 +86,9 @@ def _described(front: bytes, start: int) -> Entry | None:
     return checks.without_plain_strides(found.entry) if found and not found.entry.problem else None
 
 
-def object_in(blob: bytes, file: str, job: Job) -> Any:
+def pickle_in(blob: bytes, file: str, job: Job) -> unpickle.Pickle:
     """What was saved, as inert data."""
-    start = _data_start(blob, 0) if zipfile.is_zipfile(io.BytesIO(blob)) else 0
-    return unpickle.load(io.BytesIO(blob[start or 0 :]), file, job).root
+    return unpickle.load(io.BytesIO(blob[_data_start(blob, 0) or 0 :]), file, job)
 
 
 def _starts(reader: HeaderReader) -> Iterator[int]:

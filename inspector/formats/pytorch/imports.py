@@ -22,7 +22,7 @@ _ORDINARY = re.compile(
     r"torch\.(jit\._pickle\.\w+|_tensor\._rebuild_\w+)|builtins\.(bytes|frozenset)|ml_dtypes\.\w+"
     r"|numpy\.(ndarray|dtype|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))"
     r"|torch\.distributed\.(checkpoint\.(metadata|filesystem|planner)|_?tensor(\.(api|_dtensor_spec|placement_types))?"
-    r"|device_mesh|_mesh_layout)\._?[A-Z]\w+|pathlib(\._local)?\.(Posix|Windows)Path"
+    r"|_shard(\.[a-z_]+)+|device_mesh|_mesh_layout)\._?[A-Z]\w+|pathlib(\._local)?\.(Posix|Windows)Path"
 )
 _DANGEROUS = re.compile(
     r"(os|posix|nt|subprocess|posixsubprocess|socket|runpy|importlib|frozen_importlib(_external)?|imp|zipimport|sys|pty"

@@ -71,6 +71,7 @@ def _assemble(group: Group, folder: Folder) -> Manifest:
         entries,
         findings=findings,
         pickled=metadata.pickled,
+        stored_pickles=partial(items.pickled, folder, objects),
         stored_metadata=partial(items.read, folder, objects, companions),
     )
 

@@ -1,14 +1,17 @@
-"""What a split checkpoint holds besides tensors, such as the step and the learning rate. Read only to be shown."""
+"""What a split checkpoint holds besides tensors, such as the step and the learning rate. Opening reads none of it."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from itertools import islice
+from operator import or_
 from typing import Any
 
 from inspector.core import names, words
 from inspector.core.job import Job
+from inspector.core.manifest import Pickled
 from inspector.errors import FormatError
 from inspector.formats import pytorch
 from inspector.formats.archive import Archive
@@ -19,6 +22,7 @@ from inspector.formats.split.dcp_metadata import Stored
 from inspector.formats.split.group import Folder
 
 _MOST_ITEMS, _MOST_OF_A_KIND, _LARGEST_ITEM = 500, 8, 64 << 10
+_MOST_CHECKED_BYTES = 32 << 20
 _PARALLEL_READS = 16
 
 
@@ -33,7 +37,7 @@ def read(folder: Folder, objects: Mapping[str, Stored], files: Sequence[str], jo
             return f"({words.size(length)}, not read)"
         with suppress(FormatError):
             if folder.has(file):
-                return _plain(blobs.object_in(folder.source.file(file).read(offset, length, job), file, job))
+                return _plain(blobs.pickle_in(folder.source.file(file).read(offset, length, job), file, job).root)
         return f"(lost with {file})"
 
     shown = dict(zip(chosen, job.map(value, chosen, _PARALLEL_READS if folder.source.remote else 1), strict=True))
@@ -42,6 +46,29 @@ def read(folder: Folder, objects: Mapping[str, Stored], files: Sequence[str], jo
     for file in filter(folder.has, files):
         shown.update(islice(_rows(folder, file), _MOST_ITEMS))
     return shown
+
+
+def pickled(folder: Folder, objects: Mapping[str, Stored], job: Job) -> tuple[Pickled, int]:
+    """What loading the objects would ask for, and how many of them were left unread."""
+    folder, files, room = replace(folder, job=job), defaultdict(list), 0 if job.is_limited else _MOST_CHECKED_BYTES
+    for place in sorted(objects.values(), key=lambda place: place.length):
+        if (room := room - place.length) >= 0:
+            files[place.file].append(place)
+
+    def of_file(file: str) -> list[Pickled]:
+        found, places = list[Pickled](), sorted(files[file])
+        if not folder.has(file):
+            return found
+        # A rank writes its objects first, side by side.
+        reader = folder.header(file, max(sum(place.length for place in places), 1))
+        for place in places:
+            with suppress(FormatError):
+                found.append(blobs.pickle_in(reader.read(place.offset, place.length), file, job).asks)
+        reader.save()
+        return found
+
+    found = [each for own in job.map(of_file, files, _PARALLEL_READS if folder.source.remote else 1) for each in own]
+    return reduce(or_, set(found), Pickled()), len(objects) - len(found)
 
 
 def _spread(objects: Mapping[str, Stored]) -> list[str]:
@@ -66,6 +93,12 @@ def _rows(folder: Folder, file: str) -> Iterator[tuple[str, str]]:
             return
         archive = Archive(reader)
         if (root := ArchiveReader.root_of(archive)) is not None:
+            inside: tuple[str, ...] = ()
             for path, kind, text, _ in ArchiveReader(archive, root, with_rows=True).read().rows:
-                if kind in ("int", "float", "str", "bool") or (kind in ("tuple", "list") and text[0] in "(["):
+                # What lies under a DTensor describes its mesh, not the run.
+                if path.startswith(inside):
+                    continue
+                if kind.endswith("_rebuild_from_type_v2"):
+                    inside = (f"{path}.",)
+                elif kind in ("int", "float", "str", "bool") or (kind in ("tuple", "list") and text[0] in "(["):
                     yield path, text

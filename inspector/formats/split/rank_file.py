@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from inspector.core.manifest import Entry, Pickled, Piece, Shape
+from inspector.core.manifest import Entry, ParameterGroup, Pickled, Piece, Shape
 from inspector.errors import FormatError
 from inspector.formats import archive, checks, impostors
 from inspector.formats.pytorch import sharded
 from inspector.formats.pytorch.contents import ArchiveReader
+from inspector.formats.pytorch.optimisers import parameter_groups
 from inspector.formats.pytorch.sharded import Layout
 from inspector.formats.pytorch.tensors import TensorReader
 from inspector.formats.pytorch.tree import Walk
@@ -35,6 +36,7 @@ class RankFile:
     tensors: dict[str, Local | Shards | Entry]
     pickled: Pickled
     size: int
+    parameter_groups: tuple[ParameterGroup, ...]
 
 
 def read(reader: HeaderReader) -> RankFile:
@@ -51,7 +53,8 @@ def read(reader: HeaderReader) -> RankFile:
     walk.visit("", pickle.root)
     reader.save()
     plain = checks.uniquely_named(found.entry for found in walk.found)
-    return RankFile({entry.name: entry for entry in plain} | walk.distributed, pickle.asks, reader.size)
+    tensors = {entry.name: entry for entry in plain} | walk.distributed
+    return RankFile(tensors, pickle.asks, reader.size, tuple(parameter_groups(pickle.root)))
 
 
 class _Walk(Walk):

@@ -10,7 +10,7 @@ from operator import or_
 
 from inspector.core import dtypes, words
 from inspector.core.findings import Finding, Rule
-from inspector.core.manifest import Entry, Manifest, Pickled, Piece, Shape
+from inspector.core.manifest import Entry, Manifest, ParameterGroup, Pickled, Piece, Shape
 from inspector.errors import InspectorError
 from inspector.formats import checks
 from inspector.formats.split import checksums, dtensors, items, joining, rank_file
@@ -77,19 +77,28 @@ def _expected(paths: Sequence[str]) -> list[str]:
 def _assemble(group: Group, folder: Folder) -> Manifest:
     main, *others = _by_stem(group.files).values()
     entries, findings, files = list[Entry](), list[Finding](), list[RankFile]()
+    groups = list[ParameterGroup]()
     for prefix, paths in [("", main), *(("optimizer.", each) for each in others if _is(each[0], _OPTIMISER))]:
         read = folder.read_each(paths, rank_file.read)
         ranks = _Ranks(read, prefix, group.path)
         if not prefix and not ranks.sound:
             raise next(each for path, each in read.items() if path == group.path and isinstance(each, InspectorError))
         entries += ranks.entries
+        groups += ranks.parameter_groups()
         findings += ranks.findings()
         files += ranks.sound.values()
     pickled = reduce(or_, (each.pickled for each in files), Pickled())
     described = partial(items.read, folder, {}, [each[0] for each in (main, *others)])
     manifest = Manifest("pytorch-ranks", group.path, files[0].size, tuple(checks.uniquely_named(entries)))
     members = checksums.members_of(manifest.entries)
-    return replace(manifest, findings=tuple(findings), members=members, pickled=pickled, stored_metadata=described)
+    return replace(
+        manifest,
+        findings=tuple(findings),
+        members=members,
+        parameter_groups=tuple(groups),
+        pickled=pickled,
+        stored_metadata=described,
+    )
 
 
 class _Ranks:
@@ -102,6 +111,7 @@ class _Ranks:
         self._lost = Lost(failed[0][0], " ".join(cause for _, cause in failed[:3]) + more) if failed else None
         self._file, self._prefix = file, prefix
         self._differing: dict[tuple[str, str], list[str]] = defaultdict(list)
+        self._unreduced: set[str] = set()
         held = defaultdict(list)
         for each in self.sound.values():
             for name, tensor in each.tensors.items():
@@ -109,8 +119,14 @@ class _Ranks:
         self._is_distributed = not all(isinstance(tensors[0], Entry) for tensors in held.values())
         self.entries = [entry for name, tensors in held.items() for entry in self._whole(name, tensors)]
 
+    def parameter_groups(self) -> list[ParameterGroup]:
+        """None unless the ranks agree: in a pipeline, each stage numbers its own parameters."""
+        said = {each.parameter_groups for each in self.sound.values()}
+        return [each._replace(owner=self._prefix + each.owner) for each in said.pop()] if len(said) == 1 else []
+
     def findings(self) -> Iterator[Finding]:
-        yield from joining.findings(self.entries)
+        yield from joining.findings([each for each in self.entries if each.name not in self._unreduced])
+        yield from checks.unreadable(each for each in self.entries if each.name in self._unreduced)
         causes = {piece.entry.problem for entry in self.entries if entry.problem for piece in entry.pieces}
         if self._lost and self._lost.cause not in causes:
             yield joining.lost_rank(self._lost.cause, [entry.name for entry in self.entries if entry.problem])
@@ -122,6 +138,8 @@ class _Ranks:
         name = self._prefix + bare
         if spread := [each for each in tensors if isinstance(each, Local)]:
             entry, differing = dtensors.joined(name, spread, self._lost, self._file)
+            if spread[0].layout.problem:
+                self._unreduced.add(name)
             if differing:
                 self._differing[differing].append(name)
             yield entry

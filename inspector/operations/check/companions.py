@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 
+from inspector import formats
 from inspector.checkpoint.catalog import BAD_CONFIG
 from inspector.core import words
 from inspector.core.findings import Finding
@@ -42,7 +43,10 @@ def examine(subject: Subject) -> Iterator[Finding | Checked]:
     if "config.json" in present and not subject.document("config.json") and not subject.is_adapter:
         yield skipped("loading", "config.json cannot be read, or is empty")
     companions = f", and {words.plural(len(present), 'JSON file')}" if present else ""
-    yield examined("files", f"the structure of {words.plural(len(files.shards), 'weights file')}{companions}")
+    pieces = {file for each in files.manifests if each.parser == formats.SPLIT.name for file in each.data_files()}
+    yield examined(
+        "files", f"the structure of {words.plural(len({*files.shards, *pieces}), 'weights file')}{companions}"
+    )
 
 
 def _fault(subject: Subject, name: str) -> str | None:

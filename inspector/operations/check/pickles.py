@@ -3,11 +3,13 @@
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from inspector.core import words
 from inspector.core.findings import Finding, Rule
 from inspector.core.manifest import Manifest
 from inspector.formats.pytorch import imports
+from inspector.operations.check.result import Checked, skipped
 from inspector.operations.check.subject import Subject
 
 DANGEROUS_PICKLE = Rule(
@@ -44,10 +46,15 @@ _WEIGHTS_ONLY_OPCODES = re.compile(
 _MOST_LISTED = 20
 
 
-def examine(subject: Subject) -> Iterator[Finding]:
+def examine(subject: Subject) -> Iterator[Finding | Checked]:
     """Each file gets its worst finding only, and files with the same one share it."""
     files: dict[tuple[Rule, str], list[str]] = {}
     for manifest in subject.files.manifests:
+        if manifest.stored_pickles:
+            more, unread = manifest.stored_pickles(subject.checkpoint.job)
+            manifest = replace(manifest, pickled=manifest.pickled | more)
+            if unread:
+                yield skipped("files", f"{words.plural(unread, 'pickled item')} beside the tensors went unread")
         if manifest.pickled.opcodes and (verdict := _judge(manifest, subject)):
             files.setdefault(verdict, []).append(manifest.file)
     for (rule, fact), names in files.items():

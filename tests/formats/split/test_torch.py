@@ -29,19 +29,20 @@ from inspector.formats.split.group import Folder
 from inspector.sources.cache import Cache
 from inspector.sources.local import LocalSource
 from tests.daskcluster import running_cluster
-from tests.helpers import assert_same, assert_windows
+from tests.helpers import assert_same, assert_windows, randn, torch_bytes, write_all
 
 RANK = "model_world_size_4_rank_{}.pt"
 SHARD = "shard-0000{}-model-0000{}-of-00002.safetensors"
 CASES = ["assorted", "threads", "uncoordinated", "safetensors_inside", "hf", "titan", "lightning.ckpt", "fsdp_tp"]
-CASES += ["trainer/optimizer_0", "ranks_assorted", "ranks_fsdp_tp", "ranks_legacy"]
+CASES += ["trainer/optimizer_0", "ranks_assorted", "ranks_fsdp_tp", "ranks_legacy", "megatron"]
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    with tarfile.open(Path(__file__).parents[2] / "data" / "split_torch.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+    for maker in ("torch", "megatron"):
+        with tarfile.open(Path(__file__).parents[2] / "data" / f"split_{maker}.tar.xz") as archive:
+            archive.extractall(folder, filter="data")
     return folder
 
 
@@ -93,6 +94,8 @@ def test_verls_optimiser_comes_with_its_model(saved):
     assert set(checkpoint) == set(expected)
     for name, tensor in expected.items():
         assert_same(checkpoint[name].torch(), tensor)
+    named = inspector.open(saved / "verl")["optimizer.state.up.weight.exp_avg"]
+    assert_same(named.torch(), judge(saved, "titan")["optimizer.state.up.weight.exp_avg"])
 
 
 def test_what_is_no_tensor_is_metadata(saved, run):
@@ -100,7 +103,32 @@ def test_what_is_no_tensor_is_metadata(saved, run):
     assert (titan["train_state.step"], titan["train_state.name"]) == (40, "run")
     assert titan["optimizer.param_groups.0.lr"] == 3e-4
     assert run("info", saved / "lightning.ckpt", "--json").json["metadata"]["global_step"] == "40"
-    assert run("info", saved / "verl", "--json").json["metadata"]["param_groups.0.lr"] == "0.0003"
+    assert run("info", saved / "megatron", "--json").json["metadata"]["iteration"] == "40"
+    verl = run("info", saved / "verl", "--json").json["metadata"]
+    assert verl["param_groups.0.lr"] == "0.0003"
+    assert all(key.startswith("param_groups") for key in verl)
+
+
+def test_check_looks_into_the_pickles_of_what_is_no_tensor(copy):
+    def point(metadata):
+        metadata.storage_data[MetadataIndex("train_state.step")] = _StorageInfo("__9_0.distcp", 0, len(blob))
+
+    blob = torch_bytes(shutil.rmtree)
+    rewrite(folder := copy("titan"), point)
+    (folder / "__9_0.distcp").write_bytes(blob)
+    assert [each.check for each in inspector.check(folder).findings] == ["dangerous-pickle"]
+
+
+def test_pieces_of_one_shape_with_different_headers(tmp_path):
+    whole, places, data = randn(16, 4), {}, b""
+    for number, part in enumerate(whole.chunk(4)):
+        blob = torch_bytes(part.T.contiguous().T if number == 2 else part if number == 3 else part.clone())
+        places[MetadataIndex("w", (4 * number, 0))] = _StorageInfo("__0_0.distcp", len(data), len(blob))
+        data += blob
+    chunks = [ChunkStorageMetadata(key.offset, torch.Size([4, 4])) for key in places]
+    described = {"w": TensorStorageMetadata(TensorProperties(torch.float32), whole.shape, chunks)}
+    write_all(tmp_path, {".metadata": pickle.dumps(Metadata(described, None, places)), "__0_0.distcp": data})
+    assert_same(inspector.open(tmp_path)["w"].torch(), whole)
 
 
 @pytest.mark.parametrize("case", ["fsdp_tp", "hf", "ranks_fsdp_tp"])
