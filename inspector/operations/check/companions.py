@@ -44,9 +44,8 @@ def examine(subject: Subject) -> Iterator[Finding | Checked]:
         yield skipped("loading", "config.json cannot be read, or is empty")
     companions = f", and {words.plural(len(present), 'JSON file')}" if present else ""
     pieces = {file for each in files.manifests if each.parser == formats.SPLIT.name for file in each.data_files()}
-    yield examined(
-        "files", f"the structure of {words.plural(len({*files.shards, *pieces}), 'weights file')}{companions}"
-    )
+    weights = words.plural(len({*files.shards, *pieces}), "weights file")
+    yield examined("files", f"the structure of {weights}{companions}")
 
 
 def _fault(subject: Subject, name: str) -> str | None:
