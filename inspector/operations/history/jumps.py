@@ -49,16 +49,15 @@ def jumps(course: Course) -> Iterator[Sign]:
 def _shares(rows: Array, norm: Array, update: Array) -> Array:
     """For each step, its distance from each step before its predecessor, over its update. Infinite where unknown."""
     sketches = rows["sketch"].astype(np.float64)
-    distances = np.full((len(rows), len(rows)), np.inf)
-    for step in range(2, len(rows)):
-        gaps = sketches[:step] - sketches[step]
-        lengths = np.sqrt(np.einsum("sb,sb->s", gaps, gaps))
-        # The update is known exactly, so a sketch that misses it is not believed.
-        if lengths[-1] > update[step] / 2:
-            comparable = rows["basis"][: step - 1] == rows["basis"][step]
-            at_least = np.maximum(lengths[:-1], abs(norm[: step - 1] - norm[step]))
-            distances[step, : step - 1] = np.where(comparable, at_least / update[step], np.inf)
-    return np.where(np.isnan(distances), np.inf, distances)
+    # From a common origin nearby, the products lose no digits that matter.
+    sketches -= sketches[np.argmax(np.isfinite(sketches).all(axis=1))].copy()
+    products = sketches @ sketches.T
+    lengths = np.sqrt(np.maximum(products.diagonal() + products.diagonal()[:, None] - 2 * products, 0))
+    # The update is known exactly, so a sketch that misses it is not believed.
+    is_believed = np.append(False, lengths.diagonal(-1) > update[1:] / 2)
+    is_known = np.tri(len(rows), k=-2, dtype=bool) & is_believed[:, None] & (rows["basis"] == rows["basis"][:, None])
+    shares = np.maximum(lengths, abs(norm - norm[:, None])) / update[:, None]
+    return np.where(is_known & ~np.isnan(shares), shares, np.inf)
 
 
 def _sign(course: Course, tensor: int, step: int, older: int, share: float) -> Sign:

@@ -1,6 +1,7 @@
 """The loss, gradient norm and learning rate that transformers' Trainer logged."""
 
 import posixpath
+from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -66,6 +67,7 @@ def _number(value: Any) -> float | None:
         return None
 
 
-def between(log: Sequence[Logged], start: int | None, stop: int | None) -> list[Logged]:
+def between(log: Sequence[Logged], start: int | None, stop: int | None) -> Sequence[Logged]:
     """After the step `start`, and up to `stop`."""
-    return [] if stop is None else [each for each in log if (-1 if start is None else start) < each.step <= stop]
+    first, last = (0 if end is None else bisect_right(log, end, key=lambda each: each.step) for end in (start, stop))
+    return log[first:last]
