@@ -123,6 +123,22 @@ def test_schedules_are_told_from_faults_of_the_whole_model(tmp_path, paces, code
     assert (first and first[::2]) == (code and ("checkpoint-500", code))
 
 
+@pytest.mark.parametrize(
+    ("norms", "label"),
+    [
+        ((0.0051, 0.0181, 0.0417, 0.089, 0.16, 0.25), None),  # PEFT's lora_B under the Trainer's warm-up
+        ((0, 0, 0.001, 0.1, 0.2, 0.28), None),
+        ((1.6, 1.7, 1.8, 1.9, 2.9, 5.5), "checkpoint-500"),
+        ((1.6, 90, 95, 99, 100, 101), "checkpoint-200"),
+    ],
+)
+def test_growth_from_zero_is_no_blow_up(tmp_path, norms, label):
+    direction = randn(48, 48) / 48
+    states = [state | {UP: direction * norm} for state, norm in zip(walk(6), norms, strict=True)]
+    first = inspector.history(saved(tmp_path, states)).first_anomaly
+    assert (first and first.label) == label
+
+
 def test_a_run_that_went_back_and_trained_on_is_found_however_it_is_stored(tmp_path):
     states = walk(8)
     states[7] = {

@@ -35,8 +35,8 @@ UPDATE_SURGE = Rule(
     "Look at the learning rate and the data in between, and at what was loaded if the run was resumed.",
 )
 
-_STEEPEST_POWER = 2.5
-"""From zero, under a rising learning rate, a norm grows with the square of the time."""
+_STEEPEST_POWER = 4
+"""From zero, under a rising learning rate, a norm grows with the square of the time, and an adapter's faster still."""
 _RECENT = 3
 _SURGE, _LONE_SURGE = 3.0, 3.5
 _VECTORS_LEEWAY = 2.5
@@ -88,11 +88,13 @@ class _Trend:
         growth, explained = norm / before, self._ages(step) ** _STEEPEST_POWER
         surge = self._update[:, step] / self._expected(step)
         is_record = norm > 1.3 * largest(self._norm[:, :step])
-        has_trend = (growth > 1.3 * self._leeway) & is_record & (surge > 1.3)
+        # A layer may have been unfrozen just before its first interval ended.
+        has_trend = (self._born == 0) | ((self._update[:, :step] > 0).sum(axis=1) > 1)
+        speeds_up = (growth > explained) | (surge > self._warm_up(step) ** (_STEEPEST_POWER - 1))
         # With no earlier update to go by, only a leap far beyond its peers' or any warm-up's counts.
-        bound = np.minimum(10 * np.fmax(self._of_like(step), 1), np.maximum(3 * explained, 5))
+        bound = np.minimum(10 * np.fmax(self._of_like(step), 1), np.maximum(explained, 5))
         alone = np.isnan(surge) & (before > 0) & course.is_matrix & (growth > bound)
-        grown = has_trend & ((growth > explained) | ((growth > 3) & (surge > _SURGE * self._ages(step) ** 2))) | alone
+        grown = has_trend & speeds_up & is_record & (growth > 1.3 * self._leeway) & (surge > 1.3) | alone
         earlier_fall = largest(self._before[:, :step] / self._norm[:, :step]) ** self._stretch(step)
         fallen = (growth < 0.5 / self._leeway**2) & (1 / growth > 1.5 * earlier_fall) | (norm == 0) & (before > 0)
         for tensor in np.flatnonzero((grown | fallen) & course.is_trained).tolist():
