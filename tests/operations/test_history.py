@@ -110,7 +110,7 @@ def test_a_fault_in_one_tensor_is_named_at_its_onset(tmp_path, fault):
 @pytest.mark.parametrize(
     ("paces", "code"),
     [
-        ([1, 1, 1, 1, 9, 9], "update-surge"),
+        ([1, 1, 1, 1, 6, 6], "update-surge"),
         ([1, 1, 1, 1, 0, 0], "stops-moving"),
         ([1, 1, 3, 5, 7, 9, 9], None),
         ([1, 1, 0.8, 0.4, 0.1, 0, 0], None),

@@ -168,8 +168,7 @@ def _of_values(course: Course, coverage: float) -> Checked:
     updates = int(np.isfinite(course.rows["update"][:, placed]).any(axis=0).sum())
     gaps = [f"{words.percent(coverage)} of the weights' bytes were read"] if coverage < 1 else []
     if len(course.steps) < 2:
-        found = words.plural(len(course.steps), "checkpoint")
-        gaps.append(f"a history takes two checkpoints, and it found {found} to read")
+        gaps.append(f"a history takes two checkpoints, and {'only one' if course.steps else 'none'} was read")
     elif not updates:
         gaps.append("no tensor was read at two steps in a row")
     elif updates + 1 < STEPS_FOR_A_TREND:

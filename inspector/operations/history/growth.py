@@ -143,9 +143,15 @@ class _Trend:
         alone &= each_value > 2 * self._leeway * course.of_peers(each_value)
         for tensor in np.flatnonzero((together | alone | self._replaced(step)) & course.is_trained).tolist():
             fact = f"moved by {figure(update[tensor])}, after {figure(self._update[tensor, step - 1])} the step before"
-            peers = "most other matrices surged too" if together[tensor] else "its peers kept their pace"
+            peers = "; most matrices surged" if together[tensor] else "; its peers kept their pace"
             strength = np.nan_to_num(lately[tensor], nan=np.inf) * course.is_matrix[tensor]
-            yield Sign(UPDATE_SURGE, tensor, step, float(np.nan_to_num(strength)), f"{fact}; {peers}")
+            yield Sign(
+                UPDATE_SURGE,
+                tensor,
+                step,
+                float(np.nan_to_num(strength)),
+                fact + (peers if course.is_matrix.sum() > 1 else ""),
+            )
 
     def _replaced(self, step: int) -> Array:
         """Matrices that have nothing in common with what they were, unlike the others and unlike before."""

@@ -20,6 +20,7 @@ from inspector.operations.history import labels
 from inspector.sources import address, open_source
 from inspector.sources.access import Access
 from inspector.sources.base import Source
+from inspector.sources.tar import may_be_tar
 
 MOST_STEPS = 2000
 
@@ -91,6 +92,7 @@ def _in_folder(source: Source, job: Job) -> Series:
             if labels.number(part) is not None:
                 found[posixpath.join(target, *parts[:depth]).rstrip("/"), labels.template(part)].add(part)
     holders = {str(each) for weights in sets for each in (weights.path, *PurePosixPath(weights.path).parents)}
+    holders |= {str(each) for path in filter(may_be_tar, listing) for each in (path, *PurePosixPath(path).parents)}
     ranks = {
         key: _rank(key[0], members)
         for key, members in found.items()
