@@ -90,6 +90,7 @@ def test_diff_leaves_out_the_state_of_one_side_and_says_so(tmp_path):
         assert not faults(result) and not result.only_a and not result.only_b and result.coverage == 1
         (note,) = (each for each in result.findings if each.check == "state-left-out")
         assert note.message.startswith(f"Only {label}") and len(note.others) == 3 * len(state["state"]) + 1
+    assert len(inspector.diff(*sides, "*.exp_avg").only_a) == len(state["state"])
 
 
 def test_diff_compares_the_state_of_both_sides_wherever_they_keep_it(tmp_path):

@@ -93,7 +93,7 @@ class _Pairer:
 
     def run(self) -> Pairing:
         a, b = self._sides
-        left_out = list(run_state.leave_out(self._sides))
+        left_out = list(run_state.leave_out(self._sides, self._pattern))
         frameworks.to_torch(self._sides)
         for number, side in self._graphs:
             integer_biases.decode(side)

@@ -18,7 +18,7 @@ STATE_LEFT_OUT = Rule(
 )
 
 
-def leave_out(sides: Sequence[Side]) -> Iterator[Finding]:
+def leave_out(sides: Sequence[Side], pattern: str | None) -> Iterator[Finding]:
     """What stays gets keys that do not depend on where each file keeps its optimiser."""
     states = [
         {key: state for key, operand in side.left.items() if (state := training_state.of(operand.name))}
@@ -32,7 +32,8 @@ def leave_out(sides: Sequence[Side]) -> Iterator[Finding]:
             if (key not in theirs if state.kind == Kind.PROGRESS else not both_optimise)
         ]
         # With nothing else to compare, leaving it out would pass for agreement.
-        if keys and len(keys) < len(side.left):
+        chosen = set(names.matching(side.all, pattern))
+        if keys and not (chosen and chosen <= {side.left[key].name for key in keys}):
             left_out = names.natural_sorted(side.left.pop(key).name for key in keys)
             count = words.plural(len(left_out), "tensor")
             message = f"Only {label} has this training state, so it is not compared: {count}, {words.some(left_out)}."
