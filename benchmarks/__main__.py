@@ -17,6 +17,7 @@ SUITES = (
     "truth",
     "truth_gguf",
     "conversions",
+    "optimiser_names",
     "history",
     "split",
     "scale",

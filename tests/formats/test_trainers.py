@@ -15,6 +15,7 @@ import tensorstore
 
 import inspector
 from inspector.errors import FormatError
+from inspector.operations.diff.matching.frameworks import Merged
 
 KINDS = ["kinds.msgpack", *(f"kinds_{store}_zarr{version}" for store in ("ocdbt", "files") for version in (2, 3))]
 
@@ -281,3 +282,18 @@ def test_transformers_own_ports(written, tmp_path, model, square, port):
     assert [each.tensor for each in faults(inspector.diff(tmp_path / "turned.pt", port, weights_only=True))] == [
         f"{square}.weight"
     ]
+
+
+@pytest.mark.parametrize("name", ["port.keras", "legacy.h5", "kinds.msgpack", "kinds_ocdbt_zarr3", "kinds_files_zarr2"])
+def test_from_the_hub(written, publish, name):
+    paths = [each for each in (written / name, *(written / name).rglob("*")) if each.is_file()]
+    repo = publish({each.relative_to(written).as_posix(): each.read_bytes() for each in paths})
+    np.testing.assert_equal(values_of(repo), values_of(written / name))
+
+
+def test_joined_heads_read_any_window(written):
+    tensor = inspector.open(written / "port.msgpack")["params.FlaxBlock_0.MultiHeadDotProductAttention_0.key.kernel"]
+    for axis, shape in ((0, (36, 4)), (1, (12, 12))):
+        for window in ((range(1, 11, 3), range(1, 4)), (range(5, 6), range(3, shape[1], 2))):
+            wanted = tensor.numpy().reshape(shape)[np.ix_(*window)]
+            np.testing.assert_equal(Merged(tensor.values, axis).read(window, tensor.job), wanted)

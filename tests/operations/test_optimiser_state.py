@@ -93,6 +93,16 @@ def test_diff_leaves_out_the_state_of_one_side_and_says_so(tmp_path):
     assert len(inspector.diff(*sides, "*.exp_avg").only_a) == len(state["state"])
 
 
+def test_state_does_not_drown_the_overall_error_of_the_weights(tmp_path):
+    models = [trained(steps=steps) for steps in (4, 12)]
+    one, two = (torch.cat([each.double().flatten() for each in model.parameters()]) for model, _ in models)
+    for name, (model, state) in zip("ab", models, strict=True):
+        torch.save({"model": dict(model.named_parameters()), "optimizer": state}, tmp_path / name)
+    assert inspector.diff(tmp_path / "a", tmp_path / "b").rel_error == pytest.approx(
+        ((two - one).norm() / one.norm()).item()
+    )
+
+
 def test_diff_compares_the_state_of_both_sides_wherever_they_keep_it(tmp_path):
     model, state = trained()
     other = copy.deepcopy(state)

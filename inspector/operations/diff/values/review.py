@@ -6,7 +6,7 @@ from typing import Any
 
 from inspector.core.findings import Finding
 from inspector.core.job import Job
-from inspector.models import anatomy
+from inspector.models import anatomy, training_state
 from inspector.operations.diff.operand import Match
 from inspector.operations.diff.result import Pair
 from inspector.operations.diff.values import awq_rescaling, awq_roles, calibration, detours, extent, swaps
@@ -54,6 +54,6 @@ def _pooled(measured: Sequence[tuple[Pair, Sums]]) -> float:
 
 
 def _would_drown_the_weights(pair: Pair, sums: Sums) -> bool:
-    """Masks, positions and counters."""
+    """Masks, positions, counters and an optimiser's state."""
     is_huge = not sums.aa / sums.count < _LARGEST_USUAL_WEIGHT**2
-    return is_huge or (not sums.dd and anatomy.is_buffer(pair.a))
+    return is_huge or training_state.is_state(pair.a) or (not sums.dd and anatomy.is_buffer(pair.a))
