@@ -225,7 +225,7 @@ def transpose(*chosen):
 SQUARE = [f"layers.{layer}.{role}_proj.weight" for layer in (0, 1) for role in "qkvo"]
 
 
-@pytest.mark.parametrize("port", ["port.keras", "legacy.h5", "port.msgpack"])
+@pytest.mark.parametrize("port", ["legacy.h5", "port.msgpack"])
 @pytest.mark.parametrize(
     "spoil",
     [

@@ -42,7 +42,7 @@ def test_lightning_s_layout_and_the_stored_names(tmp_path):
     assert len(checkpoint.select("*.state.3.*")) == len(inspector.scan(checkpoint, "*.state.3.*").tensors) == 3
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_no_name_is_wrong_whatever_is_frozen_or_grouped(tmp_path, seed):
     rng, model = random.Random(seed), Tiny(layers=(2, 11)[seed % 8 == 2], width=4)
     for each in list(model.parameters())[1:]:

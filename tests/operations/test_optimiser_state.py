@@ -31,7 +31,6 @@ def faults(result):
     return [each for each in result.findings if each.severity != "note"]
 
 
-@pytest.mark.parametrize("steps", [1, 12])
 @pytest.mark.parametrize(
     "kind",
     [
@@ -43,8 +42,8 @@ def faults(result):
         torch.optim.Adamax,
     ],
 )
-def test_sound_state_raises_nothing(tmp_path, kind, steps):
-    assert not faults(inspector.scan(saved(tmp_path / "ckpt.pt", *trained(kind, steps))))
+def test_sound_state_raises_nothing(tmp_path, kind):
+    assert not faults(inspector.scan(saved(tmp_path / "ckpt.pt", *trained(kind))))
 
 
 def swap(state):

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from inspector.core import windows
+import numpy as np
+
 from inspector.core.dtypes import Array
 from inspector.core.job import Job
 from inspector.core.manifest import Shape
@@ -50,9 +51,9 @@ class Merged(View):
     def read(self, window: Window, job: Job) -> Array:
         axis, inner, wanted = self.axis, self.base.shape[self.axis + 1], window[self.axis]
         outer = range(wanted.start // inner, wanted[-1] // inner + 1) if wanted else range(0)
-        covering = (*window[:axis], range(outer.start * inner, outer.stop * inner), *window[axis + 1 :])
         values = self.base.read((*window[:axis], outer, range(inner), *window[axis + 1 :]), job)
-        return values.reshape(windows.shape_of(covering))[windows.position(window, covering)]
+        merged = values.reshape(*values.shape[:axis], len(outer) * inner, *values.shape[axis + 2 :])
+        return merged.take(np.array(wanted, np.intp) - outer.start * inner, axis)
 
 
 def to_torch(sides: Sequence[Side]) -> None:
