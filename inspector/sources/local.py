@@ -52,11 +52,13 @@ class LocalFile(ByteFile):
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
                 filled = os.preadv(descriptor, [found, buffer], offset)
+                status = os.fstat(descriptor)
             finally:
                 os.close(descriptor)
         except OSError as error:
             raise self._unreadable(error, job) from error
-        self.confirm_unchanged()
+        if (status.st_size, status.st_mtime_ns) != self._version:
+            self.confirm_unchanged()
         job.count(filled)
         return filled == len(front) + len(buffer) and found == front
 

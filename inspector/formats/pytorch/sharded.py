@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from inspector.core import limits
 from inspector.core.manifest import Shape
 from inspector.formats import checks
 from inspector.formats.pytorch.unpickle import Call, Global
@@ -106,7 +107,7 @@ def dtensor(call: Call) -> tuple[Layout, Shape | None, Any]:
             problem = (
                 f"it was saved with the placement {kind}, so no rank holds its values. Redistribute it before saving."
             )
-    if not 0 < math.prod(cut.factor for cut in cuts) <= _MOST_RANKS:
+    if not 0 < math.prod(cut.factor for cut in cuts) * math.prod(sizes) <= limits.TENSORS:
         raise ValueError
     order = [axis for entry in spec.get("shard_order") or () for axis in shape_in(entry.arguments[1])]
     if {cut.mesh_axis for cut in cuts} <= set(order):
