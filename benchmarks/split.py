@@ -27,7 +27,7 @@ def shapes(hidden: int = 2048, inner: int = 8192, layers: int = 16) -> dict[str,
 
 
 def write_both(folder: Path, model: dict[str, tuple[int, ...]]) -> tuple[Path, Path]:
-    """torch's own writer plays each rank in turn, since 64 processes would take 15 GB."""
+    """torch's own writer plays each rank in turn, which spares 64 processes."""
     import torch
     from torch.distributed.checkpoint import FileSystemWriter
     from torch.distributed.checkpoint.default_planner import DefaultSavePlanner, create_default_global_save_plan

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import EllipsisType
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,11 @@ class _Part(NamedTuple):
     low: list[int]
     high: list[int]
     first: list[int]
+
+    @property
+    def target(self) -> tuple[slice | EllipsisType, ...]:
+        """The ellipsis makes a view even of a scalar."""
+        return (*map(slice, self.low, self.high), ...)
 
     def inside(self, window: Window) -> Window:
         axes = zip(self.first, self.low, self.high, window, strict=True)
@@ -66,7 +72,7 @@ class PiecedValues:
         link = self._link
 
         def place(part: _Part) -> None:
-            piece, target = self.entry.pieces[part.number], values[(*map(slice, part.low, part.high), ...)]
+            piece, target = self.entry.pieces[part.number], values[part.target]
             if not piece.locator or target.shape != piece.entry.shape:
                 self._stored(part.number, job).fill(target, part.inside(window), job)
             elif link.waits or not target.flags.c_contiguous:
@@ -121,7 +127,7 @@ class PiecedValues:
             return False
         covered = np.zeros(shape_of(window), bool)
         for part in parts:
-            covered[tuple(map(slice, part.low, part.high))] = True
+            covered[part.target] = True
         return bool(covered.all())
 
     def _stored(self, number: int, job: Job) -> StoredValues:
