@@ -69,6 +69,7 @@ _PROGRESS = re.compile(
     r"(?:\w+_)?(?:rngs?|rng_states?|random_states?|schedulers?|scheduler_state(?:_dict)?)(?:\..+)?"
     r"|(?:grad_|amp_|loss_)scaler\..+|(?:callbacks|loops|dataloader|train_state)\.(?!params\.|model\.).+"
     r"|(?:.+\.)?(?:\w*metrics|seed_generator)\.(?:.+\.)?vars\.\d+"
+    r"|.+\.rngs\.(?:\w+\.)?(?:count|key)(?:\.value)?"
     r"|(?:global_)?steps?|epoch|iter_num|iteration|(?:best_)?(?:val_|train_)?loss|param_groups\..+)"
 )
 _MAY_BE_STATE = re.compile(
@@ -89,7 +90,7 @@ def of(name: str) -> State | None:
         kinds = _KERAS_ADAM_KEYS if "adam" in match["owner"].lower() else _KERAS_KEYS
         return State(kinds[match["key"]], match["parameter"], match["key"], match["owner"])
     if inside:
-        owner, _, key = name.rpartition(".")
+        owner, _, key = name.removesuffix(".value").rpartition(".")
         return State(Kind.STEP if key in _COUNTERS else Kind.OTHER, None, key, owner + ".")
     if _PROGRESS.fullmatch(name) and not name.endswith((".weight", ".bias", ".kernel")):
         return State(Kind.PROGRESS)

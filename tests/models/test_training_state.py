@@ -15,6 +15,8 @@ from inspector.models.training_state import Kind
         ("state.0.__bnb_optimizer_quant_state__.absmax1", Kind.OTHER, "0"),
         ("opt_state.0.nu.Dense_0.kernel", Kind.SECOND_MOMENT, "Dense_0.kernel"),
         ("opt_state.0.count", Kind.STEP, None),
+        ("optimizer.opt_state.0.count.value", Kind.STEP, None),
+        ("model.layers.2.rngs.key.value", Kind.PROGRESS, None),
         ("optimizer.vars.3", Kind.OTHER, None),
         ("optimizer.param_groups.0.lr", Kind.OTHER, None),
         ("best_val_loss", Kind.PROGRESS, None),
