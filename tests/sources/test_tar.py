@@ -77,6 +77,13 @@ def test_a_distributed_checkpoint_in_a_nemo(tmp_path):
         assert_same(checkpoint[name].torch(), judge[name].torch())
 
 
+def test_a_rank_of_an_older_nemo_says_that_it_is_one(tmp_path):
+    files = {f"./mp_rank_0{rank}/model_weights.ckpt": torch_bytes(WEIGHTS) for rank in range(2)}
+    with pytest.raises(AmbiguousSourceError) as raised:
+        inspector.open(write(tmp_path / "model.nemo", packed(files)))
+    assert [archived.only_finding(source).check for source, _ in raised.value.choices] == ["lone-piece"] * 2
+
+
 def test_a_remote_tar_is_read_by_range(publish, hub):
     large = {"weight": randn(1000, 1000)}
     repo = publish({"model.nemo": packed({"notes": bytes(1 << 20), "model.safetensors": save(large)})})

@@ -7,6 +7,7 @@ from inspector.formats.split.dcp_safetensors import DCP_SAFETENSORS
 from inspector.formats.split.group import Group, SplitFormat
 from inspector.formats.split.keras_shards import KERAS_SHARDS
 from inspector.formats.split.meta import META
+from inspector.formats.split.nemo import NEMO
 from inspector.formats.split.orbax import ORBAX
 from inspector.formats.split.ranks import RANK_FILES
 from inspector.formats.split.zero import ZERO
@@ -17,6 +18,7 @@ SPLIT_FORMATS: tuple[SplitFormat, ...] = (
     RANK_FILES,
     KERAS_SHARDS,
     META,
+    NEMO,
     ORBAX,
     ZERO,
 )
