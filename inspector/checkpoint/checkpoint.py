@@ -267,7 +267,7 @@ class Checkpoint(Mapping[str, Tensor]):
         if not any(weights.group for weights in self.catalog.sets.values()) or self._matching(pattern):
             return None
         catalog = rank_names.catalog_for(pattern, self.catalog, self.job)
-        return catalog and Checkpoint(catalog, Binder(catalog), (), self.access, self.job, self.raw)
+        return Checkpoint(catalog, Binder(catalog), (), self.access, self.job, self.raw) if catalog else None
 
     def _named_by_node(self, name: str, stored: Stored) -> Tensor:
         tensor = self[stored.name]
