@@ -102,6 +102,10 @@ def assert_stats(stats, tensor, exact=True):
     assert stats.mean / unit == pytest.approx(scaled.mean(), rel=1e-10, abs=1e-14)
     assert stats.l2 == pytest.approx(float(np.linalg.norm(scaled)) * float(unit), rel=1e-10, abs=0)
     assert stats.std == (pytest.approx(scaled.std(ddof=1) * unit, rel=1e-9, abs=0) if finite.size > 1 else None)
+    if finite.min() == finite.max():
+        assert stats.kurtosis is None
+    else:
+        assert stats.kurtosis == pytest.approx(((scaled - scaled.mean()) ** 4).mean() / scaled.var() ** 2, rel=1e-7)
     assert sum(stats.histogram.counts) == finite.size
     expected = np.percentile(finite / 2, [1, 25, 50, 75, 99]) * 2
     assert list(stats.percentiles.values()) == pytest.approx(expected, rel=1e-9 if exact else 0.01, abs=1e-320)

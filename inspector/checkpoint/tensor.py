@@ -27,7 +27,7 @@ from inspector.stats.result import Stats
 if TYPE_CHECKING:
     import torch
 
-RESULTS_VERSION = 3
+RESULTS_VERSION = 4
 """Raise this when a fix changes any value or statistic, so that cached results are dropped."""
 
 

@@ -7,6 +7,7 @@ def compile_kernels() -> None:
     from inspector.operations.diff.values import kernels as comparing
     from inspector.quant import kernels as decoding
     from inspector.stats import kernels as counting
+    from inspector.stats import line_kernels
 
     floats, counts = np.ones((1, 8), np.float32), np.zeros(1 << 16, np.uint32)
     counting.count_pairs(np.zeros(1, np.uint64), counts)
@@ -15,7 +16,10 @@ def compile_kernels() -> None:
     for table in (counts, counts.astype(np.int64)):
         counting.in_use(table, np.zeros(8, np.uint16), floats[0])
     for kind in (np.uint8, np.uint16, np.uint32):
-        counting.row_peaks(floats.astype(kind), 1, np.empty(1, kind))
+        counting.line_peaks(floats.astype(kind), 1, np.empty(1, kind), floats.astype(kind))
+    for kind in (np.uint16, np.uint32):
+        for sums in (line_kernels.row_sums, line_kernels.column_sums):
+            sums(floats.astype(kind), *np.zeros((3, 8)), np.zeros(8, np.int32))
     for weights in (None, np.ones(8, np.int64)):
         counting.digest(floats[0], weights, 8, np.zeros(2, np.int64), np.zeros(1))
     decoding.decode(np.zeros((1, 8), np.uint8), floats[0], floats, floats, np.array([8]), floats.copy())

@@ -10,6 +10,9 @@ from inspector.core.dtypes import Array
 _BLOCK, _RUN = 4096, 128
 _MAGNITUDE = 0x7FFFFFFF
 
+_Sums = tuple[float, float, float, float]
+"""The mean, and the summed squares, cubes and fourth powers of the deviations from it."""
+
 
 @numba.njit(nogil=True, cache=True)
 def count_pairs(words: Array, counts: Array) -> None:
@@ -47,12 +50,12 @@ def _float_at(ordered: int) -> Any:
 
 
 @numba.njit(nogil=True, cache=True)
-def describe(values: Array, buckets: Array) -> tuple[float, float, Any, Any, int]:
-    """Of float32 values: mean, sum of squared deviations, min, max and zeros. Their top halves go to `buckets`.
+def describe(values: Array, buckets: Array) -> tuple[_Sums, Any, Any, int]:
+    """Of float32 values: their sums, min, max and zeros. Their top halves go to `buckets`.
 
     Each block is summed around its own first value, so 1000 ± 0.001 loses nothing to cancellation.
     """
-    mean, deviations, zeros = 0.0, 0.0, 0
+    sums, zeros = (0.0, 0.0, 0.0, 0.0), 0
     lowest, highest = _MAGNITUDE, -_MAGNITUDE
     for start in range(0, values.size, _BLOCK):
         block = values[start : start + _BLOCK]
@@ -60,12 +63,23 @@ def describe(values: Array, buckets: Array) -> tuple[float, float, Any, Any, int
         lowest, highest, zeros = min(lowest, low), max(highest, high), zeros + block_zeros
         _count_top_halves(block.view(np.uint32), buckets)
         shift = np.float64(block[0])
-        total, squares = _power_sums(block, None, shift)
-        step = shift + total / block.size - mean
-        share = block.size / (start + block.size)
-        mean += step * share
-        deviations += max(squares - total * total / block.size, 0.0) + step * step * start * share
-    return mean, deviations, _float_at(lowest), _float_at(highest), zeros
+        own = _power_sums(block, None, shift)
+        mean = sums[0] + (shift + own[0] / block.size - sums[0]) * (block.size / (start + block.size))
+        old = _moved((0.0, sums[1], sums[2], sums[3]), start, sums[0] - mean)
+        new = _moved(own, block.size, shift - mean)
+        sums = (mean, old[0] + max(new[0], 0.0), old[1] + new[1], old[2] + new[2])
+    return sums, _float_at(lowest), _float_at(highest), zeros
+
+
+@numba.njit(nogil=True, cache=True)
+def _moved(powers: tuple[float, float, float, float], count: int, step: float) -> tuple[float, float, float]:
+    """From the summed first to fourth powers of `count` numbers, the second to fourth once `step` is added to each."""
+    first, second, third, fourth = powers
+    return (
+        second + step * (2 * first + step * count),
+        third + step * (3 * second + step * (3 * first + step * count)),
+        fourth + step * (4 * third + step * (6 * second + step * (4 * first + step * count))),
+    )
 
 
 @numba.njit(nogil=True, cache=True)
@@ -78,11 +92,27 @@ def _largest(words: Array, mask: int) -> Any:
 
 
 @numba.njit(nogil=True, cache=True)
-def row_peaks(bits: Array, mask: int, out: Array) -> int:
-    """The largest of each row under `mask` goes to `out`. Returns the first flat position of the largest of all."""
-    best = 0
+def _largest_and_raise(words: Array, mask: int, columns: Array) -> Any:
+    kind = words.dtype.type
+    largest, narrow_mask = kind(0), kind(mask)
+    for place in range(words.size):
+        size = kind(words[place] & narrow_mask)
+        largest, columns[place] = max(largest, size), max(columns[place], size)
+    return largest
+
+
+@numba.njit(nogil=True, cache=True)
+def line_peaks(bits: Array, mask: int, out: Array, columns: Array) -> int:
+    """The largest of each row under `mask` goes to `out`. Returns the first flat position of the largest of all.
+
+    Each row of the zeroed `columns`, if it has any, takes the largest in each column of an equal share of the rows.
+    """
+    best, share = 0, bits.shape[0] // max(columns.shape[0], 1)
     for row in range(bits.shape[0]):
-        out[row] = _largest(bits[row], mask)
+        if columns.size:
+            out[row] = _largest_and_raise(bits[row], mask, columns[row // share])
+        else:
+            out[row] = _largest(bits[row], mask)
         best = row if out[row] > out[best] else best
     column = 0
     while bits[best, column] & mask != out[best]:
@@ -135,14 +165,17 @@ def count_distinct(words: Array, table: Array) -> bool:
 
 
 @numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
-def _power_sums(values: Array, weights: Array | None, shift: float) -> tuple[float, float]:
-    total, squares = 0.0, 0.0
+def _power_sums(values: Array, weights: Array | None, shift: float) -> tuple[float, float, float, float]:
+    total, squares, cubes, fourths = 0.0, 0.0, 0.0, 0.0
     for place in range(values.size):
         deviation = np.float64(values[place]) - shift
         weighted = deviation if weights is None else deviation * weights[place]
         total += weighted
-        squares += weighted * deviation
-    return total, squares
+        square = weighted * deviation
+        squares += square
+        cubes += square * deviation
+        fourths += square * (deviation * deviation)
+    return total, squares, cubes, fourths
 
 
 @numba.njit(nogil=True, cache=True)
@@ -157,8 +190,8 @@ def _places_below(values: Array, edge: float) -> int:
 @numba.njit(nogil=True, cache=True)
 def digest(
     values: Array, weights: Array | None, count: int, ranks: Array, edges: Array
-) -> tuple[float, float, int, int, Array, Array]:
-    """Of sorted float32 values: mean, sum of squared deviations, and the rest of `ordered._digest`."""
+) -> tuple[_Sums, int, int, Array, Array]:
+    """Of sorted float32 values: their sums, and the rest of `ordered._digest`."""
     before = np.zeros(1 if weights is None else values.size + 1, np.int64)
     if weights is not None:
         for place in range(values.size):
@@ -176,4 +209,5 @@ def digest(
         unique += later[place] != values[place]
     shift = 0.0 if values[0] < 0 < values[-1] else at_ranks[ranks.size // 2]
     mean = shift + _power_sums(values, weights, shift)[0] / count
-    return mean, _power_sums(values, weights, mean)[1], below[-1] - below[-2], unique, at_ranks, below[:-2]
+    _, squares, cubes, fourths = _power_sums(values, weights, mean)
+    return (mean, squares, cubes, fourths), below[-1] - below[-2], unique, at_ranks, below[:-2]

@@ -1,7 +1,7 @@
-"""Mean and spread in float64 that merge, and neither overflow nor underflow."""
+"""Mean, spread and kurtosis in float64 that merge, and neither overflow nor underflow."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,11 +12,24 @@ _BLOCK = 1 << 16
 
 @dataclass(frozen=True)
 class Moments:
-    """`spread` is the root mean square deviation: unlike a sum of squares, it fits whenever the values do."""
+    """`spread` is the root mean square deviation: unlike a sum of squares, it fits whenever the values do.
+
+    `third` and `fourth` are the mean powers of the deviations in units of `spread`, and so always fit.
+    """
 
     count: int = 0
     mean: float = 0.0
     spread: float = 0.0
+    third: float = 0.0
+    fourth: float = 0.0
+
+    @classmethod
+    def from_sums(cls, count: int, mean: float, squares: float, cubes: float, fourths: float) -> "Moments":
+        """From the summed powers of the deviations from `mean`."""
+        if not (variance := squares / count):
+            return cls(count, mean)
+        spread = math.sqrt(variance)
+        return cls(count, mean, spread, cubes / squares / spread, fourths / squares / variance)
 
     @classmethod
     def of(cls, values: Array, weights: Array | None = None) -> "Moments":
@@ -35,15 +48,19 @@ class Moments:
             return cls(count, low, 0.0)
         # Scaling by a power of two is exact.
         exponent = math.frexp(max(-low, high))[1] - 1
-        if abs(exponent) < 200:
+        if abs(exponent) < 150:
             exponent = 0
         else:
             values = np.ldexp(values, -exponent)
         mean = float((values if weights is None else values * weights).sum()) / count
         values -= mean
-        values *= values
-        variance = float((values if weights is None else values * weights).sum()) / count
-        return cls(count, mean * 2.0**exponent, math.sqrt(variance) * 2.0**exponent)
+        squares = values * values
+        weighted = squares if weights is None else squares * weights
+        cubes, fourths = (float(np.einsum("i,i", weighted, powers)) for powers in (values, squares))
+        scaled = cls.from_sums(count, mean, float(weighted.sum()), cubes, fourths)
+        if not exponent:
+            return scaled
+        return replace(scaled, mean=mean * 2.0**exponent, spread=scaled.spread * 2.0**exponent)
 
     def __add__(self, other: "Moments") -> "Moments":
         if not self.count or not other.count:
@@ -53,7 +70,19 @@ class Moments:
         half_step = other.mean / 2 - self.mean / 2
         between = 2 * math.sqrt(mine * theirs) * half_step
         spread = math.hypot(math.sqrt(mine) * self.spread, math.sqrt(theirs) * other.spread, between)
-        return Moments(count, self.mean + half_step * theirs + half_step * theirs, spread)
+        step = half_step / spread * 2 if spread else 0.0
+        third = fourth = 0.0
+        for part, share, offset in ((self, mine, -theirs * step), (other, theirs, mine * step)):
+            size = part.spread / spread if spread else 0.0
+            cubes = part.third * size**3
+            third += share * (cubes + 3 * offset * size**2 + offset**3)
+            fourth += share * (part.fourth * size**4 + 4 * offset * cubes + 6 * (offset * size) ** 2 + offset**4)
+        return Moments(count, self.mean + half_step * theirs + half_step * theirs, spread, third, fourth)
+
+    @property
+    def kurtosis(self) -> float | None:
+        """Pearson's, which is 3 for a normal distribution."""
+        return self.fourth if self.spread else None
 
     @property
     def std(self) -> float | None:

@@ -35,6 +35,7 @@ def describe(values: Array, weights: Array | None, total: int, nan: int, inf: in
         unique=unique,
         sparsity=zeros / count,
         l2=moments.l2,
+        kurtosis=moments.kurtosis,
         percentiles={
             str(percent): between(next(neighbours), next(neighbours), share)
             for percent, (_, _, share) in zip(PERCENTILES, wanted, strict=True)
@@ -63,8 +64,8 @@ def _compiled_digest(values: Array, weights: Array | None, count: int, ranks: Ar
     """One call in place of forty, which for a small tensor are most of its cost."""
     from inspector.stats import kernels
 
-    mean, deviations, zeros, unique, at_ranks, below = kernels.digest(values, weights, count, ranks, edges)
-    return Moments(count, mean, math.sqrt(deviations / count)), zeros, unique, at_ranks, below
+    sums, zeros, unique, at_ranks, below = kernels.digest(values, weights, count, ranks, edges)
+    return Moments.from_sums(count, *sums), zeros, unique, at_ranks, below
 
 
 def _at_least(edges: Array, values: Array) -> Array:

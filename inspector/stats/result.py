@@ -51,6 +51,8 @@ class Stats:
     approximate: tuple[str, ...] = ()
     nan_at: tuple[Shape, ...] = ()
     inf_at: tuple[Shape, ...] = ()
+    kurtosis: float | None = None
+    """Pearson's, which is 3 for a normal distribution. None if all values are equal."""
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Stats":

@@ -57,12 +57,12 @@ class Sketch:
         buckets = np.zeros(1 << (32 - _FLOAT32_SHIFT), np.uint32)
         if not len(values):
             return cls(Moments(), math.inf, -math.inf, nan, inf, 0, buckets, [])
-        mean, deviations, low, high, zeros = kernels.describe(values, buckets)
+        sums, low, high, zeros = kernels.describe(values, buckets)
         # In the kernel's order NaN lies beyond infinity, so anything not finite shows at one of the ends.
         if not math.isfinite(low) or not math.isfinite(high):
             finite, nan, inf = finite_part(values)
             return cls._of_float32(finite, step, nan, inf)
-        moments = Moments(len(values), mean, math.sqrt(deviations / len(values)))
+        moments = Moments.from_sums(len(values), *sums)
         return cls(moments, low, high, nan, inf, zeros, buckets, [values[::step].copy()])
 
     def merge(self, other: "Sketch") -> None:
@@ -107,6 +107,7 @@ class Sketch:
             unique=1 if constant else None,
             sparsity=self.zeros / count,
             l2=self.moments.l2,
+            kurtosis=None if constant else self.moments.kurtosis,
             percentiles=percentiles,
             histogram=self._histogram(lower, upper, before, sample),
             approximate=("percentiles", "histogram"),

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import inspector
+from inspector.core.dtypes import F32
 from inspector.operations.scan.profile import Fraction, Profile
-from inspector.stats.columns import zero_columns
+from inspector.stats.peaks import line_peaks
 from tests.helpers import randn, tiny_llama, torch_bytes, write, write_gguf
 from tests.operations.test_scan import NORM, UP, scanned
 
@@ -33,8 +34,7 @@ def numbers(finding, noun):
 def test_zero_columns_are_those_that_numpy_finds(density):
     random = np.random.default_rng(0)
     values = (random.normal(size=(3, 100, 40)) * (random.random((3, 100, 40)) < density)).astype("f4")
-    found = zero_columns(values.view("u4"), 0x7FFFFFFF)
-    assert np.array_equal(np.zeros((3, 40), bool) if found is None else found, ~values.any(axis=1))
+    assert np.array_equal(line_peaks(values, F32, 2, False, with_columns=True).columns == 0, ~values.any(axis=1))
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -11,7 +11,7 @@ import inspector
 from inspector.core.dtypes import DTYPES
 from inspector.operations import show
 from inspector.stats.heatmap import Grid
-from inspector.stats.peaks import row_peaks
+from inspector.stats.peaks import line_peaks
 from tests.helpers import (
     TORCH_DTYPES,
     as_float64,
@@ -92,12 +92,13 @@ def test_the_compiled_loops_of_a_large_scan_match_float64(tmp_path, monkeypatch,
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("name", ["BF16", "F32", "F8_E4M3", "F8_E8M0", "F4"])
 @given(seed=st.integers(0, 99), row_axes=st.integers(0, 2), transposed=st.booleans())
-def test_row_peaks(name, compiled, seed, row_axes, transposed):
+def test_line_peaks(name, compiled, seed, row_axes, transposed):
     values = np.random.default_rng(seed).standard_normal((3, 5, 70))
     chunk = (np.abs(values) if name == "F8_E8M0" else values).astype(DTYPES[name].numpy)
     chunk = chunk.T if transposed else chunk
     sizes = np.abs(chunk.astype(np.float64))
-    largest, index = row_peaks(chunk, DTYPES[name], row_axes, compiled)
+    largest, index, columns = line_peaks(chunk, DTYPES[name], row_axes, compiled, with_columns=row_axes == 2)
+    assert np.array_equal(columns, sizes.max(axis=1)) if row_axes == 2 else columns is None
     assert np.array_equal(largest, sizes.max(axis=tuple(range(row_axes, 3))))
     assert index == np.unravel_index(sizes.argmax(), sizes.shape)
 

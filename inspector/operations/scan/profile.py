@@ -24,8 +24,7 @@ from inspector.formats.archive import summed_member
 from inspector.models import anatomy
 from inspector.operations.scan import crc, experts
 from inspector.quant.usage import CodeUsage, UsageCounter
-from inspector.stats.columns import zero_columns
-from inspector.stats.peaks import magnitude_mask, row_peaks
+from inspector.stats.peaks import Standouts, line_peaks, standouts
 from inspector.stats.result import Stats
 from inspector.stats.summary import Summary
 
@@ -33,7 +32,10 @@ _WORTH_COMPILING, _OVERHEAD_VALUES = 200_000_000, 60_000
 _FAINT = 0.01
 _MOST_ROWS, _MOST_RUNS = 1 << 22, 2000
 _ENOUGH_SAMPLED_ROWS = 8
-_ESTIMATED = ("count", "min", "max", "mean", "std", "nan", "inf", "zeros", "sparsity", "l2", "percentiles", "histogram")
+_ESTIMATED = (
+    *("count", "min", "max", "mean", "std", "nan", "inf", "zeros", "sparsity", "l2", "percentiles", "histogram"),
+    "kurtosis",
+)
 _NO_VALUES = Stats(0, l2=0.0)
 _RANK_ARCHIVES = (".pt", ".pth")
 _ENCODER = json.JSONEncoder(
@@ -59,6 +61,7 @@ class Profile:
     Columns are numbered through stacked experts likewise, and a vector is one row.
     A faint row is zero or nearly so. With `coverage` under 1, everything is of the sampled windows only.
     `stretches` are what was read of the tensor's member of an archive, and `piece_stretches` of each rank's.
+    Only a tensor that was read whole and is all finite has `high_rows` and `high_columns`.
     """
 
     stats: Stats = _NO_VALUES
@@ -75,6 +78,8 @@ class Profile:
     twin_experts: tuple[Shape, ...] = ()
     fraction: Fraction | None = None
     piece_stretches: tuple[tuple[str, tuple[crc.Stretch, ...]], ...] = ()
+    high_rows: Standouts = ()
+    high_columns: Standouts = ()
 
     def to_bytes(self) -> bytes:
         """A histogram's arrays go as hex, because printing 65 floats takes longer than all the rest."""
@@ -89,6 +94,8 @@ class Profile:
         return replace(
             cls(**fields),
             zero_columns=tuple(map(tuple, fields["zero_columns"])),
+            high_rows=tuple(map(tuple, fields["high_rows"])),
+            high_columns=tuple(map(tuple, fields["high_columns"])),
             expert_peaks=tuple(fields["expert_peaks"]),
             twin_experts=tuple(map(tuple, fields["twin_experts"])),
             fraction=fraction and Fraction(fraction[0], fraction[1], tuple(fraction[2])),
@@ -112,7 +119,8 @@ class PartialProfile:
     rows: list[tuple[Window, Array]]
     peak: tuple[float, Shape] | None
     checksum: int
-    zero_columns: list[tuple[Window, Array]] = field(default_factory=list)
+    columns: dict[Window, Array] = field(default_factory=dict)
+    """The largest magnitudes, under the experts and columns that they are of."""
     first_column: list[tuple[Window, Array]] = field(default_factory=list)
     fraction: Fraction | None = None
 
@@ -121,7 +129,8 @@ class PartialProfile:
         self.rows += other.rows
         self.peak = max(filter(None, (self.peak, other.peak)), default=None)
         self.checksum ^= other.checksum
-        self.zero_columns += other.zero_columns
+        for place, largest in other.columns.items():
+            self.columns[place] = np.maximum(self.columns.get(place, largest), largest)
         self.first_column += other.first_column
         if other.fraction:
             self.fraction = max(self.fraction or other.fraction, other.fraction)
@@ -169,33 +178,44 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
         summary = Summary.of(chunk, window, self._sampled, self.compiled)
         if self._values.dtype.kind != "float":
             return PartialProfile(summary, [], None, 0)
-        largest, index = row_peaks(chunk, self._values.dtype, self._row_axes, self.compiled)
+        largest, index, columns = line_peaks(
+            chunk, self._values.dtype, self._row_axes, self.compiled, self._has_columns
+        )
         peak = float(largest[index[: self._row_axes]]), tuple(map(operator.getitem, window, index))
         checksum = zlib.crc32(chunk.flat[:256].tobytes())
         partial = PartialProfile(
             summary, [(window[: self._row_axes], largest)], peak if math.isfinite(peak[0]) else None, checksum
         )
-        if self._has_columns:
-            stack = chunk.view(f"u{chunk.itemsize}")[(None,) * (3 - chunk.ndim)]
-            zero = zero_columns(stack, magnitude_mask(self._values.dtype)) if peak[0] else np.ones((1, 1), bool)
-            if zero is not None:
-                partial.zero_columns.append((window, zero))
+        if columns is not None:
+            partial.columns[_as_stack(window)[::2]] = columns
         if self._row_axes == 2 and window[2].start == 0:
             partial.first_column.append((window[:2], chunk[:, :, 0].copy()))
         if self.subject.name.endswith("_ids"):
             partial.fraction = _largest_fraction(chunk, window)
         return partial
 
-    def _zero_columns(self, merged: PartialProfile) -> Runs:
+    def _columns(self, merged: PartialProfile) -> Array:
+        """The largest magnitude in each column, or -1 where none of it was read."""
+        if not merged.columns:
+            return np.empty(0)
+        if len(merged.columns) == 1 and self._sampled == self.count:
+            return next(iter(merged.columns.values())).ravel()
+        whole = _as_stack(windows.whole(self.subject.shape))[::2]
+        columns = np.full(windows.shape_of(whole), -1.0)
+        for window, largest in merged.columns.items():
+            place = windows.position(window, whole)
+            np.maximum(columns[place], largest, out=columns[place])
+        return columns.ravel()
+
+    def _zero_columns(self, columns: Array) -> Runs:
         """Those that were zero in every row that was read, if that is enough rows to tell."""
+        if self._sampled == self.count:
+            return _runs(columns == 0)
         whole = _as_stack(windows.whole(self.subject.shape))
-        read, zeros = np.zeros((2, len(whole[0]), len(whole[2])), np.int64)
+        read = np.zeros((len(whole[0]), len(whole[2])), np.int64)
         for stack in map(_as_stack, self.windows):
             read[windows.position(stack, whole)[::2]] += len(stack[1])
-        for window, zero in merged.zero_columns:
-            stack = _as_stack(window)
-            zeros[windows.position(stack, whole)[::2]] += zero * len(stack[1])
-        return _runs(((zeros == read) & (read >= min(_ENOUGH_SAMPLED_ROWS, len(whole[1])))).ravel())
+        return _runs((columns == 0) & (read.ravel() >= min(_ENOUGH_SAMPLED_ROWS, len(whole[1]))))
 
     def _rows(self, merged: PartialProfile) -> Array:
         """The largest magnitude in each row, or -1 where none of it was read."""
@@ -217,7 +237,8 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
         if anatomy.is_token_table(tensor.info) and len(alive := rows[rows > 0]):
             faint = _runs((rows >= 0) & (rows <= _FAINT * np.percentile(alive, 75)))
         # A matrix of nothing but zeros has a rule of its own.
-        has_zero_columns = merged.zero_columns and (stats.zeros < stats.count or tensor.ndim == 1)
+        has_zero_columns = merged.columns and stats.zeros and (stats.zeros < stats.count or tensor.ndim == 1)
+        columns, is_ranked = self._columns(merged), coverage == 1 and stats.finite == stats.count
         profile = Profile(
             stats,
             coverage,
@@ -227,7 +248,9 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
             zlib.crc32(rows.data, merged.checksum),
             stretches=crc.joined(self._stretches),
             piece_stretches=tuple((name, crc.joined(each.stretches)) for name, each in self._summed_ranks.items()),
-            zero_columns=self._zero_columns(merged) if has_zero_columns else (),
+            zero_columns=self._zero_columns(columns) if has_zero_columns else (),
+            high_rows=standouts(rows) if is_ranked and self._row_axes else (),
+            high_columns=standouts(columns) if is_ranked and merged.columns else (),
             fraction=merged.fraction,
         )
         if self._row_axes == 2 and merged.rows:

@@ -6,6 +6,7 @@ from inspector.core import words
 from inspector.core.findings import Finding, lines_of
 from inspector.core.manifest import Shape
 from inspector.operations.check.result import Checked, Judged, by_aspect, lines_of_checked
+from inspector.operations.scan.channels import Channel, RecurringChannel
 from inspector.stats.result import Stats
 
 
@@ -18,6 +19,7 @@ class ScannedTensor:
     dtype: str
     stats: Stats | None
     coverage: float
+    worst_channel: Channel | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,6 +35,7 @@ class Scan(Judged):
     bytes_read: int
     finished: bool = True
     statements: tuple[Checked, ...] = ()
+    recurring_channels: tuple[RecurringChannel, ...] = ()
 
     @property
     def checked(self) -> tuple[Checked, ...]:

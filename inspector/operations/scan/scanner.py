@@ -16,7 +16,7 @@ from inspector.models import anatomy, vocabulary
 from inspector.models.authority import Transformers
 from inspector.operations.check import checker
 from inspector.operations.check.result import Check, Checked, examined, skipped
-from inspector.operations.scan import archives
+from inspector.operations.scan import archives, channels
 from inspector.operations.scan.checks import CHECKS
 from inspector.operations.scan.evidence import Evidence
 from inspector.operations.scan.profile import Profile, Profiler
@@ -128,12 +128,14 @@ class Scanner:
             named = set(names.matching(concerned | set(self._chosen), self._pattern)).union(self._chosen)
             found = [each for each in found if not each.tensor or not named.isdisjoint((each.tensor, *each.others))]
         infos = [self._infos[name] for name in self._chosen]
+        with_channels = channels.weights(evidence)
         tensors = tuple(
             ScannedTensor(
                 info.name,
                 info.shape,
                 info.kind,
                 *((each.stats, each.coverage) if (each := finished_profiles.get(info.name)) else (None, 0.0)),
+                channels.worst(info, each) if each and info.name in with_channels else None,
             )
             for info in infos
         )
@@ -155,6 +157,7 @@ class Scanner:
                 *(each for each in self.check.statements if each.aspect != "values"),
                 _of_values(coverage, finished, self._pattern),
             ),
+            channels.recurring((self._infos[name], finished_profiles[name]) for name in with_channels),
         )
 
 

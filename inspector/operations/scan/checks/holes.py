@@ -7,8 +7,7 @@ from typing import NamedTuple
 from inspector.checkpoint.tensor import TensorInfo
 from inspector.core import words
 from inspector.core.findings import Finding, Rule
-from inspector.models import adapters, anatomy
-from inspector.operations.scan.checks import heads
+from inspector.models import adapters, anatomy, heads
 from inspector.operations.scan.checks.emptiness import LONG_RUN, ZERO_WEIGHT, beyond_chance, is_zero
 from inspector.operations.scan.checks.experts import named
 from inspector.operations.scan.evidence import Evidence
@@ -58,7 +57,7 @@ def holes(evidence: Evidence) -> Iterator[Finding]:
         if anatomy.has_stacked_experts(info) and (empty := _empty_experts(info, profile)):
             yield ZERO_WEIGHT.found(f"{info.name} is all zeros in {named(empty)}.", info.name, str(empty[0]))
             continue
-        if projection := heads.projection(info, evidence.config):
+        if len(info.shape) == 2 and (projection := heads.projection(info, evidence.config, evidence.tensors.get)):
             for run in runs[projection.axis]:
                 if found := _heads_of(run, projection, info.name):
                     dead[projection.block] += found
@@ -84,16 +83,20 @@ def _slice(axis: int, start: int, stop: int) -> str:
 
 def _heads_of(run: tuple[int, int], projection: heads.Projection, name: str) -> list[_DeadHead]:
     """A run that reaches well into a neighbour is a hole that knows nothing of heads."""
-    (start, stop), size = run, projection.size
-    if size < LONG_RUN or max(-start % size, stop % size) >= min(LONG_RUN, size // 4):
+    (start, stop), size = run, min(head.size for head in projection.heads)
+    spans = zip(projection.heads, projection.spans, strict=True)
+    inside = [(head, span) for head, span in spans if start <= span.start and span.stop <= stop]
+    if size < LONG_RUN or not inside:
+        return []
+    if max(inside[0][1].start - start, stop - inside[-1][1].stop) >= min(LONG_RUN, size // 4):
         return []
     where = _slice(projection.axis, start, stop)
-    return [_DeadHead(head, name, where) for head in projection.heads[-(-start // size) : stop // size]]
+    return [_DeadHead(head, name, where) for head, _ in inside]
 
 
 def _dead_heads(block: str, found: Sequence[_DeadHead]) -> Finding:
     roles = defaultdict(list)
-    for role in "QKVO":
+    for role in (*"QKVO", "gate"):
         if own := [each.head for each in found if each.head.role == role]:
             roles[named([head.number for head in own], "KV head" if own[0].is_shared else "head")].append(role)
     parts = "; ".join(f"{which} in {words.listed(places)}" for which, places in roles.items())

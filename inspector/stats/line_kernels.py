@@ -1,0 +1,49 @@
+"""Compiled sums along rows and columns, of the bits of float32 or BF16. Importing this module loads Numba.
+
+Each line is summed around its own first value, so 1000 ± 0.001 loses nothing to cancellation.
+Its largest magnitude is kept as the bits of a float32, in which NaN and Inf are the largest of all.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+
+from inspector.core.dtypes import Array
+
+_MAGNITUDE = 0x7FFFFFFF
+
+
+@numba.njit(nogil=True, cache=True, inline="always")
+def _word(bits: Array, place: int) -> Any:
+    return np.int32(bits[place] << 16) if bits.itemsize == 2 else np.int32(bits[place])
+
+
+@numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+def row_sums(bits: Array, origins: Array, totals: Array, squares: Array, peaks: Array) -> None:
+    for number in range(bits.shape[0]):
+        row = bits[number]
+        origin = np.float64(np.int32(_word(row, 0)).view(np.float32))
+        total, square, peak = 0.0, 0.0, np.int32(0)
+        for place in range(row.size):
+            word = np.int32(_word(row, place))
+            deviation = np.float64(word.view(np.float32)) - origin
+            total += deviation
+            square += deviation * deviation
+            peak = max(peak, np.int32(word & _MAGNITUDE))
+        origins[number], totals[number], squares[number], peaks[number] = origin, total, square, peak
+
+
+@numba.njit(nogil=True, cache=True, fastmath={"contract"})
+def column_sums(bits: Array, origins: Array, totals: Array, squares: Array, peaks: Array) -> None:
+    """The arrays start at zero."""
+    for place in range(bits.shape[1]):
+        origins[place] = np.int32(_word(bits[0], place)).view(np.float32)
+    for number in range(bits.shape[0]):
+        row = bits[number]
+        for place in range(row.size):
+            word = np.int32(_word(row, place))
+            deviation = np.float64(word.view(np.float32)) - origins[place]
+            totals[place] += deviation
+            squares[place] += deviation * deviation
+            peaks[place] = max(peaks[place], np.int32(word & _MAGNITUDE))
