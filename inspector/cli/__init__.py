@@ -25,6 +25,7 @@ _MODULES = MappingProxyType(
         "scan": ("scan",),
         "diff": ("diff",),
         "history": ("history",),
+        "convert": ("convert",),
         "rules": ("rules",),
     }
 )

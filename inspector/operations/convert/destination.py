@@ -1,0 +1,90 @@
+"""Where an output may go: never into its source, nor over anything that the user would miss."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.checkpoint.discovery import weight_sets
+from inspector.core import words
+from inspector.core.atomic import refuse_existing
+from inspector.errors import OutputError
+from inspector.operations.export.origin import refuse_own_file
+from inspector.sources.local import LocalFile, LocalSource, list_folder
+from inspector.sources.tar.source import MemberFile
+
+_SPARE_BYTES = 64 << 10
+"""For the folders, the records of finished files, and the last block of each file."""
+
+
+def resolved(path: str | os.PathLike[str]) -> Path:
+    """A link is followed, so that the output is made on the disk that it points to."""
+    if not os.fspath(path) or "\0" in os.fspath(path) or "://" in os.fspath(path):
+        raise OutputError(f"Cannot write to `{path}`. Name a path on this machine.")
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def refuse_source(path: Path, *checkpoints: Checkpoint) -> None:
+    refuse_own_file(path, *checkpoints)
+    for checkpoint in checkpoints:
+        for place in _places(checkpoint):
+            if path.is_relative_to(place) or place.is_relative_to(path):
+                how = "is" if path == place else "lies in" if path.is_relative_to(place) else "holds"
+                raise OutputError(
+                    f"{path} {how} the source {place}, which not even --force writes into. Choose a place outside it."
+                )
+
+
+def _places(checkpoint: Checkpoint) -> Iterator[Path]:
+    source = checkpoint.files.source
+    if isinstance(source, LocalSource):
+        yield Path(os.path.realpath(source.address(source.target)))
+    for file in map(source.file, checkpoint.files.shards):
+        file = file.archive if isinstance(file, MemberFile) else file
+        if isinstance(file, LocalFile):
+            # The link and what it points to, which differ in the Hub's cache.
+            yield Path(os.path.realpath(file.path.parent), file.path.name)
+            yield Path(os.path.realpath(file.path))
+
+
+def refuse_taken(path: Path, is_folder: bool, force: bool) -> None:
+    """An empty folder is free. `force` replaces a file, or a folder that holds one model and nothing more."""
+    if not is_folder:
+        return refuse_existing(path, force)
+    if not os.path.lexists(path):
+        return None
+    if not path.is_dir():
+        raise OutputError(f"{path} is a file, and the output is a folder. Choose another name.")
+    if os.path.ismount(path) or Path.cwd().is_relative_to(path):
+        raise OutputError(f"{path} is in use, and cannot be put in place in one step. Name a new folder inside it.")
+    if not (children := sorted(os.listdir(path))):
+        return None
+    if not force:
+        raise OutputError(f"{path} already exists. Choose another name, or pass --force to replace it.")
+    return _refuse_foreign(path, children)
+
+
+def _refuse_foreign(path: Path, children: list[str]) -> None:
+    from inspector.operations.convert.companions import is_companion
+
+    listing = list_folder(path, "", deep=True)
+    sets = [each for each in weight_sets(listing) if not each.folder or "model_index.json" in listing]
+    sets = [each for each in sets if each.plain_name.endswith("model.safetensors")]
+    own = {name for each in sets for name in (each.path, *each.files)}
+    held = (Path(folder, name).relative_to(path).as_posix() for folder, _, names in os.walk(path) for name in names)
+    has_model = bool(sets) or all(name.endswith((".json", ".jinja")) for name in children)
+    if foreign := next((name for name in held if name not in own and not (has_model and is_companion(name))), None):
+        raise OutputError(
+            f"{path} holds {foreign}, which is no part of a converted model, so not even --force replaces it. "
+            "Choose another name, or delete the folder yourself."
+        )
+
+
+def require_room(path: Path, nbytes: int) -> None:
+    folder = next(each for each in path.parents if each.exists())
+    if (free := shutil.disk_usage(folder).free) < nbytes + _SPARE_BYTES:
+        raise OutputError(
+            f"The output needs {words.size(nbytes + _SPARE_BYTES)}, and {folder} has {words.size(free)} free. "
+            "Free some space or choose another disk."
+        )
