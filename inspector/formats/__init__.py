@@ -6,10 +6,11 @@ from typing import Any
 
 from inspector.core.manifest import Manifest, Section
 from inspector.errors import FormatError
-from inspector.formats import archive, gguf, impostors, numpy, onnx, pytorch, safetensors, zipped
+from inspector.formats import archive, gguf, impostors, in_memory, numpy, onnx, pytorch, safetensors, zipped
 from inspector.formats.gguf import tokenizer as gguf_tokenizer
 from inspector.formats.trainers import flax, hdf5
 from inspector.sources.header import HeaderReader
+from inspector.sources.in_memory import ArrayFile
 
 _HEAD_BYTES = 4096
 _TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
@@ -68,6 +69,7 @@ FORMATS = (
 )
 SPLIT = Format("split", (), lambda head: False, _not_alone)
 """Of every manifest that was put together from several files. `formats.split` finds and parses those."""
+IN_MEMORY = Format("in memory", (), lambda head: False, in_memory.parse)
 
 
 def suffixes() -> tuple[str, ...]:
@@ -75,10 +77,12 @@ def suffixes() -> tuple[str, ...]:
 
 
 def of(manifest: Manifest) -> Format:
-    return next(each for each in (*FORMATS, SPLIT) if each.name == manifest.parser)
+    return next(each for each in (*FORMATS, SPLIT, IN_MEMORY) if each.name == manifest.parser)
 
 
 def _recognise(reader: HeaderReader) -> Format:
+    if isinstance(reader.file, ArrayFile):
+        return IN_MEMORY
     head = reader.read(0, _HEAD_BYTES)
     for candidate in FORMATS:
         if candidate.recognises(head):

@@ -9,6 +9,7 @@ from inspector.models.template_sandbox import TemplateSandbox
 from inspector.operations.check import templates, tokens
 from inspector.operations.check.result import Checked, skipped
 from inspector.operations.check.subject import Subject
+from inspector.sources.in_memory import MemorySource
 
 BAD_TOKENIZER = Rule(
     "bad-tokenizer",
@@ -24,6 +25,8 @@ BAD_TOKENIZER = Rule(
 def examine(subject: Subject) -> Iterator[Finding | Checked]:
     files, is_remote = subject.files, subject.checkpoint.is_remote
     if not files.manifests or not (subject.has_companions or files.format.tokenizer):
+        return
+    if isinstance(files.source, MemorySource):
         return
     if subject.has_companions and not files.source.complete:
         yield from _unexamined("the files beside the weights cannot be listed")

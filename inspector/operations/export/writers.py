@@ -3,21 +3,24 @@
 import json
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.checkpoint.tensor import Tensor
 from inspector.core import dtypes, words
 from inspector.core.atomic import atomic_write, refuse_existing
+from inspector.core.job import Job
 from inspector.core.torch_types import torch_form
 from inspector.errors import OutputError
 from inspector.operations.export import pt
 from inspector.operations.export.origin import refuse_origin
 from inspector.operations.export.stream import row_major_bytes
+from inspector.sources.access import Access
 
 _UNFIT_FOR_SAFETENSORS = re.compile(r"\A__metadata__\Z|[\ud800-\udfff]")
 """The format keeps one name for itself, and its names must be valid UTF-8."""
@@ -70,11 +73,32 @@ def check_destination(path: Path, force: bool) -> None:
     refuse_existing(path, force)
 
 
-def save(tensors: Tensor | Sequence[Tensor], path: str | os.PathLike[str], *, force: bool = False) -> Exported:
-    """In a `.pt` file one tensor is saved plain, and a sequence as a dict by name."""
+def _named(tensors: Mapping[Any, Any]) -> list[Tensor]:
+    """Each under its key. Arrays become lazy tensors, so that they too are written a chunk at a time."""
+    if isinstance(tensors, Checkpoint):
+        return list(tensors.values())
+    from inspector.models.live import arrays, modules
+
+    if others := [key for key, value in tensors.items() if not (isinstance(value, Mapping) or hasattr(value, "shape"))]:
+        raise OutputError(f"{others[0]} is no tensor or array, so it cannot be saved. Leave it out.")
+    found = arrays.by_name(tensors)
+    if live := {name: each for name, each in found.items() if not isinstance(each, Tensor)}:
+        job = Job()
+        found |= Checkpoint.open(modules.source_of(live, job), Access(), job, raw=True)
+    return [replace(tensor, info=tensor.info._replace(name=name)) for name, tensor in found.items()]
+
+
+def save(
+    tensors: Tensor | Sequence[Tensor] | Mapping[str, Any], path: str | os.PathLike[str], *, force: bool = False
+) -> Exported:
+    """In a `.pt` file one tensor is saved plain, and a sequence or a mapping as a dict by name."""
     path = Path(path).expanduser()
     check_destination(path, force)
-    chosen = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    if isinstance(tensors, Mapping):
+        tensors = _named(tensors)
+    chosen = [tensors] if isinstance(tensors, Tensor) else list(tensors) if isinstance(tensors, Iterable) else [tensors]
+    if not all(isinstance(each, Tensor) for each in chosen):
+        raise OutputError('Arrays need names to be saved. Pass a mapping, such as {"weight": array} or a state_dict().')
     if not chosen or len({tensor.name for tensor in chosen}) < len(chosen):
         raise OutputError("An export needs at least one tensor, and each under its own name.")
     refuse_origin(path, chosen)

@@ -13,6 +13,7 @@ from inspector.errors import FormatError
 from inspector.models import adapters
 from inspector.operations.check.result import Checked, absent, skipped
 from inspector.sources.documents import parse_object
+from inspector.sources.in_memory import MemorySource
 
 ONE_SIDED = Rule(
     "one-sided-companion",
@@ -122,6 +123,9 @@ def only_in(side: Side, what: str, consequence: str = "") -> Finding:
 
 def without_a_partner(aspect: Aspect, what: str, a: Side, b: Side, holders: list[Side]) -> Iterator[Finding | Checked]:
     """The `holders`, which are at most one, have `what`."""
+    if aspect != "settings" and any(isinstance(side.files.source, MemorySource) for side in (a, b)):
+        yield absent(aspect, "a model in memory has none of its own")
+        return
     if not holders:
         unlisted = [side for side in (a, b) if side.parts or not (side.gguf or side.is_bare or side.has_folder)]
         why = unlisted and (unlisted[0].why_unknown or "those of a pipeline are not compared")

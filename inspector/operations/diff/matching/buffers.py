@@ -10,6 +10,7 @@ from inspector.errors import BudgetError, FormatError
 from inspector.models import anatomy
 from inspector.operations.diff.matching.side import Side
 from inspector.operations.diff.operand import Operand
+from inspector.sources.in_memory import MemorySource
 
 _COMPUTED = re.compile(
     r"(inv_freq\w*|freqs_cis|_cached|position_ids|token_type_ids|num_batches_tracked|masked_bias|causal_mask"
@@ -30,6 +31,13 @@ def set_aside(side: Side, other: Side) -> None:
         if _COMPUTED.search(name) or _is_mask(operand, side) or is_idle or is_plumbing:
             del side.left[key]
             side.expected.append(name)
+
+
+def set_aside_never_loaded(side: Side, other: Side) -> None:
+    """What the other side, a live model, does not load by design: layers that predict further tokens, for one."""
+    if isinstance(source := other.checkpoint.files.source, MemorySource):
+        left = side.left.items()
+        side.set_aside([key for key, each in left if any(re.search(rule, each.name) for rule in source.never_loaded)])
 
 
 def _is_shape(operand: Operand) -> bool:

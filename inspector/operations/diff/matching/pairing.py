@@ -111,6 +111,8 @@ class _Pairer:
         places.withdraw_misfits(matches, self._sides)
         for number, side in self._graphs:
             matches += list(places.copies(side, number, matches))
+        buffers.set_aside_never_loaded(a, b)
+        buffers.set_aside_never_loaded(b, a)
         ties.pair(self._sides, matches, only_copies=True)
         buffers.set_aside(a, b)
         buffers.set_aside(b, a)
