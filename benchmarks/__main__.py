@@ -16,6 +16,7 @@ SUITES = (
     "check",
     "truth",
     "truth_gguf",
+    "fit",
     "conversions",
     "optimiser_names",
     "history",

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import sys as _sys
+from collections.abc import Callable, Collection, Iterable, Mapping
 from importlib import import_module
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.checkpoint.tensor import Tensor
 from inspector.core import optional as _optional
+from inspector.core.displayed import Displayed as _Displayed
 from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.engine import budget as _budget
@@ -23,14 +25,21 @@ from inspector.stats.result import Stats
 if TYPE_CHECKING:
     from os import PathLike
 
+    from torch.nn import Module
+
     from inspector.operations.check.result import Check
     from inspector.operations.diff.result import Diff
     from inspector.operations.history.result import History
     from inspector.operations.info.overview import Overview
+    from inspector.operations.info.quants import Quants
     from inspector.operations.policy import Policy, Result
     from inspector.operations.scan.result import Scan
     from inspector.operations.trace.comparison import TraceDiff
     from inspector.operations.trace.recorder import Recorder
+
+    Model = Checkpoint | SourceLike | Module | Mapping[str, Any]
+
+_Displayed.presenter = lambda: import_module("inspector.render.notebook")
 
 # Each operation is imported when it is first used, which takes a tenth off a short command.
 _LATE = MappingProxyType(
@@ -38,6 +47,8 @@ _LATE = MappingProxyType(
         "Check": ("operations.check.result", "Check"),
         "Diff": ("operations.diff.result", "Diff"),
         "History": ("operations.history.result", "History"),
+        "Memory": ("operations.info.memory", "Memory"),
+        "Quants": ("operations.info.quants", "Quants"),
         "Overview": ("operations.info.overview", "Overview"),
         "Scan": ("operations.scan.result", "Scan"),
         "TraceDiff": ("operations.trace.comparison", "TraceDiff"),
@@ -53,7 +64,9 @@ __all__ = [
     "History",
     "InspectorError",
     "Job",
+    "Memory",
     "Overview",
+    "Quants",
     "Rule",
     "Scan",
     "Stats",
@@ -83,28 +96,69 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *_LATE})
 
 
-def open(
-    source: SourceLike, *, raw: bool = False, token: str | bool | None = None, job: Job | None = None
-) -> Checkpoint:
-    """Open a Hub repo, URL, path or seekable binary file as a read-only mapping of lazy tensors.
+def open(source: Model, *, raw: bool = False, token: str | bool | None = None, job: Job | None = None) -> Checkpoint:
+    """Open a Hub repo, URL, path seekable binary file, torch module or mapping of arrays, as lazy tensors by name.
 
     `raw` gives quantised weights as stored. `token` defaults to `HF_TOKEN` or the saved login; False is anonymous.
     """
     access = Access(token if isinstance(token, str) else None, fallback=token is not False)
-    return open_named(source, access, job or Job(), raw=raw)
+    job = job or Job()
+    if isinstance(source, Checkpoint):
+        return source.using(job).as_stored(raw)
+    return open_named(_as_source(source, job), access, job, raw=raw)
 
 
-def _opened(source: Checkpoint | SourceLike, job: Job | None = None) -> Checkpoint:
+def _is_live(source: object) -> bool:
+    """Whoever holds a module has imported torch already."""
+    is_module = "torch.nn" in _sys.modules and isinstance(source, _sys.modules["torch.nn"].Module)
+    return is_module or (isinstance(source, Mapping) and not isinstance(source, Checkpoint))
+
+
+def _as_source(source: Any, job: Job, like: Collection[str] = ()) -> Any:
+    if not _is_live(source):
+        return source
+    from inspector.models.live import modules
+
+    return modules.source_of(source, job, like)
+
+
+def _opened_alike(a: Model, b: Model, job: Job) -> tuple[Checkpoint, Checkpoint]:
+    """A live module goes by the names that it would be saved under, if those are the other side's."""
+    if _is_live(a) and not isinstance(a, Mapping) and (not _is_live(b) or isinstance(b, Mapping)):
+        second = _opened(b, job)
+        return _opened(_as_source(a, job, second.names), job), second
+    first = _opened(a, job)
+    return first, _opened(_as_source(b, job, first.names) if _is_live(b) else b, job)
+
+
+def _opened(source: Model, job: Job | None = None) -> Checkpoint:
     if isinstance(source, Checkpoint):
         return source.using(job) if job else source
     return open(source, job=job)
 
 
-def info(source: Checkpoint | SourceLike) -> Overview:
-    """A checkpoint's structure, from its headers alone."""
+@overload
+def info(source: Model, *, context: None = None) -> Overview: ...
+@overload
+def info(source: Model, *, context: int | str) -> Overview | Quants: ...
+def info(source: Model, *, context: int | str | None = None) -> Overview | Quants:
+    """A checkpoint's structure, from its headers alone. With a `context` in tokens, its `memory` too.
+
+    A source of several GGUFs, which has no one structure, then gives only the table of its `quants`.
+    """
     from inspector.operations.info.overview import overview
 
-    return overview(_opened(source))
+    if context is None:
+        return overview(_opened(source))
+    from inspector.operations.info import memory, sizing
+
+    tokens, job = memory.parse_context(context), Job()
+    if not isinstance(source, Checkpoint):
+        found = sizing.open_or_compare(_as_source(source, job), tokens, Access(), job, raw=False)
+        if not isinstance(found, Checkpoint):
+            return found
+        source = found
+    return sizing.sized(source, tokens)
 
 
 def _policy(fail_on: str | None, accept: str | Iterable[str], file: str | PathLike[str] | None) -> Policy:
@@ -125,7 +179,7 @@ def _judged(found: Result, policy: Policy) -> Result:
 
 
 def check(
-    source: Checkpoint | SourceLike,
+    source: Model,
     *,
     fail_on: str | None = None,
     accept: str | Iterable[str] = (),
@@ -143,7 +197,7 @@ def check(
 
 
 def scan(
-    source: Checkpoint | SourceLike,
+    source: Model,
     pattern: str | None = None,
     budget: str | int | None = None,
     *,
@@ -164,15 +218,15 @@ def scan(
 
 
 def diff(
-    a: Checkpoint | SourceLike,
-    b: Checkpoint | SourceLike,
+    a: Model,
+    b: Model,
     pattern: str | None = None,
     budget: str | int | None = None,
     *,
     rename: Mapping[str, str] | Iterable[str] = (),
     singular_values: int = 0,
     weights_only: bool = False,
-    base: Checkpoint | SourceLike | None = None,
+    base: Model | None = None,
     max_error: float | None = None,
     fail_on: str | None = None,
     accept: str | Iterable[str] = (),
@@ -190,7 +244,8 @@ def diff(
 
     job, limit, renames = job or Job(), _budget.parse(budget), parse_renames(rename)
     chosen = _policy(fail_on, accept, policy)
-    first, second, origin = _opened(a, job), _opened(b, job), None if base is None else _opened(base, job)
+    first, second = _opened_alike(a, b, job)
+    origin = None if base is None else _opened_alike(second, base, job)[1]
     comparison = Comparison(first, second, pattern, limit, renames, weights_only, origin, max_error)
     return _judged(comparison.run(singular_values, scheduler=client), chosen)
 

@@ -16,6 +16,7 @@ from inspector.checkpoint.shard_index import MISSING_TENSOR
 from inspector.checkpoint.tensor import Tensor, TensorInfo
 from inspector.core import names, words
 from inspector.core.bytefile import LOCAL_LINK, REMOTE_LINK, Link
+from inspector.core.displayed import Displayed
 from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.core.manifest import Entry
@@ -42,7 +43,7 @@ _INCOMPLETE = {rule.code for rule in (TRUNCATED, LOST_RANK, LONE_PIECE, MIXED_SA
 
 
 @dataclass(frozen=True)
-class TensorList:
+class TensorList(Displayed):
     source: str
     tensors: tuple[TensorInfo, ...]
     findings: tuple[Finding, ...]
@@ -52,7 +53,7 @@ class TensorList:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Checkpoint(Mapping[str, Tensor]):
+class Checkpoint(Mapping[str, Tensor], Displayed):
     """With `raw`, tensors are as stored; without, a quantised weight has its real values."""
 
     catalog: Catalog

@@ -123,9 +123,13 @@ def _tagged(found: list[WeightSet], quant: str, source: Source) -> list[WeightSe
     return [each for each, match in matches if not match["dynamic"]] or [each for each, _ in matches]
 
 
+def is_companion(weights: WeightSet) -> bool:
+    return bool(_GGUF_COMPANION.search(weights.plain_name))
+
+
 def _without_companions(found: list[WeightSet]) -> list[WeightSet]:
     """A vision projector or an importance matrix is the model only where there is nothing else."""
-    return [each for each in found if not _GGUF_COMPANION.search(each.plain_name)] or found
+    return [each for each in found if not is_companion(each)] or found
 
 
 def _choose_file(source: Source, path: str) -> Choice:

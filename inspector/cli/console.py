@@ -43,7 +43,10 @@ def say_json(source: Any, job: Job, fields: documents.Document) -> None:
 
 
 def open_checkpoint(source: str, job: Job, raw: bool = False) -> Checkpoint:
-    checkpoint = open_named(source, Access(), job, raw=raw)
+    return introduced(open_named(source, Access(), job, raw=raw))
+
+
+def introduced(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.files.source.synthetic:
         warn(["The demo is synthetic: its values are random, not trained."])
     warn(text.alternatives(checkpoint.alternatives, checkpoint.files.chosen[:1]))

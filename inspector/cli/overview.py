@@ -1,11 +1,13 @@
 """The verbs `info` and `report`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from inspector.cli.console import Force, Json, Raw, Source, open_checkpoint, running, say, say_json
+from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.cli.console import Force, Json, Raw, Source, introduced, open_checkpoint, running, say, say_json
+from inspector.core.job import Job
 from inspector.errors import UsageError
 from inspector.operations.export.origin import refuse_own_file
 from inspector.operations.export.writers import file_name
@@ -13,6 +15,9 @@ from inspector.operations.info import expected, overview
 from inspector.render import documents, reports, sections, text
 from inspector.sources.access import Access
 from inspector.sources.hub import publish
+
+if TYPE_CHECKING:
+    from inspector.operations.info.quants import Quants
 
 _ROWS_ON_A_TERMINAL = 60
 
@@ -25,19 +30,43 @@ def info(
     ] = False,
     raw: Raw = False,
     as_json: Json = False,
+    context: Annotated[
+        str | None,
+        typer.Option(metavar="TOKENS", help="Will it fit? Add the memory for this context, and for each GGUF."),
+    ] = None,
 ) -> None:
     """Explain a checkpoint's structure: files, metadata, modules, and what its format adds."""
+    table = None
     with running() as job:
-        checkpoint = open_checkpoint(source, job, raw)
-        result = overview.overview(checkpoint)
-        names = expected.check(checkpoint) if transformers else None
-    if as_json:
+        if context is None:
+            checkpoint = open_checkpoint(source, job, raw)
+            result = overview.overview(checkpoint)
+        else:
+            from inspector.operations.info import memory, sizing
+
+            tokens = memory.parse_context(context)
+            opened = sizing.open_or_compare(source, tokens, Access(), job, raw)
+            if isinstance(opened, Checkpoint):
+                checkpoint, result = introduced(opened), sizing.sized(opened, tokens)
+            else:
+                table = opened
+        names = expected.check(checkpoint) if transformers and not table else None
+    if table:
+        _say_quants(table, job, as_json)
+    elif as_json:
         say_json(
             result.source, job, documents.overview(result) | ({"transformers": documents.plain(names)} if names else {})
         )
     else:
         found = sections.of_overview(result) + ([sections.of_expectation(names)] if names else [])
         say(text.overview(result, found, None if everything else _ROWS_ON_A_TERMINAL))
+
+
+def _say_quants(table: "Quants", job: Job, as_json: bool) -> None:
+    if as_json:
+        say_json(table.source, job, {"memory": None, "quants": documents.plain(table.quants)})
+    else:
+        say([table.source, *text.quants(table.quants, table.context)])
 
 
 def report(

@@ -131,6 +131,8 @@ def overview(result: Overview) -> Document:
         },
         "details": details,
     }
+    if result.memory:
+        fields |= {"memory": result.memory, "quants": result.quants}
     return dict(plain(fields))
 
 

@@ -20,6 +20,7 @@ from inspector.render import (
     history,
     history_plots,
     maps,
+    memory,
     plots,
     sections,
     survival,
@@ -42,6 +43,7 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(
         facts=facts,
         maps=maps,
+        memory=memory,
         trace=trace,
         check=check,
         compare=compare,

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
+from typing import TYPE_CHECKING
 
 from inspector.checkpoint.checkpoint import TensorList
 from inspector.checkpoint.discovery import Alternative
@@ -14,9 +15,12 @@ from inspector.core.findings import Finding
 from inspector.core.manifest import Section, Text
 from inspector.operations.info.overview import Overview
 from inspector.operations.show import Detail
-from inspector.render import facts, sections
+from inspector.render import facts, memory, sections
 from inspector.sources.disk_usage import StorageReport
 from inspector.stats.result import BINS
+
+if TYPE_CHECKING:
+    from inspector.operations.info.quants import Quant
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _WIDEST_COLUMN = 100
@@ -138,9 +142,21 @@ def overview(result: Overview, found: Sequence[Section], most: int | None) -> It
     yield result.source
     yield " · ".join([*facts.headline_parts(result.headline), words.size(result.headline.nbytes)])
     yield from findings(result.findings)
+    if result.memory:
+        yield from ("", memory.title(result.memory.context))
+        yield from table(memory.figures(result.memory), right={1}, indent="  ")
+        yield from (f"  {sentence}" for sentence in memory.sentences(result.memory))
+        if result.quants:
+            yield from ("", *quants(result.quants, result.memory.context))
     for each in found:
         yield ""
         yield from section(each, most)
+
+
+def quants(found: Sequence["Quant"], context: int) -> Iterator[str]:
+    yield f"{memory.title(context)}, for each GGUF"
+    yield from table(memory.quant_cells(found), right=range(1, 5), indent="  ")
+    yield from (f"  {sentence}" for sentence in memory.quant_sentences(found))
 
 
 def section(content: Section, most: int | None = None, flag: str = "--all") -> Iterator[str]:

@@ -8,7 +8,7 @@ import gradio as gr
 from inspector.core.job import Job
 from inspector.errors import UsageError
 from inspector.operations.export.writers import file_name
-from inspector.operations.info import overview
+from inspector.operations.info import memory, overview, quants
 from inspector.render import facts, reports, sections
 from inspector.render.html import render
 from inspector.sources.hub import publish
@@ -26,6 +26,10 @@ class OverviewTab:
         self._bar = bar
         self._top = page.panel("overview-top", self._placeholder())
         with gr.Column(elem_classes="wi-when"):
+            self._memory = page.panel("overview-memory")
+            self._context = page.box(
+                "context", "Context in tokens, such as 8192 or 128k", remember=True, then=self._resized
+            )
             with gr.Row(elem_classes="inline"):
                 self._search = page.box(
                     "overview-search", "Search modules, metadata, nodes, code", remember=True, then=self._searched
@@ -43,7 +47,8 @@ class OverviewTab:
         page.on([stats.input], self._set_stats, [stats])
         page.on([push.click, dataset.submit], self._push, [dataset])
         page.add_tab(tab, self.show)
-        page.follows_the_model(self._top, self._parts, self._saved, self._search)
+        page.actions["quants"] = self._compare_quants
+        page.follows_the_model(self._top, self._memory, self._parts, self._saved, self._search)
 
     def _placeholder(self) -> str:
         return render("common", "empty", "No model is open", "Open one above to see its files, modules and metadata.")
@@ -57,7 +62,7 @@ class OverviewTab:
             yield {self._top: render("common", "empty", "Reading the headers…", "No tensor data is read for this.")}
             result = opened.results["overview"] = overview.overview(opened.checkpoint.using(job))
             shown = {self._top: render("overview", "top", result)}
-            yield shown | self._found(visitor) | self._bar.refreshed(opened, job)
+            yield shown | self._found(visitor) | self._sized(visitor, job) | self._bar.refreshed(opened, job)
             visitor.drawn.add("overview")
 
         return Task("overview", work, lambda error: {self._top: notice(error)})
@@ -75,6 +80,32 @@ class OverviewTab:
         query = visitor.typed.get("overview-search", "")
         found = sections.searched(sections.of_overview(self._result(visitor)), query)
         return {self._parts: render("overview", "parts", found[:_ROWS], _ROWS, bool(query))}
+
+    def _resized(self, visitor: Visitor) -> Task | Updates:
+        if not visitor.opened or "overview" not in visitor.opened.results:
+            return {}
+
+        def work(job: Job) -> Iterator[Updates]:
+            yield self._sized(visitor, job)
+
+        return Task("memory", work, lambda error: {self._memory: notice(error)})
+
+    def _compare_quants(self, visitor: Visitor, _: Any) -> Task | Updates:
+        visitor.require_opened().results["wants quants"] = True
+        return self._resized(visitor)
+
+    def _sized(self, visitor: Visitor, job: Job) -> Updates:
+        opened, typed = visitor.require_opened(), visitor.typed.get("context", "").strip()
+        checkpoint = opened.checkpoint.using(job)
+        try:
+            context = memory.parse_context(typed) if typed else memory.usual_context(checkpoint)
+        except UsageError as error:
+            return {self._memory: notice(error)}
+        result, source = memory.estimate(checkpoint, context), checkpoint.files.source
+        if opened.results.get("wants quants"):
+            table = quants.compare(source, "", context, checkpoint.access, job)
+            return {self._memory: render("memory", "card", result) + render("memory", "quants", table.quants, context)}
+        return {self._memory: render("memory", "card", result, quants.has_others(checkpoint))}
 
     def _set_stats(self, visitor: Visitor, wanted: bool) -> Updates:
         visitor.report_stats = bool(wanted)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from inspector.core import words
+from inspector.core.displayed import Displayed
 from inspector.core.findings import Aspect, Finding, count, lines_of, worst_first
 
 ASPECTS: tuple[Aspect, ...] = get_args(Aspect)
@@ -79,7 +80,7 @@ def sentence_of_checked(checked: Sequence[Checked]) -> str:
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Judged(ABC):
+class Judged(Displayed, ABC):
     """A result that a policy can pass or fail: a check, a scan or a comparison."""
 
     fail_on: FailOn = "error"

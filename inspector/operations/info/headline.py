@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core.names import is_auxiliary
+from inspector.models.training_state import is_state
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,19 @@ def architecture(checkpoint: Checkpoint) -> str | None:
     return re.sub(r"(?<=.)(For[A-Z]\w+|(LMHead)?Model)$", "", name)[:60] if isinstance(name, str) else None
 
 
+def is_parameter(name: str) -> bool:
+    """Neither what quantisation adds nor the state of a training run."""
+    return not (is_auxiliary(name) or is_state(name))
+
+
 def headline(checkpoint: Checkpoint) -> Headline:
     files, source = checkpoint.files, checkpoint.files.source
     shares: Counter[str] = Counter()
     if files.all_read:
         repeats = files.aliases()
         for info in filter(None, map(checkpoint.known_info, checkpoint.names)):
-            shares[info.kind.partition(",")[0]] += 0 if info.name in repeats or is_auxiliary(info.name) else info.numel
+            is_counted = info.name not in repeats and is_parameter(info.name)
+            shares[info.kind.partition(",")[0]] += info.numel if is_counted else 0
     sizes = {manifest.file: manifest.size for manifest in files.manifests}
     external = {file for each in files.manifests for file in each.data_files()} - sizes.keys()
     known = [source.known_size(file) for file in external]

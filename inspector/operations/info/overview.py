@@ -4,17 +4,22 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from inspector import formats
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.checkpoint.tensor import TensorInfo
 from inspector.core import names
+from inspector.core.displayed import Displayed
 from inspector.core.findings import Finding
 from inspector.core.manifest import Section, Table, Text
 from inspector.errors import FormatError
 from inspector.operations import show
-from inspector.operations.info.headline import Headline, headline
+from inspector.operations.info.headline import Headline, headline, is_parameter
+
+if TYPE_CHECKING:
+    from inspector.operations.info.memory import Memory
+    from inspector.operations.info.quants import Quant
 
 _EXPLAINED_FILES = 8
 _DEEPEST = 12
@@ -55,7 +60,7 @@ class Tie:
 
 
 @dataclass(frozen=True)
-class Overview:
+class Overview(Displayed):
     source: str
     headline: Headline
     files: tuple[FileInfo, ...]
@@ -67,6 +72,9 @@ class Overview:
     sections: tuple[Section, ...]
     tensors: tuple[TensorInfo, ...]
     findings: tuple[Finding, ...]
+    memory: "Memory | None" = None
+    quants: "tuple[Quant, ...]" = ()
+    """With a context: all the GGUFs of a source that holds others than the one that was opened."""
 
     def __repr__(self) -> str:
         line = self.headline
@@ -119,7 +127,7 @@ def _metadata(checkpoint: Checkpoint) -> Iterable[tuple[str, Any]]:
 
 
 def _share(name: str, infos: Sequence[TensorInfo]) -> Share:
-    parameters = sum(info.numel for info in infos if not names.is_auxiliary(info.name))
+    parameters = sum(info.numel for info in infos if is_parameter(info.name))
     return Share(name, len(infos), parameters, sum(info.nbytes for info in infos))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from inspector.core import names, words
+from inspector.core.displayed import Displayed
 from inspector.core.findings import Finding, Rule, worst_first
 from inspector.core.job import Job
 from inspector.errors import UsageError
@@ -57,7 +58,7 @@ _NEVER_ROUNDING = 0.5
 
 
 @dataclass(frozen=True, repr=False)
-class TraceDiff:
+class TraceDiff(Displayed):
     """`tokens_match` is None if a side does not list its tokens. `compared` says in words what the steps rest on.
 
     `undecided` says why the runs can be called neither the same nor different. `tolerance` is the user's, if any.
