@@ -12,6 +12,7 @@ from inspector.checkpoint.stored import nameless
 from inspector.checkpoint.survey import Survey
 from inspector.core import dtypes, windows, words
 from inspector.core.bytefile import ByteFile
+from inspector.core.displayed import Displayed
 from inspector.core.dtypes import Array
 from inspector.core.findings import Finding
 from inspector.core.job import Job
@@ -54,7 +55,7 @@ class TensorInfo(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tensor:
+class Tensor(Displayed):
     """Index it as a NumPy array to get a lazy slice."""
 
     info: TensorInfo

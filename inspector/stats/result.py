@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from inspector.core import words
+from inspector.core.displayed import Displayed
 from inspector.core.dtypes import Array
 from inspector.core.manifest import Shape
 
@@ -29,7 +30,7 @@ class Histogram:
 
 
 @dataclass(frozen=True)
-class Stats:
+class Stats(Displayed):
     """All but the counts are over finite values. `approximate` names the fields that are not exact.
 
     `nan_at` and `inf_at` hold the first few indices, in the coordinates of the full tensor.
