@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from inspector.cli import closer
 from inspector.cli.console import Force, Json, Pattern, Raw, Source, open_checkpoint, running, say, say_json, warn
 from inspector.core import words
 from inspector.core.names import is_glob
@@ -40,15 +41,23 @@ def show(
         Literal["plain", "ggml"], typer.Option(help="ggml prints as llama.cpp's debug callback.")
     ] = "plain",
     whole_shard: WholeShard = False,
+    spectrum: closer.Spectrum = None,
+    quantisation_loss: closer.Loss = False,
+    token: closer.Token = None,
+    nearest: closer.Nearest = None,
+    tokens: closer.Tokens = None,
     as_json: Json = False,
 ) -> None:
     """Show one tensor's statistics and values. Reads only its bytes."""
     with running() as job:
         checkpoint = open_checkpoint(source, job, raw)
-        chosen = checkpoint[tensor][part]
+        labels = False if tokens is None and (as_json or style == "ggml") else tokens
+        look = closer.Look(checkpoint, tensor, part, spectrum, quantisation_loss, token, nearest, labels)
+        chosen = look.tensor
         if whole_shard:
             checkpoint.keep_offline(chosen)
         result = describe(chosen)
+        more_fields, more_lines = look.run()
         printed = []
         if style == "ggml":
             from inspector.operations import edges
@@ -56,12 +65,12 @@ def show(
 
             printed = list(ggml.lines(edges.of_tensor(chosen, result.stats)))
     if as_json:
-        say_json(checkpoint.source, job, documents.detail(result))
+        say_json(checkpoint.source, job, documents.detail(result) | more_fields)
     elif printed:
         warn(text.findings([chosen.caveat] if chosen.caveat else []))
-        say(printed)
+        say([*printed, *more_lines])
     else:
-        say([*text.detail(result), "", f"Read {words.size(job.bytes_read)} from {checkpoint.source}"])
+        say([*text.detail(result), *more_lines, "", f"Read {words.size(job.bytes_read)} from {checkpoint.source}"])
 
 
 def export(

@@ -70,8 +70,8 @@ _AS_FILED = {
 }
 _PRINTED = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _UNPRINTED = [byte for byte in range(256) if byte not in _PRINTED]
-_SYMBOLS = {byte: chr(byte) for byte in _PRINTED} | {byte: chr(256 + n) for n, byte in enumerate(_UNPRINTED)}
-_BYTES = {symbol: byte for byte, symbol in _SYMBOLS.items()}
+SYMBOLS = {byte: chr(byte) for byte in _PRINTED} | {byte: chr(256 + n) for n, byte in enumerate(_UNPRINTED)}
+BYTES = {symbol: byte for byte, symbol in SYMBOLS.items()}
 
 
 def named(name: str) -> str | None:
@@ -108,7 +108,7 @@ def filed(pre_tokenizer: Any) -> str | None:
 
 
 def plain_text(token: str) -> str:
-    return bytes(_BYTES[symbol] for symbol in token if symbol in _BYTES).decode(errors="ignore")
+    return bytes(BYTES[symbol] for symbol in token if symbol in BYTES).decode(errors="ignore")
 
 
 def tokens(text: str, way: str, ranks: Mapping[str, int]) -> list[str]:
@@ -116,7 +116,7 @@ def tokens(text: str, way: str, ranks: Mapping[str, int]) -> list[str]:
     words: Sequence[str] = [text]
     for pattern in _STEPS[way]:
         words = [part for word in words for part in re.split(f"({pattern})", word) if part]
-    return [token for word in words for token in _merged([_SYMBOLS[byte] for byte in word.encode()], ranks)]
+    return [token for word in words for token in _merged([SYMBOLS[byte] for byte in word.encode()], ranks)]
 
 
 def _merged(parts: list[str], ranks: Mapping[str, int]) -> list[str]:

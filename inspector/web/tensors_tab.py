@@ -17,6 +17,7 @@ from inspector.render import facts
 from inspector.render.html import render
 from inspector.web import exports
 from inspector.web.browse import NameIndex
+from inspector.web.closer import CloserLooks
 from inspector.web.page import BLANK, Page, Step, notice
 from inspector.web.runner import Task, Updates
 from inspector.web.source_bar import SourceBar
@@ -31,6 +32,7 @@ class TensorsTab:
     def __init__(self, page: Page, bar: SourceBar, tab: gr.Tab) -> None:
         self._page = page
         self._bar = bar
+        self._closer = CloserLooks(page, self._take_slice)
         with gr.Row():
             with gr.Column(scale=3, min_width=300, elem_classes="wi-when"):
                 self._search = page.box("search", "Search, or *.mlp.*", label="Search tensors")
@@ -59,7 +61,7 @@ class TensorsTab:
             }
         )
         page.add_tab(tab, self._shown)
-        page.follows_the_model(self._search, self._mode, self._list, self._heading, *self._detail)
+        page.follows_the_model(self._search, self._mode, self._list, self._heading, *self._detail, *self._closer.panels)
 
     def _build_detail(self) -> None:
         page = self._page
@@ -73,7 +75,9 @@ class TensorsTab:
                 page.copy_link_button()
             self._saved = page.saved_panel("saved")
             self._stats = page.panel("stats", key=True)
+            self._closer.build_finder()
             self._values = page.panel("values")
+            self._closer.build_offers()
             with gr.Accordion("Copy as Python or CLI", open=False):
                 code: dict[str, Any] = {
                     "interactive": False,
@@ -246,6 +250,7 @@ class TensorsTab:
             self._stats: render("tensor", "cost" if costly else "waiting", tensor),
             self._python: facts.python_snippet(checkpoint.source, tensor, checkpoint.raw),
             self._shell: facts.shell_snippet(checkpoint.source, tensor, checkpoint.raw),
+            **self._closer.cleared(visitor),
             **self._page.effect(reveal=["heading", "nearest"]),
             **self._page.address(visitor),
         }
@@ -254,9 +259,14 @@ class TensorsTab:
         if visitor.whole_shards:
             checkpoint.keep_offline(tensor)
         size = (32, 32) if tensor.selection else (10, 10)
-        yield {self._values: render("tensor", "values", show.corner(tensor, *size), tensor)}
+        corner = show.corner(tensor, *size)
+        yield {self._values: render("tensor", "values", corner, tensor)} | self._closer.offered(opened, tensor)
         if survey := tensor.cached_survey() if costly else tensor.survey():
             yield {self._stats: render("tensor", "survey", survey, tensor, bool(_wider(opened)))}
+        # A vocabulary can be tens of megabytes, so it comes last.
+        if rows := self._closer.token_rows(opened, tensor):
+            labelled = render("tensor", "values", corner, tensor, rows)
+            yield {self._values: labelled} | self._closer.finder(opened, rows, tensor)
 
     def _failed(self, visitor: Visitor, error: InspectorError) -> Updates:
         tensor = visitor.opened.results.get("tensor") if visitor.opened else None

@@ -13,6 +13,12 @@ window.weightInspector.panel = (element, trigger) => {
     send(control.dataset.action, control.dataset.value ?? "null");
   });
 
+  // A form with `data-submit` sends that action, and the text of its box.
+  element.addEventListener("submit", (event) => {
+    event.preventDefault();
+    send(event.target.dataset.submit, JSON.stringify(event.target.querySelector("input").value));
+  });
+
   const ARROWS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
   const clamped = (at, count) => Math.min(Math.max(at, 0), count - 1);
 
@@ -64,7 +70,15 @@ window.weightInspector.panel = (element, trigger) => {
     const map = mapOf(box);
     const first = cell.map((at, axis) => at * map.pool[axis]);
     const last = first.map((start, axis) => Math.min(start + map.pool[axis], map.extent[axis]) - 1);
-    box.querySelector("output").textContent = `${placeText(indexOf(map, first), indexOf(map, last))}: ${map.values[cell[0] * map.cells[1] + cell[1]]}`;
+    const [from, to] = [indexOf(map, first), indexOf(map, last)];
+    box.querySelector("output").textContent = `${placeText(from, to)}: ${map.values[cell[0] * map.cells[1] + cell[1]]}${tokenText(box, from[0], to[0])}`;
+  }
+
+  // The rows of an embedding or a head are tokens. Their labels arrive after the picture, with the box that finds them.
+  function tokenText(box, first, last) {
+    const labels = JSON.parse((box.closest("#stats") && document.querySelector("[data-row-labels]")?.dataset.rowLabels) ?? "{}");
+    if (!(first in labels && last in labels)) return "";
+    return first === last ? ` · ${labels[first]}` : ` · ${labels[first]} to ${labels[last]}`;
   }
 
   // The index in the whole tensor of a row and column of the picture. An axis is a fixed index, or [start, step, length, side].
