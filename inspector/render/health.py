@@ -3,18 +3,24 @@
 import math
 from collections.abc import Callable, Iterator
 
-from inspector.core import words
+from inspector.core import names, words
 from inspector.core.manifest import Table
 from inspector.operations.check.result import sentence_of_checked, tally
-from inspector.operations.scan.result import Scan
+from inspector.operations.scan.channels import Channel, RecurringChannel
+from inspector.operations.scan.result import Scan, ScannedTensor
 from inspector.render.check import code_of, judgement
 from inspector.render.documents import Document, plain
 from inspector.stats.result import Stats
 
-METRICS: dict[str, Callable[[Stats], float | None]] = {
-    "std": lambda stats: stats.std,
-    "largest magnitude": lambda stats: math.inf if stats.nan or stats.inf else stats.largest,
-    "sparsity": lambda stats: stats.sparsity,
+WORST_CHANNEL = "worst channel"
+METRICS: dict[str, Callable[[ScannedTensor, Stats], float | None]] = {
+    "std": lambda _, stats: stats.std,
+    "largest magnitude": lambda _, stats: math.inf if stats.nan or stats.inf else stats.largest,
+    "sparsity": lambda _, stats: stats.sparsity,
+    "kurtosis": lambda _, stats: stats.kurtosis,
+    WORST_CHANNEL: lambda each, stats: (
+        math.inf if stats.nan or stats.inf else each.worst_channel and each.worst_channel.ratio
+    ),
 }
 STATES = {
     "nothing found": "rgb(22 163 74 / 28%)",
@@ -44,7 +50,21 @@ def brief(result: Scan) -> str:
 
 def figures(result: Scan, metric: str) -> dict[str, float]:
     read = METRICS[metric]
-    return {each.name: value for each in result.tensors if each.stats and (value := read(each.stats)) is not None}
+    found = ((each.name, read(each, each.stats)) for each in result.tensors if each.stats)
+    return {name: value for name, value in found if value is not None}
+
+
+def worst_channels(result: Scan) -> list[Channel]:
+    """One for each weight, the worst first."""
+    return sorted(filter(None, (each.worst_channel for each in result.tensors)), key=lambda each: -each.ratio)
+
+
+def places(result: Scan) -> dict[str, str]:
+    return {each.name: each.worst_channel.where for each in result.tensors if each.worst_channel}
+
+
+def layers_of(channel: RecurringChannel) -> str:
+    return f"{len(channel.layers)} of {channel.among}: {names.spans(channel.layers).replace(',', ', ')}"
 
 
 def states(result: Scan) -> dict[str, str]:
@@ -90,5 +110,5 @@ def lines(result: Scan) -> Iterator[str]:
 
 
 def document(result: Scan) -> Document:
-    fields = ("coverage", "nbytes", "pattern", "finished", "findings", "tensors")
+    fields = ("coverage", "nbytes", "pattern", "finished", "findings", "tensors", "recurring_channels")
     return judgement(result) | {name: plain(getattr(result, name)) for name in fields}

@@ -28,11 +28,14 @@ class Bar:
 def bars(histogram: Histogram, logarithmic: bool) -> list[Bar]:
     """Heights in percent. A bin with anything in it stays visible."""
     scale = math.log1p if logarithmic else float
-    tallest = scale(max(histogram.counts))
+    tallest, total = scale(max(histogram.counts)), sum(histogram.counts)
+    # The edges of 1000 ± 0.001 differ only far behind the point.
+    digits = next((n for n in range(3, 17) if len({f"{edge:.{n}g}" for edge in histogram.edges}) == len(set(histogram.edges))), 17)
     return [
         Bar(
             round(max(100 * scale(count) / tallest, 1), 1) if count else 0,
-            f"{words.number(low, 4)} to {words.number(high, 4)}: {words.plural(count, 'value')}",
+            f"{words.number(low, digits + 1)} to {words.number(high, digits + 1)}: "
+            f"{words.plural(count, 'value')} ({words.percent(count / total)})",
         )
         for low, high, count in zip(histogram.edges, histogram.edges[1:], histogram.counts, strict=False)
     ]
