@@ -11,6 +11,7 @@ from inspector.models import anatomy, config_settings
 
 _HEADS = ("num_attention_heads", "num_heads", "n_heads", "n_head", "attention_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "multi_query_group_num", "kv_n_heads")
+_MULTI_QUERY = ("falcon", "gpt_bigcode")
 _MOST_HEADS = 4096
 _TOWER = re.compile("vision|visual|audio|qformer|perceiver|resampler|connector|projector")
 _GGUF_KEYS = {
@@ -68,10 +69,10 @@ def _kv_heads(config: Mapping[str, Any], count: int, stated: int) -> int:
     if config.get("new_decoder_architecture"):
         return stated or count
     # These have one unless their config says otherwise. The same families' GGUFs state the number instead.
-    by_default = model_type in ("falcon", "gpt_bigcode") and "num_key_value_heads" not in config
+    by_default = model_type in _MULTI_QUERY and "num_key_value_heads" not in config
     if config.get("multi_query", by_default) is True:
         return 1
-    return count if model_type == "falcon" and "multi_query" in config else stated or count
+    return count if model_type in _MULTI_QUERY and "multi_query" in config else stated or count
 
 
 def _in_layer(value: object, name: str) -> int:

@@ -14,6 +14,7 @@ from inspector.core.slicing import Selection
 from inspector.core.windows import unravel
 from inspector.errors import UsageError
 from inspector.models import anatomy, head_geometry, heads
+from inspector.models.heads import Head
 from inspector.operations.channels.reducer import Axes
 from inspector.stats.lines import Lines
 
@@ -31,7 +32,7 @@ class Division:
     per: str
     indices: Selection
     axes: Axes
-    heads: tuple[tuple[heads.Head, range], ...] = ()
+    heads: tuple[tuple[Head, range], ...] = ()
 
     def gathered(self, lines: Lines) -> Lines:
         """From the figures of each index, those of each part."""
