@@ -10,6 +10,7 @@ from pathlib import Path
 SUITES = (
     "reading",
     "statistics",
+    "channels",
     "formats",
     "quantised",
     "whole_model",

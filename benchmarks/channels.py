@@ -40,4 +40,6 @@ def run(folder: Path) -> Iterator[Row]:
     met = mine / peer <= _MOST_TIMES and error < 1e-9
     yield Row("Row and then column statistics of 128M BF16 values", measured, f"{_MOST_TIMES} ×", met)
     peak = process([*INSPECTOR, "show", path, "w", "--per", "column"]).mebibytes
-    yield Row("Memory of `show --per column` on them", f"{peak:.0f} MiB", f"{_MOST_MEBIBYTES} MiB", peak <= _MOST_MEBIBYTES)
+    yield Row(
+        "Memory of `show --per column` on them", f"{peak:.0f} MiB", f"{_MOST_MEBIBYTES} MiB", peak <= _MOST_MEBIBYTES
+    )

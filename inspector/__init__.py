@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
     from torch.nn import Module
 
+    from inspector.operations.channels.result import Channels
     from inspector.operations.check.result import Check
     from inspector.operations.diff.result import Diff
     from inspector.operations.history.result import History
@@ -44,6 +45,7 @@ _Displayed.presenter = lambda: import_module("inspector.render.notebook")
 # Each operation is imported when it is first used, which takes a tenth off a short command.
 _LATE = MappingProxyType(
     {
+        "Channels": ("operations.channels.result", "Channels"),
         "Check": ("operations.check.result", "Check"),
         "Diff": ("operations.diff.result", "Diff"),
         "History": ("operations.history.result", "History"),
@@ -57,6 +59,7 @@ _LATE = MappingProxyType(
 
 __version__ = "0.1.0"
 __all__ = [
+    "Channels",
     "Check",
     "Checkpoint",
     "Diff",
@@ -72,6 +75,7 @@ __all__ = [
     "Stats",
     "Tensor",
     "TraceDiff",
+    "channels",
     "check",
     "compare_traces",
     "diff",
@@ -159,6 +163,17 @@ def info(source: Model, *, context: int | str | None = None) -> Overview | Quant
             return found
         source = found
     return sizing.sized(source, tokens)
+
+
+def channels(source: Model, tensor: str | Tensor, per: str = "row") -> Channels:
+    """The norm, largest magnitude, mean and std of each "row", "column", "head" or "expert" of one tensor.
+
+    `tensor` is a name in `source`, or one of its tensors, which may be sliced.
+    """
+    from inspector.operations.channels import result
+
+    checkpoint = _opened(source)
+    return result.channels(checkpoint, tensor if isinstance(tensor, Tensor) else checkpoint[tensor], per)
 
 
 def _policy(fail_on: str | None, accept: str | Iterable[str], file: str | PathLike[str] | None) -> Policy:

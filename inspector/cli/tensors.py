@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.checkpoint.tensor import Tensor
 from inspector.cli import closer
 from inspector.cli.console import Force, Json, Pattern, Raw, Source, open_checkpoint, running, say, say_json, warn
 from inspector.core import words
@@ -17,6 +19,13 @@ from inspector.render import documents, text
 Slice = Annotated[str, typer.Option("--slice", help='A part of the tensor in NumPy syntax, such as "0:4, 8:".')]
 WholeShard = Annotated[
     bool, typer.Option("--whole-shard", help="Download the tensor's shard into the Hub's cache, for use offline.")
+]
+Per = Annotated[
+    Literal["row", "column", "head", "expert"] | None,
+    typer.Option(help="Add the norm, largest magnitude, mean and std of each, with the outliers ranked."),
+]
+Values = Annotated[
+    int | None, typer.Option(min=0, max=1_000_000, metavar="N", help="Print the first N values. JSON always has 100.")
 ]
 
 
@@ -41,6 +50,8 @@ def show(
         Literal["plain", "ggml"], typer.Option(help="ggml prints as llama.cpp's debug callback.")
     ] = "plain",
     whole_shard: WholeShard = False,
+    per: Per = None,
+    values: Values = None,
     spectrum: closer.Spectrum = None,
     quantisation_loss: closer.Loss = False,
     token: closer.Token = None,
@@ -56,8 +67,11 @@ def show(
         chosen = look.tensor
         if whole_shard:
             checkpoint.keep_offline(chosen)
+        per_fields, per_lines = _per(checkpoint, chosen, per, as_json) if per else ({}, [])
         result = describe(chosen)
         more_fields, more_lines = look.run()
+        more_fields, more_lines = per_fields | more_fields, [*per_lines, *more_lines]
+        described = [] if as_json or style == "ggml" else list(text.detail(result, values))
         printed = []
         if style == "ggml":
             from inspector.operations import edges
@@ -70,7 +84,15 @@ def show(
         warn(text.findings([chosen.caveat] if chosen.caveat else []))
         say([*printed, *more_lines])
     else:
-        say([*text.detail(result), *more_lines, "", f"Read {words.size(job.bytes_read)} from {checkpoint.source}"])
+        say([*described, *more_lines, "", f"Read {words.size(job.bytes_read)} from {checkpoint.source}"])
+
+
+def _per(checkpoint: Checkpoint, tensor: Tensor, per: str, as_json: bool) -> tuple[documents.Document, list[str]]:
+    from inspector.operations.channels.result import channels
+    from inspector.render.channels import document, lines
+
+    found = channels(checkpoint, tensor, per)
+    return (document(found), []) if as_json else ({}, ["", *lines(found)])
 
 
 def export(

@@ -44,7 +44,9 @@ def document(result: Channels) -> Document:
         "by": result.per,
         "axes": list(result.division.axes),
         **{
-            name: values.tolist() if np.isfinite(values).all() else plain(np.where(np.isnan(values), np.array(None), values))
+            name: values.tolist()
+            if np.isfinite(values).all()
+            else plain(np.where(np.isnan(values), np.array(None), values))
             for name, values in figures.items()
         },
         "not_finite": result.not_finite.tolist(),

@@ -12,12 +12,14 @@ from inspector.core import optional, words
 from inspector.core.findings import Finding
 from inspector.core.manifest import Table
 from inspector.errors import LimitError, UsageError
+from inspector.operations.channels.result import FIGURES, Channels, Outlier
 from inspector.operations.check.result import Check, Checked
 from inspector.operations.diff.result import Diff, Pair
 from inspector.operations.history.result import History, HistoryStep
 from inspector.operations.info.memory import CachedLayers, Memory
 from inspector.operations.info.overview import FileInfo, Overview, Share
 from inspector.operations.info.quants import Quants
+from inspector.operations.scan.channels import Channel
 from inspector.operations.scan.result import Scan
 from inspector.operations.trace.comparison import TraceDiff
 from inspector.operations.trace.steps import Step
@@ -59,6 +61,8 @@ def _tables(shown: Any) -> Tables:
     match shown:
         case Stats():
             return {"stats": lambda: _table(_STAT_COLUMNS, [_stat_row(shown)]), "histogram": lambda: _bins(shown)}
+        case Channels():
+            return {"channels": lambda: _channels(shown), "outliers": lambda: _records(Outlier, shown.outliers())}
         case Checkpoint():
             return {"tensors": lambda: _listing(shown.listing().tensors)} | findings
         case TensorList():
@@ -115,9 +119,21 @@ def _bins(stats: Stats) -> Table:
     return _table(("low", "high", "count"), zip(edges[:-1], edges[1:], counts, strict=True))
 
 
+def _channels(result: Channels) -> Table:
+    figures = (*FIGURES, "not_finite")
+    return _table(("label", *figures), zip(result.labels, *(getattr(result, each) for each in figures), strict=True))
+
+
 def _scanned(result: Scan) -> Table:
-    rows = ((each.name, each.shape, each.dtype, each.coverage, *_stat_row(each.stats)) for each in result.tensors)
-    return _table(("name", "shape", "dtype", "coverage", *_STAT_COLUMNS), rows)
+    rows = (
+        (each.name, each.shape, each.dtype, each.coverage, *_stat_row(each.stats), *_worst(each.worst_channel))
+        for each in result.tensors
+    )
+    return _table(("name", "shape", "dtype", "coverage", *_STAT_COLUMNS, "worst_channel", "channel_ratio"), rows)
+
+
+def _worst(channel: Channel | None) -> tuple[str | None, float | None]:
+    return (channel.label, channel.ratio) if channel else (None, None)
 
 
 def _pairs(result: Diff) -> Table:

@@ -25,6 +25,7 @@ from inspector.render import (
     sections,
     survival,
     text,
+    ticks,
     trace,
     treemap,
 )
@@ -53,6 +54,7 @@ def _environment() -> jinja2.Environment:
         folded=folded,
         sentence_of_checked=sentence_of_checked,
         plots=plots,
+        ticks=ticks,
         words=words,
         sections=sections,
         survival=survival,

@@ -11,6 +11,7 @@ from inspector.checkpoint.tensor import Tensor
 from inspector.core.manifest import Table
 from inspector.errors import BudgetError
 from inspector.operations import show
+from inspector.operations.channels.result import Channels
 from inspector.operations.check.result import Check
 from inspector.operations.diff.result import Diff
 from inspector.operations.history.result import History
@@ -20,7 +21,7 @@ from inspector.operations.info.overview import Overview
 from inspector.operations.info.quants import Quants
 from inspector.operations.scan.result import Scan
 from inspector.operations.trace.comparison import TraceDiff
-from inspector.render import frames
+from inspector.render import frames, profiles
 from inspector.render.html import render, static
 from inspector.stats.result import Stats
 
@@ -42,6 +43,8 @@ def _view(shown: Any) -> str:
             return _tensor(shown)
         case Stats():
             return render("notebook", "stats", shown)
+        case Channels():
+            return render("profiles", "alone", shown, profiles.alone(shown))
         case Checkpoint():
             return _checkpoint(shown)
         case TensorList():

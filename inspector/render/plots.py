@@ -30,7 +30,9 @@ def bars(histogram: Histogram, logarithmic: bool) -> list[Bar]:
     scale = math.log1p if logarithmic else float
     tallest, total = scale(max(histogram.counts)), sum(histogram.counts)
     # The edges of 1000 ± 0.001 differ only far behind the point.
-    digits = next((n for n in range(3, 17) if len({f"{edge:.{n}g}" for edge in histogram.edges}) == len(set(histogram.edges))), 17)
+    digits = next(
+        (n for n in range(3, 17) if len({f"{edge:.{n}g}" for edge in histogram.edges}) == len(set(histogram.edges))), 17
+    )
     return [
         Bar(
             round(max(100 * scale(count) / tallest, 1), 1) if count else 0,

@@ -66,18 +66,26 @@ class Profiles:
 def of(edges: Edges, figure: str) -> Profiles:
     down, across = edges.grid.pool
     bands_across = edges.groups is not None and edges.groups.division.axes[0] >= edges.grid.split
-    ranked = [
-        [Ranked(each.label, each.where, channels.cells(part, each), channels.fault(each)) for each in part.outliers(3)]
-        for part in (edges.rows, edges.columns, edges.groups)
-        if part is not None
-    ]
+    ranked = [_ranked(part, 3) for part in (edges.rows, edges.columns, edges.groups) if part is not None]
     rows, columns = _profile(edges.rows, figure, down), _profile(edges.columns, figure, across)
     return Profiles(figure, rows, columns, _bands(edges, figure, int(bands_across)), bands_across, ranked)
 
 
+def alone(part: Channels) -> Profiles:
+    """Without a heatmap: one profile of the norms, which runs across."""
+    profile = _profile(part, "l2", -(-len(part) // _MOST_BANDS))
+    return Profiles("l2", profile, profile, [], True, [_ranked(part, 8)])
+
+
+def _ranked(part: Channels, most: int) -> list[Ranked]:
+    found = part.outliers(most)
+    return [Ranked(each.label, each.where, channels.cells(part, each), channels.fault(each)) for each in found]
+
+
 def _label(part: Channels, figure: str, number: int) -> str:
     value = getattr(part, figure).item(number)
-    text = f"{part.division.label(number)}: {FIGURES[figure].lower()} {words.number(None if math.isnan(value) else value, 4)}"
+    amount = words.number(None if math.isnan(value) else value, 4)
+    text = f"{part.division.label(number)}: {FIGURES[figure].lower()} {amount}"
     return text + (f", {count:,} NaN or Inf" if (count := part.not_finite[number]) else "")
 
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _BARS = " ▁▂▃▄▅▆▇█"
 _WIDEST_COLUMN = 100
 _VALUES_A_LINE = 6
+_FIRST_VALUES, _LAST_VALUES, _ALL_VALUES = 12, 6, 64
 
 
 def joined(lines: Iterable[str]) -> str:
@@ -72,7 +73,7 @@ def _as_stored(stored: Stored | None) -> str:
     return f"stored {'transposed, ' if stored.transposed else ''}as {stored.name}"
 
 
-def detail(result: Detail) -> Iterator[str]:
+def detail(result: Detail, values: int | None = None) -> Iterator[str]:
     tensor, stats = result.tensor, result.stats
     yield tensor.name + (f"[{tensor.selection}]" if tensor.selection else "")
     yield facts.tensor_line(tensor)
@@ -93,13 +94,21 @@ def detail(result: Detail) -> Iterator[str]:
     if stats.histogram and len(stats.histogram.counts) > 1:
         yield ""
         yield f"  {words.number(stats.min, 3)} {_sparkline(stats.histogram.counts)} {words.number(stats.max, 3)}"
-    if tensor.count:
+    if tensor.count and values != 0:
         yield ""
-        yield "Values" if tensor.count == len(result.first) else f"First {len(result.first)} values"
-        yield from _values(tensor, result.first, 0)
-    if tensor.count > len(result.first):
-        yield f"Last {len(result.last)} values"
-        yield from _values(tensor, result.last, tensor.count - len(result.last))
+        yield from _ends(result, values or (_ALL_VALUES if tensor.count <= _ALL_VALUES else _FIRST_VALUES))
+
+
+def _ends(result: Detail, wanted: int) -> Iterator[str]:
+    tensor = result.tensor
+    if tensor.count <= wanted + _LAST_VALUES:
+        wanted = tensor.count
+    first = result.first[:wanted] if wanted <= len(result.first) else tensor.first(wanted)
+    yield "Values" if wanted == tensor.count else f"First {words.plural(wanted, 'value')}"
+    yield from _values(tensor, first, 0)
+    if wanted < tensor.count:
+        yield f"Last {_LAST_VALUES} values; --values N shows more"
+        yield from _values(tensor, result.last[-_LAST_VALUES:], tensor.count - _LAST_VALUES)
 
 
 def _sparkline(counts: Sequence[int]) -> str:

@@ -17,7 +17,7 @@ from inspector.web.page import notice
 from inspector.web.runner import Task, Updates
 from inspector.web.visitor import Opened, Visitor
 
-_FIGURE, _SHOWN = "profile-figure", "profiled"
+_FIGURE, _SHOWN, _LANE = "profile-figure", "profiled", "profiles"
 
 
 @dataclass
@@ -26,6 +26,9 @@ class _Shown:
     survey: Survey
     is_zoomed: bool
     found: edges.Edges | None = None
+
+    def is_current(self, opened: Opened) -> bool:
+        return self.tensor is opened.results.get("tensor")
 
     def drawn(self, figure: str | None = None) -> str:
         view = profiles.of(self.found, figure) if self.found and figure else None
@@ -36,7 +39,9 @@ class StatsPanel:
     def __init__(self, panel: gr.HTML) -> None:
         self._panel = panel
 
-    def show(self, opened: Opened, tensor: Tensor, survey: Survey, is_zoomed: bool, is_costly: bool) -> Iterator[Updates]:
+    def show(
+        self, opened: Opened, tensor: Tensor, survey: Survey, is_zoomed: bool, is_costly: bool
+    ) -> Iterator[Updates]:
         """Profiles that were asked for stay on from tensor to tensor, unless reading one again `is_costly`."""
         shown = opened.results[_SHOWN] = _Shown(tensor, survey, is_zoomed)
         yield {self._panel: shown.drawn()}
@@ -49,7 +54,7 @@ class StatsPanel:
         if figure not in (None, *profiles.FIGURES):
             raise UsageError("The page sent something unexpected. Reload it.")
         opened.results[_FIGURE], shown = figure, opened.results.get(_SHOWN)
-        if not shown or shown.tensor is not opened.results.get("tensor") or not edges.has_edges(shown.tensor):
+        if not shown or not shown.is_current(opened) or not edges.has_edges(shown.tensor):
             return {}
         if shown.found or not figure:
             return {self._panel: shown.drawn(figure)}
@@ -59,14 +64,17 @@ class StatsPanel:
             yield self._profiled(opened, shown, figure, job)
 
         def failed(error: InspectorError) -> Updates:
-            opened.results[_FIGURE] = None
-            return {self._panel: shown.drawn() + notice(error)}
+            return {self._panel: shown.drawn() + notice(error)} if shown.is_current(opened) else {}
 
-        return Task("view", work, failed)
+        return Task(_LANE, work, failed)
+
+    def stop(self, visitor: Visitor) -> None:
+        if running := visitor.jobs.pop(_LANE, None):
+            running.cancel()
 
     def _profiled(self, opened: Opened, shown: _Shown, figure: str, job: Job) -> Updates:
         try:
             shown.found = edges.of(opened.checkpoint.using(job), shown.tensor.using(job))
         except LimitError as error:
             return {self._panel: shown.drawn() + notice(error)}
-        return {self._panel: shown.drawn(figure)}
+        return {self._panel: shown.drawn(figure)} if shown.is_current(opened) else {}

@@ -19,6 +19,7 @@ from inspector.web import exports
 from inspector.web.browse import NameIndex
 from inspector.web.closer import CloserLooks
 from inspector.web.page import BLANK, Page, Step, notice
+from inspector.web.profiles import StatsPanel
 from inspector.web.runner import Task, Updates
 from inspector.web.source_bar import SourceBar
 from inspector.web.visitor import Opened, Visitor
@@ -56,6 +57,8 @@ class TensorsTab:
                 "stored-part": lambda visitor, name: self._switch(visitor, _STORED, name),
                 "tensor-link": self._jump,
                 "zoom": self._zoom,
+                "profiles": self._profiles.choose,
+                "channel": lambda visitor, part: self._take_slice(visitor, part, is_zoom=True),
                 "zoom-out": self._zoom_out,
                 "cell": lambda visitor, index: self._take_slice(visitor, around([int(each) for each in index])),
             }
@@ -75,6 +78,7 @@ class TensorsTab:
                 page.copy_link_button()
             self._saved = page.saved_panel("saved")
             self._stats = page.panel("stats", key=True)
+            self._profiles = StatsPanel(self._stats)
             self._closer.build_finder()
             self._values = page.panel("values")
             self._closer.build_offers()
@@ -193,13 +197,13 @@ class TensorsTab:
         yield self._page.show_tab(visitor, "tensors") | self._page.address(visitor)
         yield from self._shown(visitor)
 
-    def _take_slice(self, visitor: Visitor, text: Any) -> Step:
+    def _take_slice(self, visitor: Visitor, text: Any, is_zoom: bool = False) -> Step:
         opened, part = visitor.require_opened(), str(text or "").strip()[:_LONGEST_TEXT]
         try:
             self._tensor(opened, Job(), part)
         except SliceError as error:
             return {self._saved: notice(error)}
-        opened.part, opened.zoomed_from = part, []
+        opened.part, opened.zoomed_from = part, [*_wider(opened), opened.part] if is_zoom else []
         return self._task(visitor)
 
     def _zoom(self, visitor: Visitor, target: Any) -> Task:
@@ -239,6 +243,7 @@ class TensorsTab:
         opened = visitor.require_opened()
         checkpoint, part = opened.checkpoint.using(job), opened.part
         opened.results.pop("tensor", None)
+        self._profiles.stop(visitor)
         headers_before = len(checkpoint.files.manifests)
         tensor = opened.results["tensor"] = self._tensor(opened, job, part)
         costly = tensor.nbytes > _ASK_FIRST_BYTES and checkpoint.is_remote and not confirmed
@@ -262,7 +267,8 @@ class TensorsTab:
         corner = show.corner(tensor, *size)
         yield {self._values: render("tensor", "values", corner, tensor)} | self._closer.offered(opened, tensor)
         if survey := tensor.cached_survey() if costly else tensor.survey():
-            yield {self._stats: render("tensor", "survey", survey, tensor, bool(_wider(opened)))}
+            is_large = tensor.nbytes > _ASK_FIRST_BYTES and checkpoint.is_remote
+            yield from self._profiles.show(opened, tensor, survey, bool(_wider(opened)), is_large)
         # A vocabulary can be tens of megabytes, so it comes last.
         if rows := self._closer.token_rows(opened, tensor):
             labelled = render("tensor", "values", corner, tensor, rows)

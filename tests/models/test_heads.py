@@ -1,13 +1,17 @@
 """Heads are where transformers' gradients say they are."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
 import inspector
+from inspector.core import names
 from inspector.errors import UsageError
 from tests.helpers import as_json, randn, write, write_all
+from tests.models.conversions import unpack
 
 HEADS = 8
 SIZES = {"hidden_size": 32, "num_attention_heads": HEADS, "num_hidden_layers": 1, "vocab_size": 16}
@@ -39,7 +43,9 @@ def feeding(result, outputs, position):
     """The (module, output) pairs at that position of the text on which `result` depends."""
     total = (result * randn(*result.shape)).sum()
     gradients = torch.autograd.grad(total, list(outputs.values()), retain_graph=True, allow_unused=True)
-    found = ((name, each[0, position]) for name, each in zip(outputs, gradients, strict=True) if each is not None)
+    found = (
+        (name, each.flatten(0, -2)[position]) for name, each in zip(outputs, gradients, strict=True) if each is not None
+    )
     return {(name, line) for name, each in found for line in each.nonzero().flatten().tolist()}
 
 
@@ -87,7 +93,12 @@ def test_heads_are_the_lines_that_transformers_uses(tmp_path, model_type, settin
         ("self_attn.q_proj.weight", (32, 32), {"num_attention_heads": None}, "no config says"),
         ("self_attn.k_proj.weight", (16, 32), {}, "take 32 rows, and it has 16"),
         ("self_attn.k_proj.weight", (12, 32), {"num_key_value_heads": 3}, "do not fit together"),
-        ("self_attn.qkv_proj.weight", (96, 32), {"model_type": "new"}, "order of Q, K and V in it is not known for new"),
+        (
+            "self_attn.qkv_proj.weight",
+            (96, 32),
+            {"model_type": "new"},
+            "order of Q, K and V in it is not known for new",
+        ),
         ("self_attn.kv_a_proj_with_mqa.weight", (32, 32), LATENT, "which all heads share"),
         ("self_attn.o_proj.bias", (32,), {}, "after the heads are summed"),
         ("linear_attn.out_proj.weight", (32, 32), {}, "linear attention"),
@@ -105,3 +116,23 @@ def test_a_layer_with_longer_heads_than_the_config_says_is_refused(tmp_path):
     write_all(tmp_path, {"config.json": as_json(SIZES | GROUPED), "model.safetensors": tensors})
     with pytest.raises(UsageError, match="this layer has others"):
         inspector.channels(tmp_path, "attn.k_proj.weight", "head")
+
+
+def norms_by_head(model):
+    found = {}
+    for name in model:
+        if name.endswith("weight") and names.counters(name):
+            with suppress(UsageError):
+                heads = inspector.channels(model, name, "head")
+                found |= {(names.counters(name), label): l2 for label, l2 in zip(heads.labels, heads.l2, strict=True)}
+    return found
+
+
+def test_a_gguf_has_the_heads_of_its_original(tmp_path):
+    """llama.cpp's converter permutes, gathers, transposes and splits these."""
+    unpack(tmp_path)
+    for case in ("smollm3", "gpt_neox", "falcon", "phi3", "gpt_bigcode", "deepseek_v3"):
+        (converted,) = (tmp_path / case / "gguf").glob("*.gguf")
+        ours, original = (norms_by_head(inspector.open(each)) for each in (converted, tmp_path / case / "original"))
+        assert {label[0] for _, label in ours} == set("QKVO")
+        assert ours == pytest.approx({key: original[key] for key in ours}, rel=1e-6)

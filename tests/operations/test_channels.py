@@ -11,7 +11,17 @@ import inspector
 from inspector.errors import LimitError, UsageError
 from inspector.operations.channels import edges
 from inspector.render import profiles, ticks
-from tests.helpers import TORCH_DTYPES, as_float64, model_files, randn, random_bits, tiny_llama, torch_bytes, write, write_all
+from tests.helpers import (
+    TORCH_DTYPES,
+    as_float64,
+    model_files,
+    randn,
+    random_bits,
+    tiny_llama,
+    torch_bytes,
+    write,
+    write_all,
+)
 
 STACK = "layers.0.mlp.experts.up_proj"
 K = "model.layers.1.self_attn.k_proj.weight"
@@ -108,7 +118,11 @@ def llama(tmp_path):
 def test_show_ranks_the_odd_head_and_its_json_has_every_one(llama, run):
     folder, heads, size = llama
     per = run("show", folder, K, "--per", "head", "--json").json["per"]
-    expected = {"l2": np.linalg.norm(heads, axis=1), "max_abs": abs(heads).max(axis=1), "std": heads.std(axis=1, ddof=1)}
+    expected = {
+        "l2": np.linalg.norm(heads, axis=1),
+        "max_abs": abs(heads).max(axis=1),
+        "std": heads.std(axis=1, ddof=1),
+    }
     for name, values in (expected | {"mean": heads.mean(axis=1)}).items():
         assert per[name] == pytest.approx(values.tolist(), rel=1e-10)
     assert per["heads"][1] == {"role": "K", "number": 1, "start": size, "stop": 2 * size}
@@ -143,7 +157,12 @@ def test_show_prints_few_values_unless_asked(tmp_path, run):
 
 @pytest.mark.parametrize(
     ("part", "per", "reason"),
-    [("1:", "head", "cuts through"), ("3", "head", "drops axis 0"), ("", "expert", "no stack"), ("0:0", "row", "no rows")],
+    [
+        ("1:", "head", "cuts through"),
+        ("3", "head", "drops axis 0"),
+        ("", "expert", "no stack"),
+        ("0:0", "row", "no rows"),
+    ],
 )
 def test_refusals(llama, part, per, reason):
     model = inspector.open(llama[0])
@@ -162,7 +181,9 @@ def test_too_many_channels_are_refused_before_reading(tmp_path):
 def test_a_scan_finds_the_worst_channel_and_those_that_recur(tmp_path, monkeypatch, compiled):
     monkeypatch.setattr("inspector.operations.scan.profile._WORTH_COMPILING", 0 if compiled else 1e12)
     monkeypatch.setattr("inspector.checkpoint.stored.StoredValues._chunk_values", lambda _: 3000)
-    tensors = {f"layers.{n}.down.weight": randn(96, 80, seed=n).bfloat16() for n in range(8)} | {STACK: randn(3, 40, 50)}
+    tensors = {f"layers.{n}.down.weight": randn(96, 80, seed=n).bfloat16() for n in range(8)} | {
+        STACK: randn(3, 40, 50)
+    }
     for layer, tensor in enumerate(list(tensors.values())[:8]):
         tensor[:, 17] *= 80 if layer in (1, 2, 4, 5, 7) else 1
         tensor[layer * 7] *= 6 if layer in (0, 3) else 1
@@ -198,9 +219,18 @@ def test_a_profile_keeps_an_outlier_and_its_bands_line_up_with_the_cells(tmp_pat
     assert [band.start for band in view.bands] == pytest.approx([0, 100 / 3, 200 / 3], abs=1e-3)
 
 
-@pytest.mark.parametrize(("low", "high"), [(-0.37, 1.9), (999.996, 1000.004), (-1.7e308, 1.7e308), (1e-40, 3e-40), (0, 1)])
+@pytest.mark.parametrize(
+    ("low", "high"), [(-0.37, 1.9), (999.996, 1000.004), (-1.7e308, 1.7e308), (1e-40, 3e-40), (0, 1)]
+)
 def test_ticks_lie_where_their_labels_say(low, high):
     found = ticks.between(low, high)
     assert len({tick.label for tick in found}) == len(found) >= 2
     for tick in found:
         assert (float(tick.label) / 2 - low / 2) / (high / 2 - low / 2) * 100 == pytest.approx(tick.at, abs=0.01)
+
+
+def test_a_notebook_gets_a_view_and_a_frame(llama):
+    folder, heads, _ = llama
+    found = inspector.channels(folder, K, "head")
+    assert found.to_pandas().set_index("label").l2["K head 1"] == pytest.approx(np.linalg.norm(heads[1]))
+    assert "K head 1" in found._repr_html_()

@@ -8,6 +8,7 @@ import numpy as np
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.checkpoint.tensor import Tensor
 from inspector.core import words
+from inspector.core.displayed import Displayed
 from inspector.core.dtypes import Array
 from inspector.operations.channels.division import Division, divide
 from inspector.operations.channels.reducer import measure
@@ -30,7 +31,7 @@ class Outlier:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Channels:
+class Channels(Displayed):
     """An array of float64 for each figure, over finite values. NaN where there are too few of those."""
 
     name: str
