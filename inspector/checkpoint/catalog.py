@@ -38,6 +38,7 @@ BAD_CONFIG = Rule(
     "files",
     "A JSON file beside the weights is not valid, plain UTF-8 JSON. A warning where loading goes on without it.",
     "Its loader stops there, and what it says about the model is unknown.",
+    fix="Saves it as plain UTF-8 without trailing commas, if nothing else is wrong with it.",
 )
 
 _PARALLEL_HEADERS = 48

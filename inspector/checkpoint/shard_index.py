@@ -8,17 +8,20 @@ from inspector.checkpoint.discovery import WeightSet, all_shards, weight_sets
 from inspector.core import limits, words
 from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
+from inspector.core.mends import REINDEX
 from inspector.errors import FormatError, SourceError
 from inspector.sources.base import Source, sibling
 from inspector.sources.cache import Cache
 from inspector.sources.documents import parse_object, read_document
 
+_REBUILDS = "Writes the index from the shards' headers, if all shards are whole and no name is in two of them."
 BAD_INDEX = Rule(
     "bad-index",
     "error",
     "files",
     "The shard index is not valid JSON, or has no weight map.",
     "Loaders stop at it; here the numbered shards beside it are read.",
+    fix=_REBUILDS,
 )
 INDEX_ENCODING = Rule(
     "index-encoding",
@@ -27,6 +30,7 @@ INDEX_ENCODING = Rule(
     "The shard index starts with a byte-order mark.",
     "transformers reads it as plain UTF-8, and fails.",
     "Save it as plain UTF-8.",
+    fix=_REBUILDS,
 )
 INDEX_MISMATCH = Rule(
     "index-mismatch",
@@ -35,6 +39,7 @@ INDEX_MISMATCH = Rule(
     "The index names absent shards, places a tensor in the wrong shard, or leaves one out.",
     "Loaders that follow the index fail, or skip the tensor.",
     "Rebuild the index.",
+    fix=_REBUILDS,
 )
 DUPLICATE_TENSOR = Rule(
     "duplicate-tensor",
@@ -53,6 +58,7 @@ MISSING_TENSOR = Rule(
     "A loader fills the gap with random values.",
     "A loader would fill the gap with random values. Save or convert the model again.",
 )
+LOST_REMEDY = "Download or save the model again."
 
 
 @dataclass
@@ -74,7 +80,7 @@ def read(weights: WeightSet, path: str, source: Source, cache: Cache, job: Job) 
     except FormatError as error:
         if not (files := _complete_set_beside(weights, source)):
             raise
-        return ShardIndex({}, files, [BAD_INDEX.found(str(error))])
+        return ShardIndex({}, files, [BAD_INDEX.found(str(error), mend=REINDEX)])
     limits.enforce(path, "tensors", len(weight_map), limits.TENSORS)
     shards = {file: _beside(path, file) for file in dict.fromkeys(weight_map.values())}
     if weights.prefix or any(file != shard for file, shard in shards.items()):
@@ -82,7 +88,7 @@ def read(weights: WeightSet, path: str, source: Source, cache: Cache, job: Job) 
     index = ShardIndex(weight_map)
     if not data.lstrip().startswith(b"{") or b"\0" in data[:2]:
         message = f"{path} starts with a byte-order mark (BOM), which transformers refuses."
-        index.findings.append(INDEX_ENCODING.found(message))
+        index.findings.append(INDEX_ENCODING.found(message, mend=REINDEX))
     # A stale index often outlives a re-sharding; the files that exist are then the model.
     absent = [shard for shard in shards.values() if source.complete and not source.has(shard, job)]
     if absent or not shards:
@@ -92,7 +98,8 @@ def read(weights: WeightSet, path: str, source: Source, cache: Cache, job: Job) 
             f"{path} names shards that the folder lacks ({words.some(absent, 1)}); "
             f"{words.some(index.substitute, 1)} was read instead."
         )
-        index.findings.append(INDEX_MISMATCH.found(message, remedy="Loaders that follow the index fail: rebuild it."))
+        remedy = "Loaders that follow the index fail: rebuild it."
+        index.findings.append(INDEX_MISMATCH.found(message, remedy=remedy, mend=REINDEX))
     return index
 
 
@@ -126,14 +133,14 @@ def contradictions(
         for name in (name for name in promised.get(file, ()) if name not in names):
             if found := home(name):
                 message = f"{index} places {name} in {file}, but it is in {found}."
-                yield INDEX_MISMATCH.found(message, name)
+                yield INDEX_MISMATCH.found(message, name, mend=REINDEX)
             elif all_read:
                 message = f"{index} names {name}, but no shard holds it."
-                yield MISSING_TENSOR.found(message, name, remedy="Download or save the model again.")
+                yield MISSING_TENSOR.found(message, name, remedy=LOST_REMEDY)
         for name in names:
             if (found := home(name)) and found != file:
                 message = f"{name} is in both {found} and {file}."
                 yield DUPLICATE_TENSOR.found(message, name)
             elif file in promised and name not in listed:
                 message = f"{file} holds {name}, which {index} does not list."
-                yield INDEX_MISMATCH.found(message, name)
+                yield INDEX_MISMATCH.found(message, name, mend=REINDEX)

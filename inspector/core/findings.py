@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from inspector.core import names
+from inspector.core.mends import Mend
 
 Severity = Literal["error", "warning", "note"]
 Aspect = Literal["files", "loading", "settings", "tokenizer", "template", "values"]
@@ -29,6 +30,10 @@ class Finding:
     others: tuple[str, ...] = ()
     """The further tensors that it stands for."""
     gap: Gap | None = None
+    mend: Mend | None = None
+    """The remedy, where the evidence settles it."""
+    fix: str | None = None
+    """The command that carries out `mend`, where a check or scan has found that the checkpoint allows it."""
 
     @property
     def label(self) -> str:
@@ -36,7 +41,8 @@ class Finding:
 
     def line(self, others: str = "") -> str:
         because = self.accepted_because and f"Accepted because: {self.accepted_because}"
-        return " ".join(filter(None, (f"{self.label}:", self.message, others, because)))
+        command = self.fix and f"To mend it: {self.fix}"
+        return " ".join(filter(None, (f"{self.label}:", self.message, others, because, command)))
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,8 @@ class Rule:
     reason: str
     remedy: str = ""
     gap: Gap | None = None
+    fix: str = ""
+    """What `convert --fix` does about it, and when."""
 
     def found(
         self,
@@ -60,11 +68,14 @@ class Rule:
         severity: Severity | None = None,
         remedy: str | None = None,
         others: Iterable[str] = (),
+        mend: Mend | None = None,
     ) -> Finding:
         """The message is the `fact`, then the remedy: the rule's own, unless this case has another."""
         message = f"{fact} {self.remedy if remedy is None else remedy}".rstrip()
         severity = severity or self.severity
-        return Finding(self.code, severity, tensor, message, where, self.aspect, others=tuple(others), gap=self.gap)
+        return Finding(
+            self.code, severity, tensor, message, where, self.aspect, others=tuple(others), gap=self.gap, mend=mend
+        )
 
 
 def count(findings: Iterable[Finding], severity: str) -> int:
@@ -92,7 +103,7 @@ def folded(findings: Iterable[Finding]) -> list[tuple[Finding, str]]:
     groups = defaultdict(list)
     for finding in findings:
         subject = names.series_of(finding.tensor) if finding.tensor else finding.message
-        groups[finding.check, finding.label, finding.accepted_because, subject].append(finding)
+        groups[finding.check, finding.label, finding.accepted_because, finding.fix, subject].append(finding)
     lines = []
     for first, *others in groups.values():
         label = names.Series("", [other.tensor or "" for other in others]).label if others else ""

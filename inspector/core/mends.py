@@ -1,4 +1,4 @@
-"""A remedy that the evidence settles, as data. A rule attaches it to its finding, and `convert --fix` carries it out."""
+"""A remedy that the evidence settles. A rule attaches it to its finding, and `convert --fix` carries it out."""
 
 from dataclasses import dataclass
 from typing import Any, Literal

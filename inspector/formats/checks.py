@@ -54,6 +54,7 @@ TRAILING_BYTES = Rule(
     "Bytes follow the last tensor.",
     "An append or a resumed download went wrong, and strict loaders refuse the file.",
     "Strict loaders may refuse it.",
+    fix="Writes the tensors again without them.",
 )
 MISSING_SHARD = Rule(
     "missing-shard",

@@ -10,6 +10,7 @@ from typing import Any
 from inspector.core import dtypes, limits, words
 from inspector.core.findings import Finding, Rule
 from inspector.core.manifest import Entry, Manifest, Shape
+from inspector.core.mends import REPACK
 from inspector.errors import FormatError
 from inspector.formats import checks
 from inspector.formats.checks import DUPLICATE_KEY, TRAILING_BYTES
@@ -23,6 +24,7 @@ GAPS = Rule(
     "Unused bytes lie between the tensors of a safetensors file.",
     "The format wants tensors to tile the data.",
     "The tensors read correctly, but strict loaders such as safetensors refuse the file. Save it again.",
+    fix="Writes the tensors again without gaps.",
 )
 BAD_METADATA = Rule(
     "bad-metadata",
@@ -31,6 +33,7 @@ BAD_METADATA = Rule(
     "A safetensors file's metadata is not all text.",
     "The format allows only strings there.",
     "Strict loaders refuse that; save it again.",
+    fix="Writes the tensors again, under metadata that is all text.",
 )
 
 RANK_SHARD = re.compile(r"(?:^|/)shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors$")
@@ -61,7 +64,7 @@ def parse(reader: HeaderReader) -> Manifest:
     entries, truncation = checks.mark_truncated(entries, reader.name, reader.size)
     if metadata is not None and not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
         message = f"{reader.name} has metadata that is not all text."
-        findings.append(BAD_METADATA.found(message))
+        findings.append(BAD_METADATA.found(message, mend=REPACK))
     metadata = metadata if isinstance(metadata, dict) and nesting(metadata) <= limits.NESTING else {}
     if (placed := origins(metadata)) and (RANK_SHARD.search(reader.name) or any(map(any, placed.values()))):
         findings.append(checks.lone_piece(reader.name))
@@ -155,8 +158,8 @@ def _layout_findings(entries: list[Entry], file: str, start: int, size: int) -> 
     end = max((entry.offset + entry.nbytes for entry in entries), default=start)
     gaps = 0 if findings else end - start - sum(entry.nbytes for entry in entries)
     if gaps:
-        findings.append(GAPS.found(f"{file} has {gaps:,} unused bytes between tensors."))
+        findings.append(GAPS.found(f"{file} has {gaps:,} unused bytes between tensors.", mend=REPACK))
     if size > end:
         message = f"{file} has {words.plural(size - end, 'trailing byte')} after its last tensor."
-        findings.append(TRAILING_BYTES.found(message, remedy=GAPS.remedy))
+        findings.append(TRAILING_BYTES.found(message, remedy=GAPS.remedy, mend=REPACK))
     return findings

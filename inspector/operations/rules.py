@@ -22,6 +22,14 @@ or optimiser state. Its *bulk* is the larger magnitude of its 1st and 99th perce
 | Code | Severity | Raised when |
 |---|---|---|
 """
+_MENDING = """
+## What `convert --fix` mends
+
+A finding shows the command only where its remedy is settled.
+
+| Code | Remedy |
+|---|---|
+"""
 
 
 def all_rules() -> tuple[Rule, ...]:
@@ -44,7 +52,11 @@ def find(code: str) -> Rule:
 
 
 def manual_page() -> str:
-    return _INTRODUCTION + "".join(f"| `{rule.code}` | {rule.severity} | {rule.summary} |\n" for rule in all_rules())
+    rules = all_rules()
+    raised = "".join(f"| `{rule.code}` | {rule.severity} | {rule.summary} |\n" for rule in rules)
+    return (
+        _INTRODUCTION + raised + _MENDING + "".join(f"| `{rule.code}` | {rule.fix} |\n" for rule in rules if rule.fix)
+    )
 
 
 if __name__ == "__main__":

@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 _SIDE_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+_KEYS = ("quantization_config", "compression_config", "quantization")
+PLACES = tuple((*holder, key) for holder in ((), ("text_config",)) for key in _KEYS)
+"""Where in config.json the settings may stand."""
 
 
 def quantisation_config(document: Callable[[str], Mapping[str, Any]]) -> Mapping[str, Any]:
@@ -15,7 +18,7 @@ def quantisation_config(document: Callable[[str], Mapping[str, Any]]) -> Mapping
 def _find(document: Callable[[str], Mapping[str, Any]]) -> Mapping[str, Any]:
     main = document("config.json") or document("params.json")
     for holder in (main, main.get("text_config")):
-        for key in ("quantization_config", "compression_config", "quantization"):
+        for key in _KEYS:
             if isinstance(holder, dict) and isinstance(found := holder.get(key), dict) and found:
                 return {"quant_method": "modelopt", **found} if "quant_algo" in found else found
     for name, method in _SIDE_CONFIGS.items():

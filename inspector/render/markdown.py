@@ -83,6 +83,8 @@ def _lines(title: str, result: Judged, figures: tuple[str, ...]) -> Iterator[str
         yield from ("", "### Findings", "")
     for finding, others in lines[:_MOST_FINDINGS]:
         yield f"- **{finding.label}** `{finding.check}`: {prose(finding.message)} {prose(others)}".rstrip()
+        if finding.fix:
+            yield f"  - To mend it: {code(finding.fix)}"
         if finding.accepted_because:
             yield f"  - Accepted because: {prose(finding.accepted_because)}"
     if len(lines) > _MOST_FINDINGS:

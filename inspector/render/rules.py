@@ -12,9 +12,10 @@ def document(rules: Sequence[Rule]) -> documents.Document:
 
 def lines(rules: Sequence[Rule]) -> Iterator[str]:
     if len(rules) > 1:
-        yield from text.table([(rule.code, rule.severity, rule.summary) for rule in rules])
+        yield from text.table([(rule.code, rule.severity, "--fix" if rule.fix else "", rule.summary) for rule in rules])
         return
     (rule,) = rules
     yield f"{rule.code} ({rule.severity})"
-    parts = (("Raised when", rule.summary), ("Why it matters", rule.reason), ("What to do", rule.remedy))
+    parts = [("Raised when", rule.summary), ("Why it matters", rule.reason), ("What to do", rule.remedy)]
+    parts.append(("convert --fix", rule.fix))
     yield from text.table([part for part in parts if part[1]], indent="  ")

@@ -5,6 +5,7 @@ from typing import Any
 
 from inspector.core import limits, words
 from inspector.core.manifest import Entry, Manifest, Section, Text
+from inspector.core.mends import REPACK
 from inspector.errors import FormatError
 from inspector.formats import checks
 from inspector.formats.checks import TRAILING_BYTES
@@ -55,7 +56,7 @@ def parse(reader: HeaderReader) -> Manifest:
     end = max((entry.offset + entry.nbytes for entry in entries), default=start)
     if reader.size - end >= alignment and not any(entry.problem for entry in entries):
         message = f"{file} has {reader.size - end:,} trailing bytes after its last tensor."
-        findings.append(TRAILING_BYTES.found(message))
+        findings.append(TRAILING_BYTES.found(message, mend=REPACK))
     entries, truncation = checks.mark_truncated(checks.uniquely_named(entries), file, reader.size)
     metadata = {"GGUF.version": fields.version, "GGUF.byte_order": "big" if fields.big_endian else "little", **metadata}
     return Manifest(

@@ -10,9 +10,9 @@ from inspector.errors import FormatError
 from inspector.formats.cursor import Cursor, EndOfFileError
 from inspector.sources.header import HeaderReader
 
-_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_TYPE_NAMES = ("u8", "i8", "u16", "i16", "u32", "i32", "f32", "bool", "string", "array", "u64", "i64", "f64")
+TYPE_NAMES = ("u8", "i8", "u16", "i16", "u32", "i32", "f32", "bool", "string", "array", "u64", "i64", "f64")
 _UNFOLDED, _SHOWN = 256, 8
 
 
@@ -81,11 +81,11 @@ class Fields:
         if kind == _ARRAY:
             kinds.append(self.number("I"))
             self.cursor.position -= 4
-        return " of ".join(_TYPE_NAMES[each] if each < len(_TYPE_NAMES) else "unknown" for each in kinds)
+        return " of ".join(TYPE_NAMES[each] if each < len(TYPE_NAMES) else "unknown" for each in kinds)
 
     def value(self, kind: int, fold: bool = True, depth: int = 0) -> Any:
-        if kind in _CODES:
-            return self.number(_CODES[kind])
+        if kind in CODES:
+            return self.number(CODES[kind])
         if kind == _STRING:
             return self.string()
         if kind != _ARRAY:
@@ -97,8 +97,8 @@ class Fields:
             raise EndOfFileError
         if not fold and kind == _STRING:
             return self._strings(length)
-        if not fold and kind in _CODES:
-            layout = struct.Struct(f"{self._order}{length}{_CODES[kind]}")
+        if not fold and kind in CODES:
+            layout = struct.Struct(f"{self._order}{length}{CODES[kind]}")
             return list(layout.unpack(self.cursor.read(layout.size)))
         if length <= _UNFOLDED or not fold:
             return [self.value(kind, fold, depth + 1) for _ in range(length)]
@@ -125,8 +125,8 @@ class Fields:
 
     def _skip(self, kind: int, count: int, depth: int) -> None:
         cursor = self.cursor
-        if kind in _CODES:
-            cursor.position += count * struct.calcsize(_CODES[kind])
+        if kind in CODES:
+            cursor.position += count * struct.calcsize(CODES[kind])
         elif kind == _ARRAY:
             for _ in range(count):
                 self.value(kind, True, depth + 1)

@@ -6,8 +6,9 @@ from contextlib import nullcontext
 from inspector.checkpoint.binding import MISSING_SCALE, QUANTISATION
 from inspector.checkpoint.catalog import BAD_CONFIG
 from inspector.checkpoint.checkpoint import Checkpoint, TensorList
-from inspector.checkpoint.shard_index import INDEX_MISMATCH, MISSING_TENSOR
+from inspector.checkpoint.shard_index import INDEX_MISMATCH, LOST_REMEDY, MISSING_TENSOR
 from inspector.core.findings import Aspect, Finding, worst_first
+from inspector.core.mends import REINDEX
 from inspector.errors import BudgetError
 from inspector.models.authority import Transformers
 from inspector.operations.check import (
@@ -16,6 +17,7 @@ from inspector.operations.check import (
     emptiness,
     gguf_loading,
     guesses,
+    offers,
     pickles,
     quantisation,
     settings,
@@ -71,15 +73,21 @@ def check(checkpoint: Checkpoint, transformers: Transformers | None = None, list
     superseded = {MISSING_TENSOR.code} | {_SUPERSEDES.get(each.check) for each in found}
     found += [each for each in listing.findings if each.check not in superseded]
     checkpoint.files.source.confirm_unchanged()
-    return Check(checkpoint.source, worst_first(found), tuple(statements), checkpoint.bytes_read)
+    return Check(
+        checkpoint.source, worst_first(offers.offered(found, checkpoint)), tuple(statements), checkpoint.bytes_read
+    )
 
 
 def _with_broken_promises(found: list[Finding], promised: list[Finding], has_a_loader: bool) -> list[Finding]:
     """Where the index names tensors that no shard holds. That does no harm if the loader misses none."""
     if has_a_loader and not any(each.aspect == "loading" and each.severity == "error" for each in found):
-        return found + [INDEX_MISMATCH.found(each.message, each.tensor) for each in promised]
+        return found + [INDEX_MISMATCH.found(_fact(each), each.tensor, mend=REINDEX) for each in promised]
     said = {each.tensor for each in promised}
     return [each for each in found if each.aspect != "loading" or each.tensor not in said or each.others] + promised
+
+
+def _fact(broken_promise: Finding) -> str:
+    return f"{broken_promise.message.removesuffix(LOST_REMEDY)}The model does not need it."
 
 
 def _outcomes(subject: Subject) -> Iterator[Finding | Checked]:

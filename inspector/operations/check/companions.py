@@ -7,7 +7,9 @@ from inspector import formats
 from inspector.checkpoint.catalog import BAD_CONFIG
 from inspector.core import words
 from inspector.core.findings import Finding
+from inspector.core.mends import Mend
 from inspector.errors import BudgetError, LimitError
+from inspector.operations.check import json_repair
 from inspector.operations.check.result import Checked, examined, skipped
 from inspector.operations.check.subject import Subject
 
@@ -24,6 +26,7 @@ _NEEDED = (
 )
 _DISPENSABLE = "generation_config.json"
 _PARALLEL = 8
+_TOO_LARGE = "is too large to be a config"
 
 
 def examine(subject: Subject) -> Iterator[Finding | Checked]:
@@ -33,19 +36,26 @@ def examine(subject: Subject) -> Iterator[Finding | Checked]:
     present = [name for name in names if subject.has_companions and files.source.has(files.beside(name), job)]
     faults = job.map(lambda name: _fault(subject, name), present, _PARALLEL if subject.checkpoint.is_remote else 1)
     for name, fault in zip(present, faults, strict=True):
+        mend = _mend(subject, name) if fault and fault != _TOO_LARGE else None
         if fault and name == _DISPENSABLE:
             remedy = "transformers then generates with its defaults. Repair it."
-            yield BAD_CONFIG.found(f"{name} {fault}.", severity="warning", remedy=remedy)
+            yield BAD_CONFIG.found(f"{name} {fault}.", severity="warning", remedy=remedy, mend=mend)
         elif fault and name == "params.json" and "config.json" in present:
-            yield BAD_CONFIG.found(f"{name} {fault}.", severity="warning", remedy="transformers does not read it.")
+            remedy = "transformers does not read it."
+            yield BAD_CONFIG.found(f"{name} {fault}.", severity="warning", remedy=remedy, mend=mend)
         elif fault:
-            yield BAD_CONFIG.found(f"{name} {fault}.", remedy="Its loader stops there. Repair it.")
+            yield BAD_CONFIG.found(f"{name} {fault}.", remedy="Its loader stops there. Repair it.", mend=mend)
     if "config.json" in present and not subject.document("config.json") and not subject.is_adapter:
         yield skipped("loading", "config.json cannot be read, or is empty")
     companions = f", and {words.plural(len(present), 'JSON file')}" if present else ""
     pieces = {file for each in files.manifests if each.parser == formats.SPLIT.name for file in each.data_files()}
     weights = words.plural(len({*files.shards, *pieces}), "weights file")
     yield examined("files", f"the structure of {weights}{companions}")
+
+
+def _mend(subject: Subject, name: str) -> Mend | None:
+    data = subject.files.read(subject.files.beside(name))
+    return Mend("reparse", name) if data and json_repair.repaired(data) else None
 
 
 def _fault(subject: Subject, name: str) -> str | None:
@@ -55,7 +65,7 @@ def _fault(subject: Subject, name: str) -> str | None:
     except BudgetError:
         raise
     except LimitError:
-        return "is too large to be a config"
+        return _TOO_LARGE
     except UnicodeDecodeError:
         return "is not saved as UTF-8"
     except (ValueError, RecursionError) as error:

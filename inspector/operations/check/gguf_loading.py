@@ -8,6 +8,7 @@ from inspector.checkpoint.shard_index import MISSING_TENSOR
 from inspector.core import names, words
 from inspector.core.findings import Finding, Rule
 from inspector.core.manifest import Manifest, Shape
+from inspector.core.mends import Mend
 from inspector.formats.checks import MISSING_SHARD
 from inspector.formats.gguf.fields import Fields, Metadata
 from inspector.models import families, gguf_keys
@@ -32,6 +33,7 @@ BAD_KEY = Rule(
     "A GGUF's metadata key has a type, a length or a value that llama.cpp does not accept.",
     "llama.cpp refuses the file. It converts no types, not even from i32 to u32.",
     "It was probably edited, or written by a script. Correct it, or convert the model again.",
+    fix="Gives a number the type that llama.cpp wants, if that type holds it.",
 )
 SURPLUS_TENSOR = Rule(
     "surplus-tensor",
@@ -45,6 +47,7 @@ SURPLUS_TENSOR = Rule(
 _ARCHITECTURE = "general.architecture"
 _SPLIT_TYPES = {"split.no": "u16", "split.tensors.count": "i32"}
 _UNSOUND_KEYS = "its tensors cannot be judged until its keys are sound"
+_F32_MAX = 3.4e38
 _WITHOUT_TOKENS = ("none", "no_vocab")
 
 
@@ -149,9 +152,19 @@ def _key_faults(metadata: Metadata, architecture: str, needs: GgufNeeds | None) 
         if kind == wanted or (is_array and not needs and own_key != key and own_key != "block_count"):
             continue
         if own_key not in gguf_keys.PER_LAYER or kind not in ("array of u32", "array of i32"):
-            yield BAD_KEY.found(f"{key} has the type {kind}, and llama.cpp wants {wanted}.")
+            yield BAD_KEY.found(
+                f"{key} has the type {kind}, and llama.cpp wants {wanted}.", mend=_retyping(key, metadata[key], wanted)
+            )
         elif type(layers) is int and (length := gguf_keys.length(metadata[key])) != layers:
             yield BAD_KEY.found(f"{key} has {length} values for {layers} layers.")
+
+
+def _retyping(key: str, value: object, wanted: str) -> Mend | None:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return None
+    if wanted == "u32" and 0 <= value < 2**32 and value == int(value):
+        return Mend("set", keys=((key,),), value=int(value))
+    return Mend("set", keys=((key,),), value=float(value)) if wanted == "f32" and abs(value) < _F32_MAX else None
 
 
 def _value_faults(metadata: Metadata, architecture: str, needs: GgufNeeds | None) -> Iterator[Finding]:

@@ -9,7 +9,8 @@ from inspector.core import names, words
 from inspector.core.findings import Finding
 from inspector.core.manifest import Shape
 from inspector.models import anatomy, families
-from inspector.operations.check.misfits import CONFIG_MISMATCH, MISSING_HEAD, MISSING_LAYER, WRAPPER_PREFIX, WRAPPERS
+from inspector.operations.check import wrappers
+from inspector.operations.check.misfits import CONFIG_MISMATCH, MISSING_HEAD, MISSING_LAYER, WRAPPER_PREFIX
 from inspector.operations.check.subject import Subject
 
 _LAYER = re.compile(r"(.*?(?:^|\.))(\d{1,6})\.(.+)")
@@ -34,11 +35,11 @@ def _stacks(subject: Subject) -> dict[str, Stack]:
 
 
 def wrapped(subject: Subject) -> Iterator[Finding]:
-    pieces = Counter(match[0] for match in map(WRAPPERS.search, subject.tensors) if match)
+    pieces = Counter(match[0] for match in map(wrappers.WRAPPERS.search, subject.tensors) if match)
     for piece, count in pieces.most_common(1):
         if 2 * count > len(subject.tensors) or piece != "module.":
             fact = f"{count:,} of {len(subject.tensors):,} names carry `{piece}`, which the plain model does not know."
-            yield WRAPPER_PREFIX.found(fact, severity="warning")
+            yield WRAPPER_PREFIX.found(fact, severity="warning", mend=wrappers.mend(subject.tensors))
 
 
 def missing(subject: Subject) -> Iterator[Finding]:

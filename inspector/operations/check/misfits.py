@@ -9,8 +9,10 @@ from inspector.checkpoint.shard_index import MISSING_TENSOR
 from inspector.core import names, words
 from inspector.core.findings import Finding, Rule
 from inspector.core.manifest import Shape
+from inspector.core.mends import Mend
 from inspector.models import anatomy
 from inspector.models.fit import Fit
+from inspector.operations.check import wrappers
 
 WRAPPER_PREFIX = Rule(
     "wrapper-prefix",
@@ -19,6 +21,7 @@ WRAPPER_PREFIX = Rule(
     "Names carry a wrapper's prefix, such as `_orig_mod.` or `module.`. A warning if no config says what loads them.",
     "The loader recognises none of those tensors, and leaves the model random.",
     "Take it out of the names, or save the unwrapped model.",
+    fix="Takes it out of the names, unless two tensors would then have one name, or another prefix fits as well.",
 )
 MISSING_LAYER = Rule(
     "missing-layer",
@@ -61,9 +64,6 @@ UNEXPECTED_TENSOR = Rule(
     "Check that the config describes this model.",
 )
 
-WRAPPERS = re.compile(
-    r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.|^module\."
-)
 _LAYER = re.compile(r"(.*?(?:^|\.))(\d{1,6})\.(.+)")
 _EXPERT = re.compile(r"(.*experts\.)(\d+)\..+")
 _NEVER_USED = re.compile(r"(^|\.)(pooler\.dense\.(weight|bias)|masked_spec_embed|mask_token|num_batches_tracked)$")
@@ -77,7 +77,8 @@ def findings(fit: Fit, stored: Mapping[str, Shape], config: Mapping[str, object]
         wrapped = sum(wrapper in name for name in stored)
         how_many = "Every name carries" if wrapped == len(stored) else f"{wrapped:,} of {len(stored):,} names carry"
         outcome = "nothing loads" if len(fit.unexpected) == len(stored) else "those tensors do not load"
-        yield WRAPPER_PREFIX.found(f"{how_many} `{wrapper}`, which {fit.model} does not know, so {outcome}.")
+        fact = f"{how_many} `{wrapper}`, which {fit.model} does not know, so {outcome}."
+        yield WRAPPER_PREFIX.found(fact, mend=_unwrapping(fit, stored, wrapper))
         return
     if fit.unexpected and len(fit.unexpected) == len(stored):
         wanted = words.some(names.natural_sorted(fit.missing), 1)
@@ -106,7 +107,8 @@ def wrapper_of(fit: Fit) -> str | None:
 
     sample = fit.unexpected[:: max(len(fit.unexpected) // 200, 1)]
     pieces: Counter[str] = Counter()
-    for parts in (name.split(".") for name in sample):
+    for name in sample:
+        parts = name.split(".")
         spans = ((start, stop) for start in range(len(parts) - 1) for stop in range(start + 1, len(parts)))
         shortest = min(
             (each for each in spans if is_wanted(parts[: each[0]] + parts[each[1] :])),
@@ -115,7 +117,19 @@ def wrapper_of(fit: Fit) -> str | None:
         )
         if shortest:
             pieces[".".join(parts[slice(*shortest)]) + "."] += 1
+        elif (known := wrappers.WRAPPERS.search(name)) and is_wanted(wrappers.unwrapped(name).split(".")):
+            # Compiling, sharding and checkpointing activations each leave a piece, in different places.
+            pieces[known[0]] += 1
     return next((piece for piece, count in pieces.most_common(1) if count >= max(len(sample) / 3, 3)), None)
+
+
+def _unwrapping(fit: Fit, stored: Mapping[str, Shape], piece: str) -> Mend | None:
+    """A piece of no known wrapper may be one of several, as in `student.` and `teacher.`, or belong in some names."""
+    if not any(f".{piece}" in f".{wrappers.unwrapped(name)}" for name in stored):
+        return wrappers.mend(stored)
+    carrying = {name for name in stored if f".{piece}" in f".{name}" and not anatomy.is_buffer(name)}
+    ignored = {name for name in fit.unexpected if not anatomy.is_buffer(name)}
+    return wrappers.mend(stored, piece) if carrying == ignored else None
 
 
 def _block(name: str) -> tuple[str, int] | None:

@@ -8,10 +8,12 @@ from typing import Any
 from inspector.checkpoint.binding import MISSING_SCALE, Bound
 from inspector.core import names, words
 from inspector.core.findings import Finding, Rule
+from inspector.core.mends import Mend
 from inspector.models import anatomy
 from inspector.operations.check.result import Checked, skipped
 from inspector.operations.check.subject import Subject
 from inspector.quant import claims
+from inspector.quant.config import PLACES
 from inspector.quant.grouping import PartGroup
 from inspector.quant.layouts import quanto
 from inspector.quant.parts import Layout
@@ -23,6 +25,7 @@ STALE_QUANTISATION = Rule(
     "config.json says that the weights are stored quantised, and all of them are floats of 16 bits or more.",
     "A loader builds quantised layers, and finds no codes or scales for them.",
     "The entry probably outlived a merge or a dequantisation. Remove it from config.json.",
+    fix="Removes the entry from config.json.",
 )
 UNDECLARED_QUANTISATION = Rule(
     "undeclared-quantisation",
@@ -129,9 +132,8 @@ def _stale(subject: Subject, config: Mapping[str, Any]) -> Iterator[Finding]:
         if len(info.shape) > 1 and not anatomy.is_buffer(name):
             kinds.add(info.dtype)
     if kinds and kinds.issubset(_WIDE_FLOATS):
-        yield STALE_QUANTISATION.found(
-            f"The config says {claim.label}, but every weight is {' or '.join(sorted(kinds))}."
-        )
+        fact = f"The config says {claim.label}, but every weight is {' or '.join(sorted(kinds))}."
+        yield STALE_QUANTISATION.found(fact, mend=Mend("remove", "config.json", PLACES))
 
 
 def _contradicted(config: Mapping[str, Any], quantised: Sequence[Bound]) -> Iterator[Finding]:

@@ -6,9 +6,10 @@ from typing import Any
 
 from inspector.core import words
 from inspector.core.findings import Finding, Rule
+from inspector.core.mends import Mend
 from inspector.models.template_sandbox import Rendering, Request, TemplateSandbox
 from inspector.models.tokenizer import Tokenizer, quoted
-from inspector.operations.check import tokens
+from inspector.operations.check import stop_tokens, tokens
 from inspector.operations.check.result import Checked, examined, skipped
 from inspector.operations.check.subject import Subject
 
@@ -43,6 +44,7 @@ TURN_END_IGNORED = Rule(
     "template",
     "Generation does not stop at the token with which the template ends an assistant's turn. A note for a base model.",
     "The model answers, and then goes on until it reaches the limit on length.",
+    fix="Adds it to the stop tokens, if the template is this model's, one token ends a turn, and it is no base model.",
 )
 DOUBLED_BOS = Rule(
     "doubled-bos",
@@ -121,7 +123,7 @@ def _conversation(
     if not tokenizer.texts:
         yield skipped("template", "it renders, but there is no vocabulary to hold its tokens against")
         return
-    yield from _unknown_tokens(tokenizer, origin, ended + going_on)
+    yield from (unknown := list(_unknown_tokens(tokenizer, origin, ended + going_on)))
     last, between = _markers_after_answer(tokenizer, ended), _markers_after_answer(tokenizer, going_on)
     if tokenizer.stops is None:
         yield examined("template", "it renders a conversation with known tokens; no config says where generation stops")
@@ -132,7 +134,9 @@ def _conversation(
         if tokenizer.stops.isdisjoint(last[:1] + between):
             end = (last or between)[0]
             opens = _opens_turns(tokenizer, end, going_on, is_alone=not last and len(between) == 1)
-            yield _turn_end_ignored(subject, tokenizer, end, opens)
+            is_settled = set(last) == {end} and all(each.severity == "note" for each in unknown)
+            mend = stop_tokens.adding(subject, tokenizer, end) if is_settled else None
+            yield _turn_end_ignored(subject, tokenizer, end, opens, mend)
         yield examined("template", f"it renders a conversation, and {tokenizer.consumer} stops at the turn's end")
 
 
@@ -168,7 +172,7 @@ def _markers_after_answer(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.markers_in(text.partition(_ANSWER)[2].partition(_FOLLOW_UP)[0][:_GAP_CHARACTERS])
 
 
-def _turn_end_ignored(subject: Subject, tokenizer: Tokenizer, end: int, opens: bool) -> Finding:
+def _turn_end_ignored(subject: Subject, tokenizer: Tokenizer, end: int, opens: bool, mend: Mend | None) -> Finding:
     fact = f"The template ends a turn with {tokenizer.label(end)}, but {tokens.stopping(tokenizer)}."
     remedy = f"{end} to {tokenizer.stops_origin}."
     if opens:
@@ -187,7 +191,7 @@ def _turn_end_ignored(subject: Subject, tokenizer: Tokenizer, end: int, opens: b
     if _seems_a_base_model(subject, tokenizer, end):
         remedy = f"That is usual in a base model. If this one was tuned for chat, add {remedy}"
         return TURN_END_IGNORED.found(fact, severity="note", remedy=remedy)
-    return TURN_END_IGNORED.found(fact, remedy=f"Its answers run on. Add {remedy}")
+    return TURN_END_IGNORED.found(fact, remedy=f"Its answers run on. Add {remedy}", mend=mend)
 
 
 def _seems_a_base_model(subject: Subject, tokenizer: Tokenizer, end: int) -> bool:

@@ -14,9 +14,9 @@ from inspector.engine.sweep import UNREADABLE_TENSOR
 from inspector.errors import BudgetError, InspectorError, TensorNotFoundError
 from inspector.models import anatomy, vocabulary
 from inspector.models.authority import Transformers
-from inspector.operations.check import checker
+from inspector.operations.check import checker, offers
 from inspector.operations.check.result import Check, Checked, examined, skipped
-from inspector.operations.scan import archives, channels
+from inspector.operations.scan import archives, channels, positions
 from inspector.operations.scan.checks import CHECKS
 from inspector.operations.scan.evidence import Evidence
 from inspector.operations.scan.profile import Profile, Profiler
@@ -123,6 +123,7 @@ class Scanner:
             *self._failures,
             *(finding for check in CHECKS for finding in check(evidence)),
         ]
+        found = offers.offered(positions.settled(found, checkpoint), checkpoint) if finished else found
         if self._pattern:
             concerned = {name for finding in found if finding.tensor for name in (finding.tensor, *finding.others)}
             named = set(names.matching(concerned | set(self._chosen), self._pattern)).union(self._chosen)

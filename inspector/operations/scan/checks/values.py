@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from inspector.checkpoint.tensor import TensorInfo
 from inspector.core import names, words
 from inspector.core.findings import Finding, Rule, Severity
+from inspector.core.mends import ROUND
 from inspector.core.slicing import around
 from inspector.models import anatomy
 from inspector.models.training_state import Kind
@@ -45,6 +46,7 @@ FRACTIONAL_IDS = Rule(
     "A float tensor named `*_ids` holds a fraction of 0.5 or more. A note for smaller ones, which a cast repairs.",
     "A cast to integers cuts the fraction off, so 2.99999 becomes 2.",
     "A merge or an average probably treated the ids as weights. Round them, and store them as integers.",
+    fix="Stores position_ids as integers, if they round to 0, 1, 2 and so on.",
 )
 
 FLOAT16_MAX = 65504
@@ -142,4 +144,5 @@ def fractional_ids(evidence: Evidence) -> Iterator[Finding]:
             found = f"{info.name} holds ids that are not whole, such as {words.number(fraction.value, 8)}"
             message = f"{found} at {words.shape(fraction.at)}, which a loader reads as {int(fraction.value)}."
             severity: Severity = "warning" if fraction.lost >= 0.5 else "note"
-            yield FRACTIONAL_IDS.found(message, info.name, around(fraction.at), severity=severity)
+            mend = ROUND if info.name.endswith("position_ids") else None
+            yield FRACTIONAL_IDS.found(message, info.name, around(fraction.at), severity=severity, mend=mend)

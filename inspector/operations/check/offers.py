@@ -1,0 +1,56 @@
+"""Which findings show the command that mends them. A rule settles the remedy; the checkpoint must also allow it."""
+
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.checkpoint.shard_index import DUPLICATE_TENSOR, MISSING_TENSOR
+from inspector.core.findings import Finding
+from inspector.core.mends import Mend
+from inspector.formats.checks import DUPLICATE_KEY, UNKNOWN_DTYPE
+
+_IN_A_GGUF = ("set", "repack")
+_AMBIGUOUS = (DUPLICATE_TENSOR.code, DUPLICATE_KEY.code)
+
+
+def offered(findings: Iterable[Finding], checkpoint: Checkpoint) -> list[Finding]:
+    """The same findings, with `fix` where their mend can be carried out."""
+    findings = list(findings)
+    obstacles = {mend: obstacle(mend, findings, checkpoint) for mend in {each.mend for each in findings} if mend}
+    command = _command(checkpoint) if obstacles else None
+    return [replace(each, fix=None if obstacles[each.mend] else command) if each.mend else each for each in findings]
+
+
+def obstacle(mend: Mend, findings: Sequence[Finding], checkpoint: Checkpoint) -> str | None:
+    """Why a mend cannot be carried out beside those other `findings`."""
+    if mend.file:
+        return None
+    codes = {each.check for each in findings}
+    is_damaged = any(each.aspect == "files" and each.severity == "error" and not each.mend for each in findings)
+    has_lost_tensors = not checkpoint.has_all_files and any(
+        each.check == MISSING_TENSOR.code and each.severity == "error" for each in findings
+    )
+    if is_damaged or has_lost_tensors or not checkpoint.opened_all_files:
+        return "Some of its files or tensors are missing or damaged, and new files would hide that."
+    if codes.intersection(_AMBIGUOUS):
+        return "A name is stored twice, and either copy might be the one that was meant."
+    if _is_gguf(checkpoint):
+        return None if mend.action in _IN_A_GGUF else "A GGUF's tensors are copied as they are."
+    if any(manifest.wiring for manifest in checkpoint.files.manifests):
+        return "It is a graph, of which only the weights could be written."
+    if UNKNOWN_DTYPE.code in codes and not mend.is_small:
+        return "Some of its tensors cannot be read, and would be lost."
+    return None
+
+
+def _is_gguf(checkpoint: Checkpoint) -> bool:
+    return checkpoint.files.manifests[0].format == "gguf"
+
+
+def _command(checkpoint: Checkpoint) -> str:
+    is_one_gguf = _is_gguf(checkpoint) and len(checkpoint.files.shards) == 1
+    # An upload is a file or a folder on the visitor's own machine.
+    source = re.sub(r"^upload:\d+/", "./", re.sub(r"^upload:\d+/?$", "./folder", checkpoint.source))
+    return shlex.join(["weight-inspector", "convert", source, "--fix", "-o", "fixed.gguf" if is_one_gguf else "fixed"])
