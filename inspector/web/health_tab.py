@@ -14,6 +14,7 @@ from inspector.operations.scan.scanner import Scanner
 from inspector.render import check, facts, health, reports
 from inspector.render.html import render
 from inspector.web.exports import report_buttons
+from inspector.web.mending import MendedFiles
 from inspector.web.model_tab import ranked
 from inspector.web.page import BLANK, Page, Step, notice
 from inspector.web.runner import Task, Updates
@@ -34,6 +35,7 @@ class HealthTab:
         hint = "Open one above, to see whether it loads and to scan it for NaN, holes and other damage."
         self._verdict = page.panel("verdict", render("common", "empty", "No model is open", hint))
         self._checked = page.panel("checked")
+        self._mended = MendedFiles(page)
         with gr.Column(elem_id="check-downloads"):
             with gr.Row(elem_classes="inline"):
                 report_buttons(page, check.SUFFIXES, _check_report, _check_command, lambda: self._check_saved)
@@ -51,6 +53,7 @@ class HealthTab:
         page.actions["health"] = self._visit
         page.add_tab(tab, self._shown)
         page.follows_the_model(self._verdict, self._checked, self._check_saved, self._saved, self._maps, self._table)
+        page.follows_the_model(self._mended.offer, self._mended.saved)
 
     def _visit(self, visitor: Visitor, _: Any) -> Iterator[Step]:
         yield self._page.show_tab(visitor, "health") | self._page.address(visitor)
@@ -63,7 +66,9 @@ class HealthTab:
         if opened.check:
             named = {each.tensor for each in opened.check.findings if each.tensor}
             present = set(filter(opened.checkpoint.as_stored(False).known_info, named))
-            return {self._checked: render("check", "verdict", opened.check, present)}
+            return {self._checked: render("check", "verdict", opened.check, present)} | self._mended.drawn(
+                opened.check.findings
+            )
         if opened.check_failure:
             # The summary, just above the tabs, has the cause and the button.
             return {self._checked: render("common", "empty", "Not checked", "Press “Check again”, above, or scan it.")}
@@ -123,7 +128,9 @@ class HealthTab:
     def _drawn(self, opened: Opened, result: Scan) -> Updates:
         order = ("findings", True, 0) if result.findings else ("name", False, 0)
         verdict = {self._verdict: render("health", "verdict", result)}
-        return verdict | self._mapped(opened, result) | self._ranked(result, order)
+        return (
+            verdict | self._mended.drawn(result.findings) | self._mapped(opened, result) | self._ranked(result, order)
+        )
 
     def _mapped(self, opened: Opened, result: Scan) -> Updates:
         view = opened.results["view"] if opened.results.get("view") in _VIEWS else _VIEWS[0]

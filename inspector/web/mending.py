@@ -42,7 +42,9 @@ class MendedFiles:
             name, content = _packed(source.title, files)
             left = tally(mended.findings)
             notes = [change.message for change in mended.changes]
-            notes.append(f"With that, the check still finds {left}." if left else "With that, the check finds no fault.")
+            notes.append(
+                f"With that, the check still finds {left}." if left else "With that, the check finds no fault."
+            )
 
             def write(path: Path) -> Sequence[str]:
                 with atomic_write(path) as file:

@@ -12,7 +12,9 @@ from typing import Any
 from inspector.core import limits, words
 from inspector.errors import UsageError
 
-_TARGET = re.compile(r"(?P<new>\+)?(?:(?P<file>[^:]+\.json):)?(?P<key>.+?)(?::(?P<kind>(?:[uif]\d+|bool|string)(?:\[\])?))?")
+_TARGET = re.compile(
+    r"(?P<new>\+)?(?:(?P<file>[^:]+\.json):)?(?P<key>.+?)(?::(?P<kind>(?:[uif]\d+|bool|string)(?:\[\])?))?"
+)
 _ALIKE = 0.85
 _SHOWN = 60
 
@@ -38,7 +40,9 @@ class Edit:
             json.dumps(value, allow_nan=False)
         except (ValueError, RecursionError) as error:
             if re.match(r'\s*(\[\s*[-\d"\'\[{]|\{\s*["\'])', self.value):
-                raise UsageError(f"The value of {self.key} is not valid JSON ({error}). Quote it for the shell.") from None
+                raise UsageError(
+                    f"The value of {self.key} is not valid JSON ({error}). Quote it for the shell."
+                ) from None
             return self.value
         return value
 

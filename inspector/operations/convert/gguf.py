@@ -56,7 +56,10 @@ def refuse_other_jobs(source: Checkpoint, path: Path, options: Options, has_adap
         return
     others = (
         (options.dtype, "Changing a GGUF's types is llama.cpp's job: run `llama-quantize IN.gguf OUT.gguf F16`."),
-        (options.shard_bytes, "Splitting a GGUF is llama.cpp's job: run `llama-gguf-split --split-max-size 5G IN OUT`."),
+        (
+            options.shard_bytes,
+            "Splitting a GGUF is llama.cpp's job: run `llama-gguf-split --split-max-size 5G IN OUT`.",
+        ),
         (has_adapter, "Merging into a GGUF is llama.cpp's job: run `llama-export-lora -m BASE --lora LORA -o OUT`."),
         (options.renames or options.only, "A GGUF's tensors are copied as they are. Leave out --rename and --only."),
         (options.config, "A GGUF holds its own settings. Leave out --config, and change them with --set."),

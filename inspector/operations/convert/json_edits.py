@@ -128,9 +128,11 @@ def _value(edit: Edit, old: Any) -> Any:
     if type(old) is int and type(value) is float and value.is_integer():
         return int(value)
     kinds = {_KINDS[type(old)], _KINDS[type(value)]}
-    is_usual_change = kinds == {"a number", "a list"} or (type(value) is str and edit.key.endswith(("_token", "_template")))
+    is_usual_change = kinds == {"a number", "a list"} or (
+        type(value) is str and edit.key.endswith(("_token", "_template"))
+    )
     if len(kinds) > 1 and not is_usual_change:
         raise UsageError(
-            f"{edit.key} is {_KINDS[type(old)]}, and {shown(value)} is not. To change its kind, write +{edit.key}=VALUE."
+            f"{edit.key} is {_KINDS[type(old)]}, and {shown(value)} is not. To change that, write +{edit.key}=VALUE."
         )
     return value

@@ -47,7 +47,9 @@ def _unwrapped(plan: Plan, piece: str | None) -> Plan:
     for component in plan.components:
         for name, each in plan.tensors_of(component).items():
             is_as_stored = component.prefix + name == each.tensor.name
-            new_names[component.prefix + name] = component.prefix + wrappers.unwrapped(name, piece if is_as_stored else None)
+            new_names[component.prefix + name] = component.prefix + wrappers.unwrapped(
+                name, piece if is_as_stored else None
+            )
     found = sorted({match[0] for name in plan.tensors for match in wrappers.WRAPPERS.finditer(name)} | {piece or ""})
     return steps.renaming(plan, "fix", new_names, f"took out {words.listed([f'`{each}`' for each in found if each])}")
 

@@ -31,8 +31,15 @@ def indexes(checkpoint: Checkpoint) -> tuple[dict[str, bytes], list[Change]]:
         metadata = {**_object(old, "metadata"), "total_size": sum(entry.nbytes for _, entry in entries)}
         content = json_bytes({**old, "metadata": metadata, "weight_map": dict(sorted(homes.items()))})
         details = tuple(_differences(_object(old, "weight_map"), homes))
-        if details or "metadata" not in old or not (stored or b"").lstrip().startswith(b'{') or b"\0" in (stored or b""):
-            how = f"changing {words.plural(len(details), 'entry', 'entries')}" if details else "as transformers reads it"
+        if (
+            details
+            or "metadata" not in old
+            or not (stored or b"").lstrip().startswith(b"{")
+            or b"\0" in (stored or b"")
+        ):
+            how = (
+                f"changing {words.plural(len(details), 'entry', 'entries')}" if details else "as transformers reads it"
+            )
             files[path] = content
             changes.append(Change("fix", f"Wrote {path} from the shards' headers, {how}.", details))
     return files, changes

@@ -21,7 +21,9 @@ def suffice(mending: Mending, options: Options) -> bool:
         return False
     files = mending.checkpoint.files
     names = map(posixpath.basename, files.chosen)
-    return all(".safetensors" in name or LOOKED_FOR.fullmatch(name) or name.endswith((".onnx", "_model.bin")) for name in names)
+    return all(
+        ".safetensors" in name or LOOKED_FOR.fullmatch(name) or name.endswith((".onnx", "_model.bin")) for name in names
+    )
 
 
 def changed(mending: Mending, options: Options) -> tuple[dict[str, bytes], tuple[Change, ...]]:
@@ -50,12 +52,16 @@ def draft(source: Checkpoint, files: Mapping[str, bytes], changes: tuple[Change,
 
     def compare(folder: Path, _: Mapping[str, Any]) -> Compared:
         spoilt = tuple(name for name, data in contents.items() if (folder / name).read_bytes() != data)
-        return Compared(f"{spoilt[0]} differs from what was meant." if spoilt else "Identical to what was meant.", spoilt)
+        return Compared(
+            f"{spoilt[0]} differs from what was meant." if spoilt else "Identical to what was meant.", spoilt
+        )
 
     return Draft(tuple(OutputFile.of(*each) for each in contents.items()), changes, compare)
 
 
 def how_to_use(source: Checkpoint) -> str:
     where = source.files.source.address(root(source))
-    put = f"Upload them to {where}, or put them over a download of it" if source.is_remote else f"Copy them into {where}"
+    put = (
+        f"Upload them to {where}, or put them over a download of it" if source.is_remote else f"Copy them into {where}"
+    )
     return f"The weights need no change, so these are only the files that do. {put}; --whole writes the complete model."
