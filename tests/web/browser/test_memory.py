@@ -1,0 +1,27 @@
+import pytest
+from playwright.sync_api import expect
+
+from tests.helpers import DATA
+from tests.web.browser.steps import enter, go_to
+
+pytestmark = [pytest.mark.browser, pytest.mark.journey]
+
+
+def test_will_it_fit(visit, publish):
+    files = {f"m-{name}.gguf": (DATA / f"conversion/llama-{name}.gguf").read_bytes() for name in ("bf16", "q4_k_m")}
+    page = visit(source=f"{publish(files)}:bf16")
+    go_to(page, "Overview")
+    card = page.locator("#overview-memory")
+    expect(card).to_contain_text("KV cache")
+    enter(page, "context", "lots")
+    expect(card).to_contain_text("Cannot read the context")
+    enter(page, "context", "32k")
+    expect(card).to_contain_text("32,768 tokens of context")
+    page.get_by_role("button", name="Compare all its GGUFs").click()
+    expect(card.locator(".wi-quants")).to_contain_text("m-q4_k_m.gguf")
+    for scheme, width in (("light", 1200), ("dark", 420)):  # SHOT
+        page.emulate_media(color_scheme=scheme)  # SHOT
+        page.evaluate(f"document.body.classList.toggle('dark', {str(scheme == 'dark').lower()})")  # SHOT
+        page.set_viewport_size({"width": width, "height": 1500})  # SHOT
+        page.wait_for_timeout(700)  # SHOT
+        page.screenshot(path=f"/tmp/nb_app_{scheme}.png")  # SHOT
