@@ -21,6 +21,7 @@ def of_transformers(config: dict[str, Any], context: int) -> int:
     with torch.device("meta"), torch.no_grad():
         model = kind.from_config(parsed, dtype=torch.bfloat16).eval()
         cache = transformers.DynamicCache(config=parsed)
+        model.config.pad_token_id = None  # Some models would look for it among the values.
         model(input_ids=torch.zeros(1, context, dtype=torch.long), past_key_values=cache, use_cache=True)
     values = 0
     for layer in cache.layers:

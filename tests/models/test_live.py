@@ -115,6 +115,19 @@ def test_settings_count_and_what_is_never_loaded_does_not():
     assert inspector.diff(saved, model).expected == ("mtp.fc.weight",)
 
 
+@pytest.mark.parametrize("options", [{}, {"use_dora": True, "modules_to_save": ["norm"]}])
+def test_a_peft_model_is_compared_with_its_adapter_or_its_base(tmp_path, options):
+    peft, base = pytest.importorskip("peft"), DATA / "families/llama"
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, **options)
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config)
+    model.save_pretrained(tmp_path)
+    assert inspector.diff(tmp_path, model).verdict.startswith("Identical")
+    with_base = inspector.diff(base, model)
+    assert with_base.only_b and not with_base.only_a and not any(pair.differs for pair in with_base.pairs)
+    next(each for name, each in model.named_parameters() if "lora_B" in name).data.zero_()
+    assert inspector.diff(tmp_path, model).differs
+
+
 def test_a_tensor_on_the_meta_device_is_never_fine():
     model = small()
     model[2].bias = torch.nn.Parameter(torch.empty(8, device="meta"))

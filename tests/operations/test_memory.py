@@ -4,6 +4,7 @@ import json
 import random
 import tarfile
 
+import gguf
 import pytest
 import torch
 import transformers
@@ -139,8 +140,6 @@ def test_no_value_in_a_config_breaks_it(families, tmp_path):
 
 
 def test_a_repo_of_quants_gives_a_table(run, publish):
-    import gguf
-
     paths = {name: DATA / f"conversion/llama-{name.lower()}.gguf" for name in ("BF16", "Q4_K_M")}
     files = {f"m-{name}.gguf": path.read_bytes() for name, path in paths.items()}
     repo = publish(files | {"mmproj-F16.gguf": files["m-BF16.gguf"], "m-Q2_K.gguf": b"GGUF and no more"})

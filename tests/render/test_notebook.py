@@ -71,7 +71,7 @@ def test_frames_hold_the_numbers():
     frame = model["w"][1:3, 2, ::-2].to_pandas()
     assert len(frame) == 6
     np.testing.assert_array_equal(frame.value, values[frame.axis_0, frame.axis_1, frame.axis_2])
-    assert inspector.scan(model).to_pandas().set_index("name").loc["w", "std"] == pytest.approx(values.std())
+    assert inspector.scan(model).to_pandas().set_index("name").loc["w", "std"] == pytest.approx(values.std(ddof=1))
     pairs = inspector.diff(model, {"w": 1.5 * values, "new": np.eye(3)}).to_pandas()
     assert list(pairs.verdict[1:]) == ["only in A", "only in B"]
     assert pairs.rel_error[0] == pytest.approx(0.5)

@@ -13,7 +13,7 @@ from inspector.models.live import arrays, saved_names
 from inspector.sources.in_memory import ArrayFile, LiveArray, MemorySource
 
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
-_PEFT_WRAPPING = re.compile(rf"^{re.escape(adapters.PEFT_PREFIX)}|(?<=\.)base_layer\.")
+_PEFT_WRAPPING = re.compile(rf"^{re.escape(adapters.PEFT_PREFIX)}|(?<=\.)(base_layer|original_module)\.")
 
 
 class _Form(NamedTuple):

@@ -11,7 +11,7 @@ from inspector.checkpoint.tensor import TensorInfo
 from inspector.core import names, words
 from inspector.core.displayed import Displayed
 from inspector.errors import UsageError
-from inspector.models import adapters, anatomy, training_state
+from inspector.models import adapters, anatomy, gguf_settings, training_state
 from inspector.models.kv_cache import in_llama_cpp, in_transformers
 from inspector.models.kv_cache.layers import Layer, UnknownCacheError
 
@@ -112,8 +112,11 @@ def estimate(checkpoint: Checkpoint, context: int) -> Memory:
 
 
 def _settings(checkpoint: Checkpoint) -> Mapping[str, Any]:
-    settings = anatomy.settings(checkpoint)
-    return settings if checkpoint.files.settings else {**settings, **in_transformers.text_settings(checkpoint.config)}
+    files = checkpoint.files
+    files.read_headers()
+    if files.format.dialect == "gguf":
+        return gguf_settings.read(files.manifests[0].metadata, lambda name: None).values
+    return {**anatomy.settings(checkpoint), **in_transformers.text_settings(checkpoint.config)}
 
 
 def _not_weights(checkpoint: Checkpoint, tensors: Sequence[TensorInfo], settings: Mapping[str, Any]) -> dict[str, str]:
