@@ -19,9 +19,3 @@ def test_will_it_fit(visit, publish):
     expect(card).to_contain_text("32,768 tokens of context")
     page.get_by_role("button", name="Compare all its GGUFs").click()
     expect(card.locator(".wi-quants")).to_contain_text("m-q4_k_m.gguf")
-    for scheme, width in (("light", 1200), ("dark", 420)):  # SHOT
-        page.emulate_media(color_scheme=scheme)  # SHOT
-        page.evaluate(f"document.body.classList.toggle('dark', {str(scheme == 'dark').lower()})")  # SHOT
-        page.set_viewport_size({"width": width, "height": 1500})  # SHOT
-        page.wait_for_timeout(700)  # SHOT
-        page.screenshot(path=f"/tmp/nb_app_{scheme}.png")  # SHOT
