@@ -14,6 +14,8 @@ from inspector.core.manifest import Table
 from inspector.errors import LimitError, UsageError
 from inspector.operations.channels.result import FIGURES, Channels, Outlier
 from inspector.operations.check.result import Check, Checked
+from inspector.operations.closer.loss import Loss, QuantisationLoss
+from inspector.operations.closer.spectrum import Spectrum
 from inspector.operations.diff.result import Diff, Pair
 from inspector.operations.history.result import History, HistoryStep
 from inspector.operations.info.memory import CachedLayers, Memory
@@ -63,6 +65,10 @@ def _tables(shown: Any) -> Tables:
             return {"stats": lambda: _table(_STAT_COLUMNS, [_stat_row(shown)]), "histogram": lambda: _bins(shown)}
         case Channels():
             return {"channels": lambda: _channels(shown), "outliers": lambda: _records(Outlier, shown.outliers())}
+        case Spectrum():
+            return {"singular_values": lambda: _table(("rank", "value"), enumerate(shown.singular_values, 1))}
+        case QuantisationLoss():
+            return {"formats": lambda: _records(Loss, shown.formats)}
         case Checkpoint():
             return {"tensors": lambda: _listing(shown.listing().tensors)} | findings
         case TensorList():

@@ -13,6 +13,8 @@ from inspector.errors import BudgetError
 from inspector.operations import show
 from inspector.operations.channels.result import Channels
 from inspector.operations.check.result import Check
+from inspector.operations.closer.loss import QuantisationLoss
+from inspector.operations.closer.spectrum import Spectrum
 from inspector.operations.diff.result import Diff
 from inspector.operations.history.result import History
 from inspector.operations.info.headline import headline
@@ -21,7 +23,7 @@ from inspector.operations.info.overview import Overview
 from inspector.operations.info.quants import Quants
 from inspector.operations.scan.result import Scan
 from inspector.operations.trace.comparison import TraceDiff
-from inspector.render import frames, profiles
+from inspector.render import closer, frames, profiles
 from inspector.render.html import render, static
 from inspector.stats.result import Stats
 
@@ -45,6 +47,10 @@ def _view(shown: Any) -> str:
             return render("notebook", "stats", shown)
         case Channels():
             return render("profiles", "alone", shown, profiles.alone(shown))
+        case Spectrum():
+            return render("closer", "spectrum", closer.chart(shown), ())
+        case QuantisationLoss():
+            return render("closer", "loss", shown, closer.LOSS_COLUMNS, list(map(closer.loss_cells, shown.formats)))
         case Checkpoint():
             return _checkpoint(shown)
         case TensorList():

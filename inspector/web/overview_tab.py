@@ -26,10 +26,10 @@ class OverviewTab:
         self._bar = bar
         self._top = page.panel("overview-top", self._placeholder())
         with gr.Column(elem_classes="wi-when"):
-            self._memory = page.panel("overview-memory")
             self._context = page.box(
-                "context", "Context in tokens, such as 8192 or 128k", remember=True, then=self._resized
+                "context", "Will it fit? Tokens of context, such as 128k", remember=True, then=self._resized
             )
+            self._memory = page.panel("overview-memory")
             with gr.Row(elem_classes="inline"):
                 self._search = page.box(
                     "overview-search", "Search modules, metadata, nodes, code", remember=True, then=self._searched
@@ -47,7 +47,7 @@ class OverviewTab:
         page.on([stats.input], self._set_stats, [stats])
         page.on([push.click, dataset.submit], self._push, [dataset])
         page.add_tab(tab, self.show)
-        page.actions["quants"] = self._compare_quants
+        page.actions["quants"] = lambda visitor, _: self._resized(visitor, with_quants=True)
         page.follows_the_model(self._top, self._memory, self._parts, self._saved, self._search)
 
     def _placeholder(self) -> str:
@@ -81,31 +81,26 @@ class OverviewTab:
         found = sections.searched(sections.of_overview(self._result(visitor)), query)
         return {self._parts: render("overview", "parts", found[:_ROWS], _ROWS, bool(query))}
 
-    def _resized(self, visitor: Visitor) -> Task | Updates:
+    def _resized(self, visitor: Visitor, with_quants: bool = False) -> Task | Updates:
         if not visitor.opened or "overview" not in visitor.opened.results:
             return {}
 
         def work(job: Job) -> Iterator[Updates]:
-            yield self._sized(visitor, job)
+            yield self._sized(visitor, job, with_quants)
 
         return Task("memory", work, lambda error: {self._memory: notice(error)})
 
-    def _compare_quants(self, visitor: Visitor, _: Any) -> Task | Updates:
-        visitor.require_opened().results["wants quants"] = True
-        return self._resized(visitor)
-
-    def _sized(self, visitor: Visitor, job: Job) -> Updates:
-        opened, typed = visitor.require_opened(), visitor.typed.get("context", "").strip()
-        checkpoint = opened.checkpoint.using(job)
+    def _sized(self, visitor: Visitor, job: Job, with_quants: bool = False) -> Updates:
+        checkpoint, typed = visitor.require_opened().checkpoint.using(job), visitor.typed.get("context", "").strip()
         try:
             context = memory.parse_context(typed) if typed else memory.usual_context(checkpoint)
         except UsageError as error:
             return {self._memory: notice(error)}
-        result, source = memory.estimate(checkpoint, context), checkpoint.files.source
-        if opened.results.get("wants quants"):
-            table = quants.compare(source, "", context, checkpoint.access, job)
-            return {self._memory: render("memory", "card", result) + render("memory", "quants", table.quants, context)}
-        return {self._memory: render("memory", "card", result, quants.has_others(checkpoint))}
+        result = memory.estimate(checkpoint, context)
+        if not with_quants:
+            return {self._memory: render("memory", "card", result, quants.has_others(checkpoint))}
+        table = quants.compare(checkpoint.files.source, quants.home(checkpoint), context, checkpoint.access, job)
+        return {self._memory: render("memory", "card", result) + render("memory", "quants", table.quants, context)}
 
     def _set_stats(self, visitor: Visitor, wanted: bool) -> Updates:
         visitor.report_stats = bool(wanted)

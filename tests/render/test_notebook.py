@@ -11,6 +11,8 @@ from safetensors.numpy import save
 
 import inspector
 from inspector.errors import LimitError, UsageError
+from inspector.operations.closer.loss import quantisation_loss
+from inspector.operations.closer.spectrum import spectrum
 from tests.helpers import DATA, ROOT, model_files, tiny_llama, write_all
 
 HOSTILE = '<img src=x onerror="alert(1)">'
@@ -42,6 +44,8 @@ def test_every_result_has_a_view_and_a_frame(tmp_path):
     results += [inspector.check(model), inspector.diff(model, tensors), inspector.history(tmp_path)]
     results += [inspector.info(model, context=8), inspector.info(model, context=8).memory]
     results += [inspector.compare_traces(DATA / "released/trace", DATA / "conversion/llama-bf16.eval-callback.log")]
+    matrix = model["model.layers.0.self_attn.q_proj.weight"]
+    results += [spectrum(matrix, 4), quantisation_loss(matrix)]
     for result in results:
         page = result._repr_html_()
         assert not re.search(r"<script|<link|<img src=x|https?://", page)

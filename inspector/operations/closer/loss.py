@@ -9,6 +9,7 @@ import numpy as np
 from inspector.checkpoint.kept import kept
 from inspector.checkpoint.tensor import Tensor
 from inspector.core import words
+from inspector.core.displayed import Displayed
 from inspector.core.views import as_float32
 from inspector.core.windows import Window
 from inspector.errors import UsageError
@@ -43,7 +44,7 @@ class Loss:
 
 
 @dataclass(frozen=True)
-class QuantisationLoss:
+class QuantisationLoss(Displayed):
     formats: tuple[Loss, ...]
     row: int
     """The length of a row. Groups run along it."""

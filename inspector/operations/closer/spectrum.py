@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from inspector.checkpoint.kept import kept
 from inspector.checkpoint.tensor import Tensor
 from inspector.core import words
+from inspector.core.displayed import Displayed
 from inspector.errors import UsageError
 from inspector.models import anatomy
 from inspector.operations.closer.single import named, require_real_values
@@ -16,7 +17,7 @@ _MOST_APPROXIMATE = 256
 
 
 @dataclass(frozen=True)
-class Spectrum:
+class Spectrum(Displayed):
     singular_values: tuple[float, ...]
     stable_rank: float
     """The squared Frobenius norm over the square of the largest singular value. Zero if every value is."""

@@ -1,5 +1,6 @@
 """Will it fit? The bytes of the weights and of the KV cache, from headers alone."""
 
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -203,7 +204,9 @@ def _left_out(checkpoint: Checkpoint, groups: Sequence[CachedLayers], settings: 
     yield from ("activations", "the runtime's own buffers")
     if any(group.kind == "recurrent" for group in groups) or settings.get("model_type") == "falcon_h1":
         yield "the fixed-size state of recurrent layers"
-    if checkpoint.files.settings is not None and any("mmproj" in each for each in checkpoint.files.source.listing("")):
+    files = checkpoint.files
+    beside = files.source.listing(posixpath.dirname(files.chosen[0])) if files.format.dialect == "gguf" else ()
+    if any("mmproj" in each and each not in files.chosen for each in beside):
         yield "the projector in the mmproj file"
     if adapters.is_adapter(checkpoint.names):
         yield "the base model"

@@ -1,5 +1,6 @@
 """Will it fit? For each GGUF of a repo or folder, from its own header."""
 
+import posixpath
 from dataclasses import dataclass
 
 from inspector.checkpoint import discovery
@@ -42,17 +43,23 @@ class Quants(Displayed):
         return f"<Quants of {self.source!r}: {words.plural(len(self.quants), 'GGUF')} at {self.context:,} tokens>"
 
 
-def ggufs(source: Source, folder: str) -> list[discovery.WeightSet]:
-    found = discovery.weight_sets(source.listing(folder, deep=True))
+def ggufs(source: Source, folder: str, deep: bool = True) -> list[discovery.WeightSet]:
+    found = discovery.weight_sets(source.listing(folder, deep=deep))
     return [each for each in found if each.path.lower().endswith(".gguf") and not discovery.is_companion(each)]
 
 
-def has_others(checkpoint: Checkpoint) -> bool:
-    """Beside a local file lies anything at all, so only a GGUF's neighbours count there."""
+def home(checkpoint: Checkpoint) -> str:
+    """Where its other quants would be: anywhere in a Hub repo, but only beside it on a disk or in a bucket."""
     files = checkpoint.files
-    if not (checkpoint.is_remote or checkpoint.alternatives or files.format.dialect == "gguf"):
+    return "" if files.source.commit else posixpath.dirname(files.chosen[0])
+
+
+def has_others(checkpoint: Checkpoint) -> bool:
+    files = checkpoint.files
+    if not (checkpoint.alternatives or files.format.dialect == "gguf"):
         return False
-    return any(each.path not in files.chosen for each in ggufs(files.source, ""))
+    found = ggufs(files.source, home(checkpoint), deep=bool(files.source.commit))
+    return any(each.path not in files.chosen for each in found)
 
 
 def compare(source: Source, folder: str, context: int, access: Access, job: Job) -> Quants:
