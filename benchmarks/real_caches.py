@@ -49,10 +49,12 @@ def with_keys(source: Path, target: Path, changes: dict[str, int], repeats: int 
     writer.add_tokenizer_model("none")
     for key, value in changes.items():
         writer.add_uint32(key, value)
+    for_all_layers = {"per_layer_token_embd.weight": (1, repeats), "per_layer_model_proj.weight": (repeats, 1)}
     for tensor in reader.tensors:
+        data = np.tile(tensor.data, for_all_layers.get(tensor.name, 1))
         match = re.fullmatch(r"blk\.(\d+)(.+)", tensor.name)
         for name in [f"blk.{int(match[1]) + n * layers}{match[2]}" for n in range(repeats)] if match else [tensor.name]:
-            writer.add_tensor(name, np.array(tensor.data), raw_dtype=tensor.tensor_type)
+            writer.add_tensor(name, data, raw_dtype=tensor.tensor_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
