@@ -11,6 +11,7 @@ SUITES = (
     "reading",
     "statistics",
     "channels",
+    "spectrum",
     "formats",
     "quantised",
     "whole_model",

@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 
     from inspector.operations.channels.result import Channels
     from inspector.operations.check.result import Check
+    from inspector.operations.closer.loss import QuantisationLoss
+    from inspector.operations.closer.spectrum import Spectrum
+    from inspector.operations.closer.tokens import TokenRows
     from inspector.operations.diff.result import Diff
     from inspector.operations.history.result import History
     from inspector.operations.info.overview import Overview
@@ -82,10 +85,13 @@ __all__ = [
     "history",
     "info",
     "open",
+    "quantisation_loss",
     "record",
     "rules",
     "save",
     "scan",
+    "spectrum",
+    "tokens",
 ]
 
 
@@ -174,6 +180,30 @@ def channels(source: Model, tensor: str | Tensor, per: str = "row") -> Channels:
 
     checkpoint = _opened(source)
     return result.channels(checkpoint, tensor if isinstance(tensor, Tensor) else checkpoint[tensor], per)
+
+
+def spectrum(tensor: Tensor, count: int = 16) -> Spectrum:
+    """A matrix's leading singular values and its stable rank: exact if it is small, otherwise within 1 %."""
+    from inspector.operations.closer import spectrum
+
+    return spectrum.spectrum(tensor, count)
+
+
+def quantisation_loss(tensor: Tensor, along: str = "rows") -> QuantisationLoss:
+    """What it would lose as FP8, int8, int4, MXFP4, NVFP4, Q8_0 and Q4_0: in its weights, not in a model's answers.
+
+    Groups run `along` its "rows", or its "columns" for a weight that is stored [in, out].
+    """
+    from inspector.operations.closer import loss
+
+    return loss.quantisation_loss(tensor, along)
+
+
+def tokens(source: Checkpoint | SourceLike, name: str | None = None) -> TokenRows:
+    """The rows of the embedding, or of the head or embedding with that `name`, as tokens to find and compare."""
+    from inspector.operations.closer import tokens
+
+    return tokens.of_checkpoint(_opened(source), name)
 
 
 def _policy(fail_on: str | None, accept: str | Iterable[str], file: str | PathLike[str] | None) -> Policy:

@@ -22,7 +22,7 @@ from inspector.core.windows import Pace, Values, Window
 from inspector.errors import OutputError
 from inspector.quant.weight import Observer, observed
 
-_MOST_IN_MEMORY = 128 << 20
+_MOST_IN_MEMORY = 64 << 20
 
 
 class Copy:
@@ -133,6 +133,14 @@ def kept(tensor: Tensor) -> Tensor:
         return tensor
     given = {field.name: getattr(tensor, field.name) for field in fields(Tensor)}
     return _KeptTensor(**given, copy=copy, copied=str(tensor.selection))
+
+
+def fill(tensor: Tensor) -> None:
+    """Complete its copy, if it has one, on as many threads as the source allows."""
+    if isinstance(copy := tensor.values, Copy) and not copy.is_complete:
+        with tensor.job.phase(f"Reading {words.size(tensor.nbytes)} of {tensor.name}", tensor.nbytes):
+            for _ in tensor.chunks():
+                pass
 
 
 def is_remote(tensor: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """The options of `show` that look closer: singular values, quantisation loss and tokens."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -18,6 +18,9 @@ Spectrum = Annotated[
 ]
 Loss = Annotated[
     bool, typer.Option("--quantisation-loss", help="Add what it would lose as FP8, int8, int4, FP4, Q8_0 and Q4_0.")
+]
+Along = Annotated[
+    Literal["rows", "columns"] | None, typer.Option(help="Which way the groups of --quantisation-loss run.")
 ]
 Token = Annotated[
     str | None,
@@ -43,14 +46,16 @@ class Look:
         token: str | None,
         nearest: int | None,
         labels: bool | None,
+        along: str | None = None,
     ) -> None:
+        along = along or ("rows" if loss else None)
         may_label = labels is None and anatomy.is_token_table(checkpoint[name].info)
-        if not (spectrum or loss or token is not None or nearest or labels or may_label):
+        if not (spectrum or along or token is not None or nearest or labels or may_label):
             self._look, self.tensor = None, checkpoint[name][part]
             return
         from inspector.operations.closer import look
 
-        self._look = look.Look(checkpoint, name, part, look.Asked(spectrum, loss, token, nearest, labels))
+        self._look = look.Look(checkpoint, name, part, look.Asked(spectrum, along, token, nearest, labels))
         self.tensor = self._look.tensor
         if (nbytes := self._look.bytes_to_fetch) > _LARGE_BYTES:
             warn([f"This reads all {words.size(nbytes)} of {self.tensor.name}, unless the answer is cached."])

@@ -101,8 +101,8 @@ def _as_half(scales: Array) -> Array:
 
 
 TARGETS = (
-    Target("fp8", "FP8 E4M3, a scale for each row", None, 8, 16, _fp8),
-    Target("int8", "int8, a scale for each row", None, 8, 16, _integers(8)),
+    Target("fp8", "FP8 E4M3, per channel", None, 8, 16, _fp8),
+    Target("int8", "int8, per channel", None, 8, 16, _integers(8)),
     Target("q8_0", "Q8_0", 32, 8, 16, _q8_0),
     Target("int4_g32", "int4, groups of 32", 32, 4, 16, _integers(4)),
     Target("int4_g128", "int4, groups of 128", 128, 4, 16, _integers(4)),

@@ -61,7 +61,7 @@ def _spectrum_lines(result: Spectrum) -> Iterator[str]:
 
 
 def _loss_lines(result: QuantisationLoss) -> Iterator[str]:
-    yield f"What it would lose, along rows of {result.row:,}"
+    yield f"What it would lose, along {result.along} of {result.length:,}"
     rows = [(*loss_cells(each), each.problem or "") for each in result.formats]
     yield from text.table([(*LOSS_COLUMNS, ""), *rows], right=range(1, 5), indent="  ")
     yield from (f"  {note}" for note in result.notes)

@@ -85,12 +85,17 @@ class CloserLooks:
 
         return self._task(visitor, self._answer, "Finding the singular values", answer, "--spectrum", str(wanted))
 
-    def _loss(self, visitor: Visitor, _: None) -> Task:
-        def answer(tensor: Tensor) -> str:
-            result = loss.quantisation_loss(tensor)
-            return render("closer", "loss", result, closer.LOSS_COLUMNS, list(map(closer.loss_cells, result.formats)))
+    def _loss(self, visitor: Visitor, given: Any) -> Task:
+        along = "columns" if given == "columns" else "rows"
 
-        return self._task(visitor, self._answer, "Rounding it in each format", answer, "--quantisation-loss")
+        def answer(tensor: Tensor) -> str:
+            result = loss.quantisation_loss(tensor, along)
+            cells = list(map(closer.loss_cells, result.formats))
+            return render("closer", "loss", result, closer.LOSS_COLUMNS, cells, loss.has_columns(tensor))
+
+        return self._task(
+            visitor, self._answer, "Rounding it in each format", answer, "--quantisation-loss", "--along", along
+        )
 
     def _find(self, visitor: Visitor, typed: Any) -> Step:
         text = str(typed)[:_LONGEST_TEXT]

@@ -17,7 +17,7 @@ _MOST_TOKENS = 1000
 @dataclass(frozen=True)
 class Asked:
     spectrum: int | None = None
-    loss: bool = False
+    loss_along: str | None = None
     token: str | None = None
     nearest: int | None = None
     labels: bool | None = None
@@ -45,27 +45,27 @@ class Look:
         tensor = tensor[part]
         if asked.spectrum is not None:
             spectrum.split_for(tensor, asked.spectrum)
-        if asked.loss:
-            loss.row_of(tensor)
+        if asked.loss_along:
+            loss.length_along(tensor, asked.loss_along)
         if asked.nearest is not None and len(tokens.rows_of(tensor)) != 1:
             raise UsageError(f"Nearest tokens are those of one row, and {named(tensor)} is not one. Add --token TEXT.")
         if not self._rows and asked.labels is None:
             self._rows = tokens.token_rows_if_any(checkpoint, tensor)
-        self.tensor: Tensor = kept(tensor) if asked.spectrum or asked.loss else tensor
+        self.tensor: Tensor = kept(tensor) if asked.spectrum or asked.loss_along else tensor
 
     @property
     def bytes_to_fetch(self) -> int:
         """Over a network, for the closer looks. Nothing if they are only labels."""
         if self._rows and self._asked.nearest:
             return bytes_to_fetch(self._rows.tensor)
-        return bytes_to_fetch(self.tensor) if self._asked.spectrum or self._asked.loss else 0
+        return bytes_to_fetch(self.tensor) if self._asked.spectrum or self._asked.loss_along else 0
 
     def run(self) -> Closer:
         asked, tensor, rows = self._asked, self.tensor, self._rows
         shown = tokens.rows_of(tensor)[:_MOST_TOKENS] if rows else range(0)
         return Closer(
             spectrum.spectrum(tensor, asked.spectrum) if asked.spectrum else None,
-            loss.quantisation_loss(tensor) if asked.loss else None,
+            loss.quantisation_loss(tensor, asked.loss_along) if asked.loss_along else None,
             tuple(map(rows.__getitem__, shown)) if rows else None,
             rows.nearest(shown[0], asked.nearest) if rows and asked.nearest is not None else None,
         )

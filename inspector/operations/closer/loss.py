@@ -1,6 +1,7 @@
 """What a tensor would lose in each of the usual quantised formats."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,7 +12,7 @@ from inspector.checkpoint.tensor import Tensor
 from inspector.core import words
 from inspector.core.displayed import Displayed
 from inspector.core.views import as_float32
-from inspector.core.windows import Window
+from inspector.core.windows import Transposed, Window
 from inspector.errors import UsageError
 from inspector.models import anatomy
 from inspector.operations.closer.single import OfOneTensor, Plain, named, reduced, require_real_values
@@ -23,6 +24,8 @@ _CAVEATS = (
     "This is error in the weights, not in the model's answers.",
     "Values are rounded to nearest, without calibration such as GPTQ's, AWQ's or an importance matrix.",
 )
+_INPUTS_FIRST = re.compile(r"(^|\.)(c_attn|c_fc|c_proj)\.weight$|kernel(\.value)?$|experts\.(gate_up|down)_proj$")
+"""Names that GPT-2, Flax, Keras, gpt-oss and Llama 4 store as [in, out], and some others do not."""
 _PIECE = 1 << 16
 _WANTED = "quantisation loss"
 
@@ -46,8 +49,10 @@ class Loss:
 @dataclass(frozen=True)
 class QuantisationLoss(Displayed):
     formats: tuple[Loss, ...]
-    row: int
-    """The length of a row. Groups run along it."""
+    along: str
+    """Groups run along `rows` or `columns`."""
+    length: int
+    """Of one of those."""
     notes: tuple[str, ...]
 
     def __getitem__(self, key: str) -> Loss:
@@ -65,17 +70,19 @@ class _Errors(Plain):
             self.by_format[key] = [known[0] + squares, max(known[1], largest), known[2] + zeroed]
 
 
-class _Rounding(OfOneTensor[tuple[int, float], _Errors, _Errors]):
-    """Is given the length of a row, and the tensor's largest magnitude."""
+class _Rounding(OfOneTensor[tuple[int, float, str], _Errors, _Errors]):
+    """Is given the length of a row, the tensor's largest magnitude, and whether its columns stand for rows."""
 
     result = _Errors
     label = "Rounding {size} of {subjects} in each format"
 
     def choose_windows(self) -> Sequence[Window]:
-        return self.whole_rows(self.subject.given[0])
+        row, _, along = self.subject.given
+        self.values = Transposed(self.values) if along == "columns" else self.values
+        return self.whole_rows(row)
 
     def examine(self, window: Window) -> _Errors:
-        row, largest = self.subject.given
+        row, largest, _ = self.subject.given
         rows, errors = self.values.read(window, self.job).reshape(-1, row), _Errors()
         # A piece stays in the processor's cache while every format is tried on it.
         for start in range(0, len(rows), step := max(_PIECE // row, 1)):
@@ -95,43 +102,57 @@ class _Rounding(OfOneTensor[tuple[int, float], _Errors, _Errors]):
         return merged
 
 
-def quantisation_loss(tensor: Tensor) -> QuantisationLoss:
-    row, tensor = row_of(tensor), kept(tensor)
+def quantisation_loss(tensor: Tensor, along: str = "rows") -> QuantisationLoss:
+    row, tensor = length_along(tensor, along), kept(tensor)
     size = finite_size_of(tensor, _WANTED)
     if size.largest > float(np.finfo(np.float32).max):
         raise UsageError(f"{named(tensor)} has values beyond float32, in which quantisers work. Take a slice.")
-    errors = reduced(_Rounding, tensor, (row, size.largest)).by_format
+    errors = reduced(_Rounding, tensor, (row, size.largest, along)).by_format
 
     def loss(target: Target) -> Loss:
         about = target.key, target.label, target.bits(row)
         if not _fits(target, row):
-            return Loss(*about, problem=f"rows of {row:,} do not divide into groups of {target.group}")
+            return Loss(*about, problem=f"{along} of {row:,} do not divide into groups of {target.group}")
         squares, largest, zeroed = errors[target.key]
         if not math.isfinite(squares):
             return Loss(*about, problem="the values are too large for its scales")
         return Loss(*about, math.sqrt(squares) / (size.l2 or 1), largest, zeroed / tensor.count)
 
-    return QuantisationLoss(tuple(map(loss, TARGETS)), row, _notes(tensor))
+    return QuantisationLoss(tuple(map(loss, TARGETS)), along, row, _notes(tensor, along))
 
 
-def row_of(tensor: Tensor) -> int:
+def length_along(tensor: Tensor, along: str) -> int:
     """A convolution's row is all of one output channel."""
     require_real_values(tensor, _WANTED)
     if tensor.full.dtype.kind != "float":
         raise UsageError(f"{named(tensor)} holds {tensor.dtype} values. Only floating-point weights are quantised.")
-    shape = tensor.shape
-    is_convolution = len(shape) > 2 and shape[0] > 1 and not anatomy.has_stacked_experts(tensor.info)
-    return math.prod(shape[1:] if is_convolution else shape[-1:])
+    if along == "rows":
+        return math.prod(tensor.shape[1:] if _is_convolution(tensor) else tensor.shape[-1:])
+    if along != "columns":
+        raise UsageError(f"Groups cannot run along `{along}`. Choose rows or columns.")
+    if not has_columns(tensor):
+        raise UsageError(f"{named(tensor)} is no matrix, so it has no columns. Let the groups run along its rows.")
+    return tensor.shape[-2]
+
+
+def has_columns(tensor: Tensor) -> bool:
+    return tensor.ndim > 1 and not _is_convolution(tensor)
+
+
+def _is_convolution(tensor: Tensor) -> bool:
+    return tensor.ndim > 2 and tensor.shape[0] > 1 and not anatomy.has_stacked_experts(tensor.info)
 
 
 def _fits(target: Target, row: int) -> bool:
     return not row % (target.group or row)
 
 
-def _notes(tensor: Tensor) -> tuple[str, ...]:
+def _notes(tensor: Tensor, along: str) -> tuple[str, ...]:
     notes, encoding = list(_CAVEATS), tensor.encoding
     if isinstance(encoding, Scheme) or encoding.bits < 16:
         notes.append(f"It is {tensor.info.kind} already, so this comes on top of what it has lost.")
+    if along == "rows" and has_columns(tensor) and _INPUTS_FIRST.search(tensor.name):
+        notes.append("A weight of this name is often stored [in, out], and is then quantised along its columns.")
     if tensor.selection:
         notes.append("The slice is rounded as a tensor of its own.")
     if len(tensor.info.shape) < 2:

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from inspector.checkpoint.kept import kept
+from inspector.checkpoint.kept import fill, kept
 from inspector.checkpoint.tensor import Tensor
 from inspector.core import words
 from inspector.core.displayed import Displayed
@@ -55,6 +55,7 @@ def _leading(tensor: Tensor, split: int, size: Size, count: int) -> tuple[float,
     matrix = singular.Matrix(tensor.values, split, size.largest, not size.not_finite)
     if not size.largest:
         return (0.0,) * min(count, *matrix.shape)
+    fill(tensor)
     with tensor.job.phase(f"Finding the singular values of {tensor.name}"):
         values = singular.leading(matrix, count, tensor.job)
     tensor.forget()

@@ -78,7 +78,7 @@ window.weightInspector.panel = (element, trigger) => {
   function tokenText(box, first, last) {
     const labels = JSON.parse((box.closest("#stats") && document.querySelector("[data-row-labels]")?.dataset.rowLabels) ?? "{}");
     if (!(first in labels && last in labels)) return "";
-    return first === last ? ` · ${labels[first]}` : ` · ${labels[first]} to ${labels[last]}`;
+    return first === last ? `\n${labels[first]}` : `\n${labels[first]} to ${labels[last]}`;
   }
 
   // The index in the whole tensor of a row and column of the picture. An axis is a fixed index, or [start, step, length, side].
