@@ -84,7 +84,6 @@ class ArrayFile(ByteFile):
 class MemorySource(FileSet):
     """`documents` are the JSON files that would be saved beside the weights."""
 
-    complete = False
     never_loaded: Collection[str] = ()
     """Regular expressions for the tensors of a checkpoint that the model's class leaves out on purpose."""
 
@@ -95,6 +94,8 @@ class MemorySource(FileSet):
         }
         super().__init__(title, {weights.name: weights, **files}, job)
         self.target, self._weights = weights.name, weights
+        # A model's folder holds more than the module knows of, such as its processor. An adapter's does not.
+        self.complete = "config.json" not in documents
 
     def address(self, path: str) -> str:
         return self.title
