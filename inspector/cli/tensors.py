@@ -67,6 +67,10 @@ def show(
         chosen = look.tensor
         if whole_shard:
             checkpoint.keep_offline(chosen)
+        if per and checkpoint.is_remote:
+            from inspector.checkpoint.kept import kept
+
+            chosen = kept(chosen)  # Two passes, and one download.
         per_fields, per_lines = _per(checkpoint, chosen, per, as_json) if per else ({}, [])
         result = describe(chosen)
         more_fields, more_lines = look.run()

@@ -59,6 +59,7 @@ class Profiles:
     bands: list[Band]
     bands_across: bool
     ranked: list[list[Ranked]]
+    bands_of: str = ""
     figures = FIGURES
     headings = channels.HEADINGS
 
@@ -68,7 +69,15 @@ def of(edges: Edges, figure: str) -> Profiles:
     bands_across = edges.groups is not None and edges.groups.division.axes[0] >= edges.grid.split
     ranked = [_ranked(part, 3) for part in (edges.rows, edges.columns, edges.groups) if part is not None]
     rows, columns = _profile(edges.rows, figure, down), _profile(edges.columns, figure, across)
-    return Profiles(figure, rows, columns, _bands(edges, figure, int(bands_across)), bands_across, ranked)
+    return Profiles(
+        figure,
+        rows,
+        columns,
+        _bands(edges, figure, int(bands_across)),
+        bands_across,
+        ranked,
+        edges.groups.per if edges.groups else "",
+    )
 
 
 def alone(part: Channels) -> Profiles:

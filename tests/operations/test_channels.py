@@ -96,14 +96,16 @@ def test_a_quantised_weight_is_measured_by_its_real_values(tmp_path):
     assert_channels(inspector.channels(path, "a.weight", "column"), (codes.float() * scales).T)
 
 
-def test_a_remote_result_is_read_once(publish):
+def test_a_remote_result_is_read_once(publish, run):
     values = randn(500, 400)
     repo = publish({"model.safetensors": save({"w": values})})
     for is_first in (True, False):
         model = inspector.open(repo)
         assert_channels(inspector.channels(model, "w", "column"), values.T)
         assert (model.bytes_read >= values.nbytes) == is_first
-    assert_channels(inspector.channels(model, "w", "row"), values)
+    shown = run("show", repo, "w", "--per", "row", "--json").json
+    assert shown["per"]["max_abs"] == values.abs().amax(dim=1).tolist()
+    assert values.nbytes <= shown["bytes_read"] < 1.2 * values.nbytes
 
 
 @pytest.fixture
