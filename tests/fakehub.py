@@ -23,6 +23,7 @@ TREE = re.compile(
 REVISIONS = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)/(?:refs|commits/(?P<rev>[^/]+))")
 BUCKET_FILE = re.compile(r"/buckets/(?P<bucket>[^/]+/[^/]+)/resolve/(?P<path>.+)")
 PAGE = 1000
+COMMITS_PAGE = 50
 PIECE = 256 << 10
 
 
@@ -35,6 +36,7 @@ class Repo:
     readers: tuple = ()
     card: dict = field(default_factory=dict)
     log: list = field(default_factory=list)
+    tags: dict = field(default_factory=dict)
 
 
 @dataclass
@@ -197,11 +199,13 @@ class Handler(BaseHTTPRequestHandler):
         if not repo or (repo.private and user not in repo.readers):
             return self.reply(404 if user else 401, {"X-Error-Code": "RepoNotFound"})
         if match.re is REVISIONS and not fields["rev"]:
-            branches = [{"name": ref, "targetCommit": commit} for ref, commit in repo.refs.items()]
-            return self.json({"branches": branches, "tags": [], "converts": []})
+            branches = [{"name": ref, "ref": f"refs/heads/{ref}", "targetCommit": at} for ref, at in repo.refs.items()]
+            # The worst case: an annotated tag that is listed with its own hash.
+            tags = [{"name": tag, "ref": f"refs/tags/{tag}", "targetCommit": at[::-1]} for tag, at in repo.tags.items()]
+            return self.json({"branches": branches, "tags": tags, "converts": []})
         if match.re is REVISIONS:
-            return self.json([commit for branch, commit in reversed(repo.log) if branch == revision])
-        commit = repo.refs.get(revision, revision)
+            return self.commits([commit for branch, commit in reversed(repo.log) if branch == revision])
+        commit = (repo.tags | repo.refs).get(revision, revision)
         if commit not in repo.commits:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if self.command == "POST":
@@ -222,6 +226,14 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": commit, "X-Linked-Etag": etag, "X-Linked-Size": size_of(content)}
         location = f"{self.hub.cdn}/cdn/{quote(name, safe='')}/{commit}/{quote(path)}?{signature}"
         return self.reply(302, {**headers, "Location": location})
+
+    def commits(self, log):
+        url = urlsplit(self.path)
+        page = int(parse_qs(url.query).get("p", [0])[0])
+        details = {"authors": [], "date": "2025-01-01T00:00:00.000Z", "message": ""}
+        items = [each | details for each in log[page * COMMITS_PAGE :][:COMMITS_PAGE]]
+        following = {"Link": f'<{self.hub.endpoint}{url.path}?p={page + 1}>; rel="next"'}
+        self.reply(200, following if (page + 1) * COMMITS_PAGE < len(log) else {}, json.dumps(items).encode())
 
     def describe(self, name, repo, commit):
         files = repo.commits[commit]

@@ -1,6 +1,7 @@
 """Files from the browser: admitted before they are sent, then moved into a folder that only their visitor can name."""
 
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,10 @@ def _receive(visitor: Visitor, paths: Sequence[str] | None) -> str:
     # The browser names these paths, so nothing but a fresh upload is taken.
     if not paths or not all(visitor.server.files.is_fresh_upload(str(path)) for path in paths):
         raise UsageError("No upload arrived. Choose the files again.")
-    arrived, batch = [Path(path).resolve() for path in paths], visitor.new_upload()
+    arrived = [Path(path).resolve() for path in paths]
+    if twice := [name for name, count in Counter(path.name for path in arrived).items() if count > 1]:
+        raise UsageError(f"Several files are named {twice[0]}. Rename them, or upload them one at a time.")
+    batch = visitor.new_upload()
     try:
         batch.mkdir(parents=True)
         for path in arrived:

@@ -180,9 +180,10 @@ def test_steps_are_found_in_order_and_copies_are_no_steps(tmp_path, name):
     write_all(home, {"best.ckpt": torch_bytes(states[0]), "last.ckpt": torch_bytes(states[3])})
     write_all(home, {f"optimizer_{n}.pt": torch_bytes({}) for n in range(6)})
     result = inspector.history(tmp_path)
-    assert [step.number for step in result.steps] == [800, 900, 1000, 1100]
+    assert [step.number for step in result.steps] == [800, 900, 1000, 1100, None]
+    assert labels(result)[-1] == "last.ckpt"
     assert result.is_clear
-    assert "best.ckpt, last.ckpt." in result.findings[0].message
+    assert ": best.ckpt." in result.findings[0].message
 
 
 def test_sources_from_a_shell_are_sorted_and_their_copies_come_last(tmp_path):

@@ -61,6 +61,17 @@ def test_a_bucket(s3):  # noqa: F811
     assert inspector.history(f"s3://{bucket}/run").bytes_read < 100
 
 
+def test_steps_keep_the_state_of_a_versioned_bucket(s3, run):  # noqa: F811
+    files = {f"run/model_{n}/model.safetensors": save(each) for n, each in enumerate(blown_up()[2:], 1)}
+    bucket = s3.add(files, versioned=True)
+    sources = [step["source"] for step in run("history", f"s3://{bucket}/run", "--json").json["steps"]]
+    assert all("?state=" in source for source in sources)
+    s3.client.put_object(Bucket=bucket, Key="run/model_3/model.safetensors", Body=save(walk(1, width=16)[0]))
+    again = inspector.history(sources[::-1])
+    assert [step.source for step in again.steps] == sources
+    assert onset(again) == ("model_3", UP, "leaves-trend")
+
+
 def test_a_public_server_keeps_its_limits(tmp_path, publish):
     repo, job = publish(saved(tmp_path, walk(5, width=128))), Job()
     with pytest.raises(SourceError, match="public server"):

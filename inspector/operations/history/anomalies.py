@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from inspector.core import words
 from inspector.core.findings import Finding
-from inspector.operations.history import growth, jumps, stalls
+from inspector.operations.history import ends, growth, jumps, stalls
 from inspector.operations.history.course import Course, Sign
 from inspector.operations.history.steps import Step
 
@@ -42,9 +42,10 @@ def find(course: Course) -> tuple[Anomaly, ...]:
     if not course.weights:
         return ()
     placed = sum(not step.is_copy for step in course.steps)
-    trend = replace(course, steps=course.steps[:placed], rows=course.rows[:, :placed])
+    trend = course.up_to(placed)
     with np.errstate(all="ignore"):
         signs = [*growth.non_finite(course), *jumps.jumps(trend), *growth.departures(trend), *stalls.stalls(trend)]
+        signs += ends.departures(course, placed)
     groups = defaultdict(list)
     for sign in _onsets(signs):
         groups[sign.step, sign.rule].append(sign)
@@ -65,5 +66,8 @@ def _anomaly(course: Course, signs: list[Sign]) -> Anomaly:
     lead, step = signs[0], course.steps[signs[0].step]
     name, *others = (course.weights[sign.tensor].name for sign in signs)
     more = f" The same in {words.plural(len(others), 'more tensor')}." if others else ""
-    finding = lead.rule.found(f"At {step.label}, {name} {lead.fact}.{more}", name, others=others)
+    # A copy that the user named may be from any time later.
+    is_doubtful = step.is_copy and not step.is_found and lead.rule is growth.LEAVES_TREND
+    fact = f"At {step.label}, {name} {lead.fact}.{more}"
+    finding = lead.rule.found(fact, name, others=others, severity="warning" if is_doubtful else None)
     return Anomaly(step, course.steps[lead.step - 1] if lead.step else None, finding)

@@ -2,9 +2,10 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Self
 
 import numpy as np
 
@@ -41,6 +42,9 @@ class Course:
 
     def __getitem__(self, figure: str) -> Array:
         return np.where(self.rows["non_finite"] == 0, self.rows[figure], np.nan)
+
+    def up_to(self, count: int) -> Self:
+        return replace(self, steps=self.steps[:count], rows=self.rows[:, :count])
 
     @cached_property
     def counts(self) -> Array:

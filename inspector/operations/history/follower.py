@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.models import anatomy
 from inspector.operations.check.result import Checked, examined, skipped
-from inspector.operations.history import anomalies, labels, snapshot, steps, trainer_log
+from inspector.operations.history import anomalies, labels, pairing, snapshot, steps, trainer_log
 from inspector.operations.history.course import Course
 from inspector.operations.history.reading import Options, Reader, Reading
 from inspector.operations.history.result import STEPS_FOR_A_TREND, History, HistoryStep, Track
@@ -30,14 +29,14 @@ TENSORS_CHANGE = Rule(
     "tensors-change",
     "warning",
     "files",
-    "From one step of a run to the next, tensors disappear or change their shape.",
+    "From one step of a run to the next, tensors disappear or change their shape. An error if they are left empty.",
     "Their updates cannot be measured there, and the steps may not be of one run.",
 )
 NOT_A_STEP = Rule(
     "not-a-step",
     "note",
     "files",
-    "A run's folder holds other checkpoints, such as `last` or `best`, which were not read.",
+    "A run's folder holds other checkpoints, such as `best` or an average, which were not read.",
     "Their names do not tell where in the run they belong.",
     "To include one, name it after the steps.",
 )
@@ -83,11 +82,15 @@ def _title(sources: Sequence[str], readings: Sequence[Reading]) -> str:
 
 def _course(readings: Sequence[Reading], log: Sequence[Logged]) -> Course:
     read = [(each.step, each.snapshot) for each in readings if each.snapshot]
-    weights = {weight.name: weight for _, each in read for weight in each.weights}
+    # The newest step names a tensor, and a copy only those that no step has.
+    weights: dict[str, snapshot.Weight] = {}
+    for step, each in read:
+        own = dict(zip(each.keys, each.weights, strict=True))
+        weights |= {key: weight for key, weight in own.items() if not (step.is_copy and key in weights)}
     places = {name: place for place, name in enumerate(weights)}
     rows = snapshot.unread((len(weights), len(read)))
     for column, (_, each) in enumerate(read):
-        rows[[places[weight.name] for weight in each.weights], column] = each.rows
+        rows[[places[key] for key in each.keys], column] = each.rows
     return Course(list(weights.values()), [step for step, _ in read], rows, log)
 
 
@@ -98,9 +101,13 @@ def _tracks(course: Course, was_read: Array) -> tuple[Track, ...]:
         return table
 
     rows = course.rows
+    # Without one finite value a tensor has no size, and no distance from its neighbours.
+    is_lost = rows["non_finite"] >= np.round(rows["coverage"] * course.counts[:, None])
+    norm, max_abs, update = (np.where(is_lost, np.nan, rows[key]) for key in ("norm", "max_abs", "update"))
+    update[:, 1:][is_lost[:, :-1]] = np.nan
     with np.errstate(all="ignore"):
-        relative = np.where(rows["update"] == 0, 0, rows["update"] / rows["norm_before"])
-    figures = (rows["norm"], rows["max_abs"], rows["update"], relative, rows["non_finite"])
+        relative = np.where(update == 0, 0, update / rows["norm_before"])
+    figures = (norm, max_abs, update, relative, rows["non_finite"])
     tables = (*map(spread, figures), spread(rows["coverage"], 0))
     return tuple(Track(weight.name, weight.shape, *own) for weight, *own in zip(course.weights, *tables, strict=True))
 
@@ -109,13 +116,14 @@ def _summaries(readings: Sequence[Reading], log: Sequence[Logged]) -> Iterator[H
     since = None
     for reading in readings:
         step, norm, update = reading.step, None, None
-        if reading.snapshot and (rows := reading.snapshot.rows)["coverage"].any():
+        if reading.snapshot and (rows := _of_weights(reading.snapshot))["coverage"].any():
             with np.errstate(all="ignore"):
                 norm, moved, before = (np.sqrt(np.nansum(rows[key] ** 2)) for key in ("norm", "update", "norm_before"))
                 update = None if np.isnan(rows["update"]).all() else float(moved and moved / before)
-            if (rows["non_finite"] > 0).any() and _lost_in_weights(reading):
+            if (rows["non_finite"] > 0).any():
                 norm, update = math.nan, None if update is None else math.nan
-        logged = [] if labels.counts_epochs(step.label) else trainer_log.between(log, since, step.number)
+        is_counted = step.number is not None and not labels.counts_epochs(step.label)
+        logged = trainer_log.between(log, since, step.number) if is_counted else []
         norms = [each.grad_norm for each in logged if each.grad_norm is not None]
         figures = logged[-1].loss if logged else None, float(np.max(norms)) if norms else None
         yield HistoryStep(
@@ -130,10 +138,10 @@ def _summaries(readings: Sequence[Reading], log: Sequence[Logged]) -> Iterator[H
         since = since if step.number is None else step.number
 
 
-def _lost_in_weights(reading: Reading) -> bool:
-    assert reading.snapshot
-    pairs = zip(reading.snapshot.weights, reading.snapshot.rows["non_finite"], strict=True)
-    return any(lost > 0 and not anatomy.is_buffer(weight.name) for weight, lost in pairs)
+def _of_weights(step: snapshot.Snapshot) -> Array:
+    """Without buffers, unless there is nothing else: one mask of -1e9 would drown every weight."""
+    is_weight = np.array([not anatomy.is_buffer(weight.name) for weight in step.weights], bool)
+    return step.rows[is_weight] if is_weight.any() else step.rows
 
 
 def _unreadable(readings: Sequence[Reading]) -> Iterator[Finding]:
@@ -142,17 +150,36 @@ def _unreadable(readings: Sequence[Reading]) -> Iterator[Finding]:
         if reading.problem and reading is newest and len(readings) > 1:
             fact = f"{reading.step.label}, the newest step, cannot be read and may still be being written:"
             yield UNREADABLE_STEP.found(f"{fact} {reading.problem}", severity="warning")
+        elif reading.problem and reading.step.is_found:
+            fact = f"{reading.step.label} cannot be read and may still be being written:"
+            yield UNREADABLE_STEP.found(f"{fact} {reading.problem}", severity="warning")
         elif reading.problem:
             yield UNREADABLE_STEP.found(f"{reading.step.label} cannot be read: {reading.problem}")
 
 
 def _changes(readings: Sequence[Reading]) -> Iterator[Finding]:
-    read = [(each.step, each.snapshot.weights) for each in readings if each.snapshot]
-    for (earlier, before), (step, now) in pairwise(read):
-        shapes = {} if now is before else {weight.name: weight.shape for weight in now}
-        if now is not before and (lost := [each.name for each in before if shapes.get(each.name) != each.shape]):
-            fact = f"{step.label} lacks {words.some(lost)} of {earlier.label}, or has another shape there."
-            yield TENSORS_CHANGE.found(fact, lost[0], others=lost[1:])
+    last: tuple[steps.Step, snapshot.Snapshot] | None = None
+    for step, now in ((each.step, each.snapshot) for each in readings if each.snapshot):
+        if last and now.weights is not last[1].weights:
+            yield from _change(*last, step, now)
+        last = last if step.is_copy else (step, now)
+
+
+def _change(
+    earlier: steps.Step, before: snapshot.Snapshot, step: steps.Step, now: snapshot.Snapshot
+) -> Iterator[Finding]:
+    shapes = {key: weight.shape for key, weight in zip(now.keys, now.weights, strict=True)}
+    empty = set(pairing.keys(now.empty).values())
+    gone = {key: each for key, each in zip(before.keys, before.weights, strict=True) if shapes.get(key) != each.shape}
+    if emptied := [each.name for key, each in gone.items() if key in empty]:
+        fact = f"{step.label} holds no values for {words.some(emptied)}, unlike {earlier.label}."
+        remedy = "Gather sharded parameters before saving."
+        yield TENSORS_CHANGE.found(fact, emptied[0], others=emptied[1:], severity="error", remedy=remedy)
+    if lost := [each.name for key, each in gone.items() if key not in empty]:
+        fact = f"{step.label} lacks {words.some(lost)} of {earlier.label}, or has another shape there."
+        # An export may leave out an average or a tied head, or have its adapter merged.
+        is_export = step.is_found and shapes.keys().isdisjoint(gone)
+        yield TENSORS_CHANGE.found(fact, lost[0], others=lost[1:], severity="note" if is_export else None)
 
 
 def _of_files(readings: Sequence[Reading]) -> Checked:
@@ -161,6 +188,14 @@ def _of_files(readings: Sequence[Reading]) -> Checked:
     if pieces := [each.step.label for each in readings if each.snapshot and each.snapshot.is_piece]:
         return skipped("files", f"only a part of the model is in {words.some(pieces)}")
     return examined("files", "the weight files of every step open")
+
+
+def _unpaired(course: Course) -> Iterator[str]:
+    is_read, placed = course.rows["coverage"] > 0, sum(not step.is_copy for step in course.steps)
+    for place, step in enumerate(course.steps):
+        is_paired = is_read[:, place] & is_read[:, min(place, placed) - 1]
+        if place and is_read[:, place].any() and not is_paired.any():
+            yield step.label
 
 
 def _of_values(course: Course, coverage: float) -> Checked:
@@ -175,6 +210,8 @@ def _of_values(course: Course, coverage: float) -> Checked:
         gaps.append(f"a trend takes {STEPS_FOR_A_TREND} steps, and there are {updates + 1}")
     elif not (course.rows["changed"][:, placed] > 0).any():
         gaps.append("no weight changes from the first step to the last, so there is no trend")
+    if updates and (unpaired := list(_unpaired(course))):
+        gaps.append(f"no tensor of {words.some(unpaired)} could be compared with an earlier step")
     if gaps:
         return skipped("values", "; ".join(gaps))
     return examined("values", "every weight was read at every step, without the optimiser's state")

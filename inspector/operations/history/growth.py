@@ -40,6 +40,8 @@ _STEEPEST_POWER = 4
 _RECENT = 3
 _SURGE, _LONE_SURGE = 3.0, 3.5
 _VECTORS_LEEWAY = 2.5
+_ORDINARY_VALUE = 0.005
+"""Matrices that do not start from zero start above this."""
 
 
 def non_finite(course: Course) -> Iterator[Sign]:
@@ -59,6 +61,11 @@ def departures(course: Course) -> Iterator[Sign]:
     for step in range(1, len(course.steps)):
         yield from trend.sizes(step)
         yield from trend.surges(step)
+
+
+def leaps(course: Course) -> Iterator[Sign]:
+    """Of size alone, at the last step."""
+    return _Trend(course).sizes(len(course.steps) - 1)
 
 
 class _Trend:
@@ -94,6 +101,7 @@ class _Trend:
         # With no earlier update to go by, only a leap far beyond its peers' or any warm-up's counts.
         bound = np.minimum(10 * np.fmax(self._of_like(step), 1), np.maximum(explained, 5))
         alone = np.isnan(surge) & (before > 0) & course.is_matrix & (growth > bound)
+        alone |= np.isnan(surge) & self._outgrow_their_start(step)
         grown = has_trend & speeds_up & is_record & (growth > 1.3 * self._leeway) & (surge > 1.3) | alone
         earlier_fall = largest(self._before[:, :step] / self._norm[:, :step]) ** self._stretch(step)
         fallen = (growth < 0.5 / self._leeway**2) & (1 / growth > 1.5 * earlier_fall) | (norm == 0) & (before > 0)
@@ -110,6 +118,13 @@ class _Trend:
         )
         for tensor in np.flatnonzero(spiked & np.isfinite(leap) & course.is_trained).tolist():
             yield self._sign(tensor, step, 0, "largest magnitude", self._peak)
+
+    def _outgrow_their_start(self, step: int) -> Array:
+        """Matrices of an ordinary size, if most of them grow faster than a linear warm-up from zero could make them."""
+        course, before = self._course, self._before[:, step]
+        is_fast = self._norm[:, step] / before > np.maximum(1.25 * self._ages(step) ** 2, 3)
+        is_fast &= course.is_matrix & (before > _ORDINARY_VALUE * np.sqrt(course.counts))
+        return np.asarray(is_fast & (2 * is_fast.sum() > course.is_matrix.sum()))
 
     def _of_like(self, step: int) -> Array:
         """The growth of the matrices that started about as small: an adapter's B, say, and not its A."""

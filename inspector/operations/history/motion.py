@@ -48,7 +48,7 @@ class Pair:
 
 @dataclass
 class Motion:
-    """Sums over the values read. Those that are not finite are counted, and otherwise taken as zero."""
+    """Sums over the values read. Those that are not finite are counted, and add nothing to a norm or an update."""
 
     count: float = 0
     squares: float = 0
@@ -136,9 +136,11 @@ def _measure(now: Array, before: Array | None) -> tuple[Motion, Array]:
     values, squares, lost = _finite(now)
     motion = Motion(len(values), squares, non_finite=lost, max_abs=float(max(values.max(), -values.min())))
     if before is not None:
-        earlier, motion.squares_before, _ = _finite(before)
+        earlier, motion.squares_before, lost_before = _finite(before)
         motion.changed = int(np.count_nonzero(earlier != values))
         earlier -= values
+        if lost or lost_before:
+            earlier[~(np.isfinite(now) & np.isfinite(before))] = 0
         motion.squared_update = _squared(earlier)
     return motion, values
 

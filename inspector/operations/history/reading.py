@@ -21,6 +21,7 @@ from inspector.errors import (
     UsageError,
     is_damage,
 )
+from inspector.operations.history import pairing
 from inspector.operations.history import snapshot as snapshots
 from inspector.operations.history.motion import Motion, Pair, Tracker
 from inspector.operations.history.saved import Saved
@@ -28,7 +29,7 @@ from inspector.operations.history.snapshot import Snapshot
 from inspector.operations.history.steps import Series, Step
 from inspector.sources.access import Access
 
-_TOPIC = f"history 1 {RESULTS_VERSION}"
+_TOPIC = f"history 2 {RESULTS_VERSION}"
 _HEADER_MARGIN = 1.1
 
 
@@ -92,7 +93,8 @@ class Reader:
                 if isinstance(error, NoWeightsError) and of_commits:
                     return None
                 # The trainer may be writing the newest step at this moment.
-                is_being_written = isinstance(error, ChangedError) and steps_left == 1 and self._before_is_unchanged()
+                is_newest = all(each.is_copy for each in self._series.steps[::-1][: steps_left - 1])
+                is_being_written = isinstance(error, ChangedError) and is_newest and self._before_is_unchanged()
                 if is_damage(error) or is_being_written or isinstance(error, NoWeightsError | AmbiguousSourceError):
                     return Reading(step, None, str(error).partition("\n")[0])
                 raise
@@ -131,7 +133,8 @@ class Reader:
         header_bytes, files = job.bytes_read - started, saved.files_read()
         if options.pattern and not tensors and not self._before:
             raise TensorNotFoundError(f"No weight matches `{options.pattern}`. List the names with `ls`.")
-        earlier = self._before[0].tensors if self._before else {}
+        before, keys = self._before[0].tensors if self._before else {}, pairing.keys(tensors)
+        earlier = {key: before[name] for name, key in pairing.keys(before).items()}
         if not self._is_planned:
             self._plan(saved, steps_left, header_bytes)
         rows, pairs = snapshots.unread(len(tensors)), {}
@@ -140,11 +143,11 @@ class Reader:
             if name in known:
                 rows[number] = known[name]
             elif not tensor.info.problem:
-                pairs[number] = Pair(tensor, _comparable(earlier.get(name), tensor))
+                pairs[number] = Pair(tensor, _comparable(earlier.get(keys[name]), tensor))
         for number, motion in self._motions(saved, pairs):
             rows[number] = snapshots.row_of(motion, pairs[number].count, pairs[number].before is not None)
         saved.source.confirm_unchanged()
-        return Snapshot(saved.weights, rows, files, is_piece=not saved.checkpoint.has_all_files)
+        return Snapshot(saved.weights, rows, files, not saved.checkpoint.has_all_files, saved.empty)
 
     def _motions(self, saved: Saved, pairs: dict[int, Pair]) -> Iterator[tuple[int, Motion]]:
         job, limit, available = self._job, self._options.limit, self._allowance

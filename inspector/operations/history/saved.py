@@ -57,6 +57,10 @@ class Saved:
         }
 
     @property
+    def empty(self) -> tuple[str, ...]:
+        return tuple(info.name for info in self.checkpoint.listing().tensors if not info.numel)
+
+    @property
     def weights(self) -> tuple[Weight, ...]:
         return tuple(Weight(name, each.shape, each.nbytes, _rounding(each)) for name, each in self.tensors.items())
 

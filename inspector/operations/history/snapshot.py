@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from inspector.core.dtypes import Array
+from inspector.operations.history import pairing
 from inspector.operations.history.motion import SKETCH_LENGTH, Motion
 
 FIGURES = ("coverage", "norm", "max_abs", "non_finite", "norm_before", "update", "changed", "basis")
@@ -36,10 +37,17 @@ class Snapshot:
     rows: Array
     files: Mapping[str, str | None]
     is_piece: bool = False
+    empty: tuple[str, ...] = ()
+    """The tensors that hold no values, and so are not among `weights`."""
 
     @property
     def is_whole(self) -> bool:
         return bool((self.rows["coverage"] == 1).all())
+
+    @property
+    def keys(self) -> list[str]:
+        """What each of `weights` is known by at every step."""
+        return list(pairing.keys(weight.name for weight in self.weights).values())
 
     def repeated(self) -> Self:
         """The next step, if that has the same bytes."""
@@ -50,14 +58,14 @@ class Snapshot:
         return replace(self, rows=rows)
 
     def to_bytes(self) -> bytes:
-        return json.dumps([self.weights, self.files, self.is_piece]).encode() + b"\n" + self.rows.tobytes()
+        return json.dumps([self.weights, self.files, self.is_piece, self.empty]).encode() + b"\n" + self.rows.tobytes()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         head, _, body = data.partition(b"\n")
-        listed, files, is_piece = json.loads(head)
+        listed, files, is_piece, empty = json.loads(head)
         weights = tuple(Weight(name, tuple(shape), *rest) for name, shape, *rest in listed)
-        return cls(weights, np.frombuffer(body, ROW), files, is_piece)
+        return cls(weights, np.frombuffer(body, ROW), files, is_piece, tuple(empty))
 
 
 def unread(shape: int | tuple[int, int]) -> Array:

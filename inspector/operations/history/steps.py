@@ -23,16 +23,21 @@ from inspector.sources.base import Source
 from inspector.sources.tar import may_be_tar
 
 MOST_STEPS = 2000
+_PIN = re.compile(r"\?\w+=[^?]*$")
 
 
 @dataclass(frozen=True)
 class Step:
-    """`number` is the one in its name. A copy, such as `last`, is measured but has no place in a trend."""
+    """`number` is the one in its name. A copy, such as `last`, is measured but has no place in a trend.
+
+    One that `is_found` lay in the run's folder, and was not named by the user.
+    """
 
     label: str
     source: str
     number: int | None = None
     is_copy: bool = False
+    is_found: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,9 +114,16 @@ def _in_folder(source: Source, job: Job) -> Series:
         Step(member, source.address(posixpath.join(folder, member)), labels.number(member))
         for member in sorted(members, key=labels.order)
     )
-    beside = {posixpath.basename(path) for path in holders if posixpath.dirname(path) == folder}
-    others = (name for name in beside - members - {"."} if not labels.is_state(name))
-    return Series(steps, tuple(names.natural_sorted(others)))
+    beside = {path for path in holders if posixpath.dirname(path) in (folder, target)}
+    beside -= {".", *(posixpath.join(folder, member) for member in members)}
+    others = {
+        posixpath.relpath(path, folder or "."): path
+        for path in names.natural_sorted(beside)
+        if not f"{folder}/".startswith(f"{path}/") and not labels.is_state(posixpath.basename(path))
+    }
+    ends = {label: path for label, path in others.items() if labels.is_end(posixpath.basename(path))}
+    steps += tuple(Step(label, source.address(path), is_copy=True, is_found=True) for label, path in ends.items())
+    return Series(steps, tuple(label for label in others if label not in ends))
 
 
 def _rank(folder: str, members: set[str]) -> tuple[bool, bool, int, int]:
@@ -136,7 +148,10 @@ def _refuse_several_runs(source: Source, folders: set[str]) -> None:
 
 
 def _given(sources: Sequence[str]) -> Series:
-    paths = [without_secrets(each).replace("\\", "/").replace("@", "/").rstrip("/").split("/") for each in sources]
+    unpinned = [_PIN.sub("", without_secrets(each)) for each in sources]
+    # Versions of one object differ in nothing else.
+    told = unpinned if len(set(unpinned)) == len(sources) else map(without_secrets, sources)
+    paths = [each.replace("\\", "/").replace("@", "/").rstrip("/").split("/") for each in told]
     shortest = min(map(len, paths))
     tail = next((n for n in range(shortest) if len({path[-1 - n] for path in paths}) > 1), 0)
     length = next(

@@ -20,7 +20,7 @@ _MOST_PAGES = 100
 
 
 class Revision(NamedTuple):
-    """`name` is a branch's or tag's, or a commit's title. `source` is pinned to the commit."""
+    """`name` is a branch's or tag's, or a commit's title. `source` is pinned to the commit, but for a tag."""
 
     name: str
     commit: str
@@ -41,7 +41,13 @@ def commits(address: HubAddress, access: Access, job: Job) -> list[Revision]:
 class _RevisionLister(Lister):
     def refs(self) -> list[Revision]:
         refs, _ = self._page(f"{self._api}/refs")
-        return [self._pinned(each["name"], each["targetCommit"]) for each in (*refs["branches"], *refs["tags"])]
+        branches = [self._pinned(each["name"], each["targetCommit"]) for each in refs["branches"]]
+        # An annotated tag has a hash of its own, which is no commit's, so the Hub is left to resolve its name.
+        tags = [
+            Revision(each["name"], each["targetCommit"], hub_cache.pinned_address(self._address, each["name"]))
+            for each in refs["tags"]
+        ]
+        return branches + tags
 
     def commits(self) -> list[Revision]:
         url, query = f"{self._api}/commits/{quote(self._address.revision or 'main', safe='')}", ""
