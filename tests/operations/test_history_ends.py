@@ -10,6 +10,7 @@ from huggingface_hub import HfApi
 from safetensors.torch import save
 
 import inspector
+from inspector.errors import UsageError
 from tests import fakehub
 from tests.helpers import sharded, torch_bytes, write, write_all
 from tests.operations.test_history import UP, labels, onset, saved, walk
@@ -82,6 +83,28 @@ def test_weights_that_were_saved_empty_are_an_error(tmp_path):
     for _ in ("read", "cached"):
         result = inspector.history(tmp_path)
         assert [(each.severity, each.tensor) for each in result.findings] == [("error", UP)]
+
+
+def test_a_last_step_with_a_word_added_to_its_name(tmp_path):
+    *states, final = walk(5, width=16)
+    saved(tmp_path, states)
+    for name in ("checkpoint-430-interrupted", "checkpoint-200-merged", "checkpoint-500-tmp"):
+        write(tmp_path / name / "model.safetensors", save(scaled(final, 6)))
+    result = inspector.history(tmp_path)
+    assert labels(result)[4:] == [onset(result)[0]] == ["checkpoint-430-interrupted"]
+
+
+def test_a_second_model_in_each_step_is_not_passed_over(tmp_path):
+    states = walk(4, width=8)
+    for name, part in (("model", "unet"), ("model_1", "text_encoder")):
+        saved(tmp_path / "accelerate", states, f"checkpoint_{{}}/{name}.safetensors")
+        saved(tmp_path / "diffusers", states, f"checkpoint-{{}}/{part}/model.safetensors")
+    result = inspector.history(tmp_path / "accelerate")
+    assert not result.is_clear
+    assert "also hold model_1.safetensors" in result.verdict
+    with pytest.raises(UsageError, match=r"RUN/\*/text_encoder"):
+        inspector.history(tmp_path / "diffusers")
+    assert inspector.history(list(tmp_path.glob("diffusers/*/text_encoder"))).is_clear
 
 
 def test_figures_are_over_finite_values_and_unknown_without_any(tmp_path):

@@ -9,6 +9,7 @@ from inspector.core import words
 from inspector.core.dtypes import Array
 from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
+from inspector.errors import UsageError
 from inspector.models import anatomy
 from inspector.operations.check.result import Checked, examined, skipped
 from inspector.operations.history import anomalies, labels, pairing, snapshot, steps, trainer_log
@@ -50,6 +51,7 @@ def follow(
     series = steps.find(sources, revisions, commits, access, job)
     log = trainer_log.read(series.steps, options.limit and options.limit // _LOG_SHARE_OF_BUDGET, access, job)
     readings = list(Reader(series, options, access, job).readings())
+    _refuse_several_models(readings)
     course = _course(readings, log)
     sizes = np.array([weight.nbytes or weight.numel for weight in course.weights], float)[:, None]
     # A tensor that a step does not have is no gap in the reading.
@@ -72,6 +74,14 @@ def follow(
         job.bytes_read,
         (_of_files(readings), _of_values(course, coverage)),
     )
+
+
+def _refuse_several_models(readings: Sequence[Reading]) -> None:
+    if not any(each.snapshot for each in readings) and (paths := next((e.unread for e in readings if e.unread), ())):
+        raise UsageError(
+            f"The steps hold several models: {words.some(paths)}. "
+            f"Name the same one in each step; in a shell, as RUN/*/{paths[0]}."
+        )
 
 
 def _title(sources: Sequence[str], readings: Sequence[Reading]) -> str:
@@ -187,6 +197,8 @@ def _of_files(readings: Sequence[Reading]) -> Checked:
         return skipped("files", f"{words.some(lost)} could not be read")
     if pieces := [each.step.label for each in readings if each.snapshot and each.snapshot.is_piece]:
         return skipped("files", f"only a part of the model is in {words.some(pieces)}")
+    if unread := list(dict.fromkeys(path for each in readings for path in each.unread)):
+        return skipped("files", f"the steps also hold {words.some(unread)}, which is read only if named in each")
     return examined("files", "the weight files of every step open")
 
 

@@ -35,11 +35,12 @@ _HEADER_MARGIN = 1.1
 
 @dataclass(frozen=True)
 class Reading:
-    """A step's snapshot, or else why it has none."""
+    """A step's snapshot, or else why it has none. `unread` names the other models that it holds."""
 
     step: Step
     snapshot: Snapshot | None
     problem: str | None = None
+    unread: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -92,10 +93,12 @@ class Reader:
             except InspectorError as error:
                 if isinstance(error, NoWeightsError) and of_commits:
                     return None
+                if isinstance(error, AmbiguousSourceError):
+                    return _of_several_models(step, error)
                 # The trainer may be writing the newest step at this moment.
                 is_newest = all(each.is_copy for each in self._series.steps[::-1][: steps_left - 1])
                 is_being_written = isinstance(error, ChangedError) and is_newest and self._before_is_unchanged()
-                if is_damage(error) or is_being_written or isinstance(error, NoWeightsError | AmbiguousSourceError):
+                if is_damage(error) or is_being_written or isinstance(error, NoWeightsError):
                     return Reading(step, None, str(error).partition("\n")[0])
                 raise
             if self._before and of_commits and snapshot.is_whole and _is_repeat(snapshot):
@@ -106,7 +109,7 @@ class Reader:
             if snapshot.weights == self._before[1].weights:
                 snapshot = replace(snapshot, weights=self._before[1].weights)
         self._before = saved, snapshot
-        return Reading(step, snapshot)
+        return Reading(step, snapshot, unread=saved.further_models)
 
     def _before_is_unchanged(self) -> bool:
         if self._before:
@@ -199,6 +202,11 @@ class Reader:
         if self._options.announce:
             self._options.announce(label)
         self._progress.enter_context(self._job.phase(label, total, whole=True))
+
+
+def _of_several_models(step: Step, error: AmbiguousSourceError) -> Reading:
+    paths = tuple(source.replace("\\", "/").rpartition(f"{step.label}/")[2] for source, _ in error.choices)
+    return Reading(step, None, f"It holds several models: {words.some(paths)}.", paths)
 
 
 def _comparable(before: Tensor | None, now: Tensor) -> Tensor | None:

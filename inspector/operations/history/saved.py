@@ -1,6 +1,7 @@
 """One step's files, opened no further than is needed: a step that is cached costs not even its headers."""
 
 import posixpath
+import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
@@ -20,6 +21,7 @@ from inspector.sources import open_source
 from inspector.sources.access import Access
 
 _QUANTISED_ROUNDING = 2**-3
+_FURTHER_MODEL = re.compile(r"(pytorch_)?model(_fsdp)?_[1-9]\d?[./]")
 
 
 class Saved:
@@ -28,9 +30,19 @@ class Saved:
         self.source = open_source(step.source, access, job)
 
     @cached_property
-    def choice(self) -> tuple[discovery.WeightSet, ...]:
+    def _discovered(self) -> discovery.Choice:
         """From the listing alone."""
-        return discovery.choose(self.source, self._job).sets
+        return discovery.choose(self.source, self._job)
+
+    @property
+    def choice(self) -> tuple[discovery.WeightSet, ...]:
+        return self._discovered.sets
+
+    @property
+    def further_models(self) -> tuple[str, ...]:
+        """Accelerate numbers the models that are trained with the first, such as a critic or a text encoder."""
+        paths = (self._inner(each.path) for each in self._discovered.others)
+        return tuple(path for path in paths if _FURTHER_MODEL.match(path))
 
     @cached_property
     def checkpoint(self) -> Checkpoint:

@@ -110,6 +110,7 @@ def _in_folder(source: Source, job: Job) -> Series:
     best = min(ranks, key=lambda key: (ranks[key], key))
     folder, members = best[0], found[best]
     _refuse_several_runs(source, {key[0] for key, rank in ranks.items() if rank[:3] == ranks[best][:3]})
+    members |= _later(members, {posixpath.basename(path) for path in holders if posixpath.dirname(path) == folder})
     steps = tuple(
         Step(member, source.address(posixpath.join(folder, member)), labels.number(member))
         for member in sorted(members, key=labels.order)
@@ -124,6 +125,18 @@ def _in_folder(source: Source, job: Job) -> Series:
     ends = {label: path for label, path in others.items() if labels.is_end(posixpath.basename(path))}
     steps += tuple(Step(label, source.address(path), is_copy=True, is_found=True) for label, path in ends.items())
     return Series(steps, tuple(label for label in others if label not in ends))
+
+
+def _later(members: set[str], beside: set[str]) -> set[str]:
+    """Steps after the series that add a word to its name, such as `checkpoint-60-interrupted` or `step=60-v1.ckpt`."""
+    newest = max(members, key=labels.order)
+    stem = labels.template(newest).rpartition("#")[0] + "#"
+    return {
+        name
+        for name in beside
+        if labels.template(name).startswith(stem) and not labels.is_aside(name)
+        if (labels.marked_number(name) or 0) > (labels.number(newest) or 0)
+    }
 
 
 def _rank(folder: str, members: set[str]) -> tuple[bool, bool, int, int]:

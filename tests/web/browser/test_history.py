@@ -2,7 +2,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.operations.test_history import UP, saved, walk
-from tests.web.browser.steps import back, enter, field, go_to, press
+from tests.web.browser.steps import back, enter, field, go_to, press, upload
 
 pytestmark = [pytest.mark.browser, pytest.mark.journey]
 
@@ -28,3 +28,10 @@ def test_from_a_run_to_its_first_bad_tensor_and_back(visit, tmp_path):
     expect(page.locator("#history-layer")).to_be_visible()
     page.reload()
     expect(page.locator("#history-layer")).to_contain_text("Norm in layers.2")
+
+    upload(page, *tmp_path.glob("my run/*/model.safetensors"), button="Upload steps")
+    expect(page.get_by_text("Several files are named model.safetensors").first).to_be_visible()
+    upload(page, *saved(tmp_path / "flat", states, "step-{}.pt").iterdir(), button="Upload steps")
+    expect(field(page, "history-run")).to_have_value("upload:1")
+    press(page, "Follow the run")
+    expect(page.locator("#history-verdict")).to_contain_text("First anomaly at step-500.pt")
