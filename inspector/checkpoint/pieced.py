@@ -74,12 +74,12 @@ class PiecedValues:
         def place(part: _Part) -> None:
             piece, target = self.entry.pieces[part.number], values[part.target]
             if not piece.locator or target.shape != piece.entry.shape:
-                self._stored(part.number, job).fill(target, part.inside(window), job)
+                self._fill(part.number, target, part.inside(window), job)
             elif link.waits or not target.flags.c_contiguous:
                 # One request brings the header and the values.
                 length = min(piece.locator.header_bytes + target.nbytes, piece.entry.nbytes)
                 with self.files[piece.entry.file].holding(piece.entry.offset, length, job):
-                    self._stored(part.number, job).fill(target, part.inside(window), job)
+                    self._fill(part.number, target, part.inside(window), job)
             elif not self._filled_like_others(piece.entry, target, job):
                 self._fill_and_learn(part, target, job)
 
@@ -92,11 +92,17 @@ class PiecedValues:
         front = self._fronts.get(entry.shape)
         if not front or len(front) + target.nbytes > entry.nbytes:
             return False
+        return self._fill_behind(entry, front, target, job)
+
+    def _fill_behind(self, entry: Entry, front: bytes, target: Array, job: Job) -> bool:
         return self.files[entry.file].read_behind(entry.offset, front, bytes_of(target), job)
+
+    def _fill(self, number: int, target: Array, inside: Window, job: Job) -> None:
+        self._stored(number, job).fill(target, inside, job)
 
     def _fill_and_learn(self, part: _Part, target: Array, job: Job) -> None:
         piece, stored = self.entry.pieces[part.number], self._stored(part.number, job)
-        stored.fill(target, whole(target.shape), job)
+        self._fill(part.number, target, whole(target.shape), job)
         length = stored.entry.offset - piece.entry.offset
         is_usual = stored.is_plain and piece.locator and length <= piece.locator.header_bytes
         if is_usual and target.shape not in self._fronts and not job.is_limited:

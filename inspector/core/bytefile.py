@@ -50,11 +50,16 @@ class ByteFile(ABC):
         view = memoryview(buffer)
         return bytes(view[: self.read_into(offset, view, job)])
 
-    def read_behind(self, offset: int, front: bytes, buffer: memoryview, job: Job) -> bool:
-        """Fill `buffer` with what follows `front`. False if the file does not have that at `offset`, or ends early."""
+    def read_behind(
+        self, offset: int, front: bytes, buffer: memoryview, job: Job, rest: bytearray | None = None
+    ) -> bool:
+        """Fill `buffer`, then `rest`, with what follows `front`. False if that is not at `offset`, or the file ends."""
         if self.read(offset, len(front), job) != front:
             return False
-        return self.read_into(offset + len(front), buffer, job) == len(buffer)
+        start = offset + len(front)
+        if self.read_into(start, buffer, job) < len(buffer):
+            return False
+        return not rest or self.read_into(start + len(buffer), memoryview(rest), job) == len(rest)
 
     def peek(self, offset: int, length: int, job: Job) -> bytes:
         """Read part of a header. Unlike tensor data, that is not worth a download of the whole file."""

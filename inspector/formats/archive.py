@@ -1,5 +1,6 @@
 """Zip archives, as PyTorch and NumPy use them."""
 
+import re
 import struct
 import zipfile
 import zlib
@@ -21,11 +22,13 @@ from inspector.sources.spool import Pull, Spools
 
 MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
-_DESCRIPTOR = b"PK\x07\x08"
+DESCRIPTOR = b"PK\x07\x08"
 _USUAL_HEADER_BYTES = 128
 _TAIL_BYTES = 16 << 10
 _LAST_MEMBERS_BYTES = 512
 _COMPRESSED_READ = 1 << 20
+_TORCH_STORAGE = re.compile(r"/data/\d+$")
+_TORCH_ALIGNMENT = 64
 _METHODS = {0: "stored", 8: "deflate", 12: "bzip2", 14: "lzma", 93: "zstd"}
 
 
@@ -85,10 +88,26 @@ class _StoredMember(ByteFile):
         return self._member.compressed
 
     def read_into(self, offset: int, buffer: memoryview, job: Job) -> int:
+        buffer = buffer[: max(self._member.compressed - offset, 0)]
+        if self._start is None and not offset and (front := self._likely_header(job)):
+            if self._file.read_behind(self._member.header_offset, front, buffer, job):
+                self._start = self._member.header_offset + len(front)
+                return len(buffer)
         if self._start is None:
             header = self._file.read(self._member.header_offset, _LOCAL_HEADER.size, job)
             self._start = self._member.data_offset(header, self.name)
-        return self._file.read_into(self._start + offset, buffer[: max(self._member.compressed - offset, 0)], job)
+        return self._file.read_into(self._start + offset, buffer, job)
+
+    def _likely_header(self, job: Job) -> bytes | None:
+        """What torch writes before a storage. On a disk one read then brings both, of thousands of short members."""
+        member = self._member
+        is_short = member.header_offset + member.size < 0xFFFF0000 and not member.method
+        if self.link.waits or job.is_limited or not (is_short and _TORCH_STORAGE.search(member.name)):
+            return None
+        name = member.name.encode(errors="replace")
+        padding = -(member.header_offset + _LOCAL_HEADER.size + len(name) + 4) % _TORCH_ALIGNMENT
+        fixed = _LOCAL_HEADER.pack(MAGIC, 0, 0x808, 0, 0, 0, 0, 0, 0, len(name), padding + 4)
+        return fixed + name + b"FB" + padding.to_bytes(2, "little") + b"Z" * padding
 
 
 class _Inflater:
@@ -172,7 +191,7 @@ class Archive:
         """A streamed member's size stands after it. -1 if that is not found nearby."""
         for length in (1 << 10, 1 << 16, 1 << 20, 1 << 23):
             data, place = self.reader.read(start, length), -1
-            while (place := data.find(_DESCRIPTOR, place + 1)) >= 0:
+            while (place := data.find(DESCRIPTOR, place + 1)) >= 0:
                 if data[place + 8 : place + 12] == place.to_bytes(4, "little"):
                     return place
         return -1

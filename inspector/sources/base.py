@@ -70,6 +70,10 @@ class Source(ABC):
         """Whether `path` really lies in the folder of the file `beside`, once links are followed."""
         return True
 
+    def above(self, folder: str) -> tuple[str, str] | None:
+        """The name of `folder` and the path of its parent, if that is within reach."""
+        return (posixpath.basename(folder), posixpath.dirname(folder)) if folder else None
+
     def confirm_unchanged(self) -> None:  # noqa: B027 - a remote file is checked with each reply
         """Raise if a file that was looked at is no longer the same. A verdict comes only after this."""
 

@@ -33,6 +33,11 @@ class LocalFile(ByteFile):
 
     def read_into(self, offset: int, buffer: memoryview, job: Job) -> int:
         job.reserve(len(buffer))
+        if hasattr(os, "preadv"):
+            filled = count = self._read_at_once(offset, [buffer], job)
+            while count and filled < len(buffer):
+                filled += (count := self._read_at_once(offset + filled, [buffer[filled:]], job))
+            return filled
         try:
             with io.FileIO(self.path) as file:
                 filled = _fill(file, offset, buffer)
@@ -43,15 +48,21 @@ class LocalFile(ByteFile):
         job.count(filled)
         return filled
 
-    def read_behind(self, offset: int, front: bytes, buffer: memoryview, job: Job) -> bool:
-        """In one system call where there is one, since a split checkpoint has tens of thousands of short pieces."""
+    def read_behind(
+        self, offset: int, front: bytes, buffer: memoryview, job: Job, rest: bytearray | None = None
+    ) -> bool:
         if not hasattr(os, "preadv") or job.is_limited:
-            return super().read_behind(offset, front, buffer, job)
-        found = bytearray(len(front))
+            return super().read_behind(offset, front, buffer, job, rest)
+        found, rest = bytearray(len(front)), rest or bytearray()
+        filled = self._read_at_once(offset, [found, buffer, rest], job)
+        return filled == len(front) + len(buffer) + len(rest) and found == front
+
+    def _read_at_once(self, offset: int, buffers: list[memoryview | bytearray], job: Job) -> int:
+        """In few system calls, since a split checkpoint has tens of thousands of short pieces. It may stop short."""
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
-                filled = os.preadv(descriptor, [found, buffer], offset)
+                filled = os.preadv(descriptor, buffers, offset)
                 status = os.fstat(descriptor)
             finally:
                 os.close(descriptor)
@@ -60,7 +71,7 @@ class LocalFile(ByteFile):
         if (status.st_size, status.st_mtime_ns) != self._version:
             self.confirm_unchanged()
         job.count(filled)
-        return filled == len(front) + len(buffer) and found == front
+        return filled
 
     def _unreadable(self, error: OSError, job: Job) -> SourceError:
         self.size(job)  # Says so if the file is gone.
@@ -129,6 +140,9 @@ class LocalSource(Source):
     def known_size(self, path: str) -> int | None:
         return os.path.getsize(self._root / path) if os.path.isfile(self._root / path) else None
 
+    def above(self, folder: str) -> tuple[str, str] | None:
+        return super().above(folder) or (self._root.resolve().name, "..")
+
     def confined(self, path: str, beside: str) -> bool:
         model = self._root / beside
         folders = [model.parent.resolve()]
@@ -152,6 +166,10 @@ class UploadSource(LocalSource):
 
     def address(self, path: str) -> str:
         return f"{self._prefix}/{path}" if path else self._prefix
+
+    def above(self, folder: str) -> tuple[str, str] | None:
+        """What lies outside an upload is not the visitor's."""
+        return Source.above(self, folder)
 
 
 def list_folder(root: Path, folder: str, *, deep: bool) -> Listing:

@@ -12,7 +12,7 @@ from inspector.core.job import Job
 from inspector.core.manifest import Entry, Manifest
 from inspector.errors import FormatError
 from inspector.formats import checks
-from inspector.formats.archive import MAGIC
+from inspector.formats.archive import DESCRIPTOR, MAGIC, Member
 from inspector.formats.pytorch import unpickle
 from inspector.formats.pytorch.tensors import Place, TensorReader
 from inspector.sources.header import HeaderReader
@@ -25,6 +25,9 @@ _LENGTHS = struct.Struct("<HH")
 _END = struct.Struct("<4s8xII2x")
 _END_64 = struct.Struct("<4s4xQ4x")
 _END_64_RECORD_BYTES = 56
+_LISTED = struct.Struct("<4s12xI4xI14xI")
+_TOO_LONG = 0xFFFFFFFF
+TRAILER_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,27 @@ class Blob:
                 f"the metadata places at byte {entry.offset:,}. It is damaged, or from another save. Copy it again."
             )
         return Entry(entry.name, found.dtype, found.shape, entry.file, entry.offset + found.offset, *found[5:])
+
+
+def vouches_for(trailer: bytes | bytearray, crc: int) -> bool:
+    """Whether the bytes behind a piece's values give that CRC. torch writes zero when told not to compute it."""
+    return trailer in (DESCRIPTOR + crc.to_bytes(4, "little"), DESCRIPTOR + bytes(4))
+
+
+def values_member(entry: Entry, file: ByteFile, job: Job) -> Member | None:
+    """A piece's storage as the directory of its archive lists it. None if it has no checksum."""
+    length = min(entry.nbytes, _LONGEST_HEAD)
+    tail = file.read(entry.offset + entry.nbytes - length, length, job)
+    start = tail.rfind(_VALUES) - _LISTED.size
+    if start < 0 or not tail.startswith(b"PK\x01\x02", start):
+        raise FormatError(f"The piece of {entry.name} in {entry.file} has lost its directory.")
+    _, crc, size, header = _LISTED.unpack_from(tail, start)
+    if size == _TOO_LONG:
+        # The true size opens the Zip64 field behind the name.
+        size = int.from_bytes(tail[start + _LISTED.size + len(_VALUES) + 4 :][:8], "little")
+    if header + size > entry.nbytes:
+        raise FormatError(f"The piece of {entry.name} in {entry.file} has a damaged directory.")
+    return Member(_VALUES.decode(), entry.offset + header, size, size, 0, crc) if crc else None
 
 
 def _extent(entry: Entry) -> int:

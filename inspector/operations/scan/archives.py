@@ -11,6 +11,7 @@ from inspector.core.bytefile import ByteFile
 from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.core.manifest import Container, Manifest
+from inspector.core.names import natural_sorted
 from inspector.errors import BudgetError, FormatError
 from inspector.formats.archive import Member, summed_member
 from inspector.formats.split.checksums import RankMember
@@ -22,7 +23,8 @@ CHECKSUM = Rule(
     "checksum",
     "error",
     "files",
-    "A member of a zip archive fails its CRC. A note says if the budget left some unchecked.",
+    "A member of a zip archive, or a piece in a `.distcp` file, fails its CRC. "
+    "A note says if the budget left some unchecked.",
     "Its bytes have changed since it was saved.",
     "Download or copy it again.",
 )
@@ -90,11 +92,22 @@ def _over_budget(file: str) -> Finding:
     )
 
 
+def _spoilt_pieces(profiles: Mapping[str, Profile]) -> Iterator[Finding]:
+    held = defaultdict(list)
+    for name, profile in profiles.items():
+        for file in profile.spoilt_files:
+            held[file].append(name)
+    for file, tensors in sorted(held.items()):
+        first, *others = tensors = natural_sorted(tensors)
+        fact = f"{file} has changed since it was saved: its part of {words.some(tensors)} fails its CRC."
+        yield CHECKSUM.found(fact, first, others=others)
+
+
 def failed_checksums(
     checkpoint: Checkpoint, profiles: Mapping[str, Profile], examined: Set[str], everything: bool
 ) -> list[Finding]:
     """Of every member, or only of those whose stored tensors were all `examined` in full."""
-    job, found, todo = checkpoint.job, [], list[_Unsettled]()
+    job, found, todo = checkpoint.job, list(_spoilt_pieces(profiles)), list[_Unsettled]()
     for manifest in checkpoint.files.manifests:
         try:
             todo += _unsettled(checkpoint, manifest, profiles, None if everything else examined)

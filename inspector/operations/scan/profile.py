@@ -23,6 +23,7 @@ from inspector.engine.reducer import Planned, Reducer
 from inspector.formats.archive import summed_member
 from inspector.models import anatomy
 from inspector.operations.scan import crc, experts
+from inspector.operations.scan.pieces import SummedPieces
 from inspector.quant.usage import CodeUsage, UsageCounter
 from inspector.stats.peaks import Standouts, line_peaks, standouts
 from inspector.stats.result import Stats
@@ -78,6 +79,8 @@ class Profile:
     twin_experts: tuple[Shape, ...] = ()
     fraction: Fraction | None = None
     piece_stretches: tuple[tuple[str, tuple[crc.Stretch, ...]], ...] = ()
+    spoilt_files: tuple[str, ...] = ()
+    """Those in which one of its pieces fails its CRC."""
     high_rows: Standouts = ()
     high_columns: Standouts = ()
 
@@ -105,6 +108,7 @@ class Profile:
             faint_rows=tuple(map(tuple, fields["faint_rows"])),
             usage=fields["usage"] and CodeUsage.from_dict(fields["usage"]),
             stretches=tuple(map(crc.Stretch._make, fields.get("stretches", ()))),
+            spoilt_files=tuple(fields.get("spoilt_files", ())),
             piece_stretches=tuple(
                 (file, tuple(map(crc.Stretch._make, read))) for file, read in fields.get("piece_stretches", ())
             ),
@@ -153,7 +157,7 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
         if share >= 1 and isinstance(self._values, PiecedValues):
             files = self._values.files
             self._summed_ranks = {name: crc.Summing(files[name], 0) for name in files if name.endswith(_RANK_ARCHIVES)}
-            self._values = PiecedValues(self._values.entry, {**files, **self._summed_ranks})
+            self._values = SummedPieces(self._values.entry, {**files, **self._summed_ranks})
         self.windows = budget.sample(tensor.name, tensor.shape, self._values.pace(), share, self.nbytes, among)
         self._sampled = sum(map(windows.count_of, self.windows))
         self._row_axes = 2 if anatomy.has_stacked_experts(tensor.info) else min(1, max(tensor.ndim - 1, 0))
@@ -247,6 +251,7 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
             faint,
             zlib.crc32(rows.data, merged.checksum),
             stretches=crc.joined(self._stretches),
+            spoilt_files=tuple(sorted(self._values.spoilt)) if isinstance(self._values, SummedPieces) else (),
             piece_stretches=tuple((name, crc.joined(each.stretches)) for name, each in self._summed_ranks.items()),
             zero_columns=self._zero_columns(columns) if has_zero_columns else (),
             high_rows=standouts(rows) if is_ranked and self._row_axes else (),
