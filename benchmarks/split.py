@@ -1,6 +1,8 @@
 """A checkpoint of 64 ranks: what a slice reads, and a scan beside that of the same model as safetensors."""
 
+import math
 import pickle
+import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -90,6 +92,29 @@ def write_rank_files(plain: Path, folder: Path) -> Path:
     return folder
 
 
+def write_zero(model: dict[str, tuple[int, ...]], folder: Path) -> tuple[Path, Path]:
+    """Stage 3's files with only the FP32 partitions in them, and the same weights as safetensors."""
+    import torch
+
+    plain, split = folder / "plain32" / "model.safetensors", folder / "global_step1"
+    fill = torch.randn(4_000_037, generator=torch.Generator().manual_seed(0)) / 50
+    write_shard(plain, {name: ("F32", shape) for name, shape in model.items()}, fill.numpy().tobytes())
+    split.mkdir()
+    whole, sizes = inspector.open(plain), {name: torch.Size(shape) for name, shape in model.items()}
+    described = {"module": {name: torch.empty(0) for name in model}, "param_shapes": [sizes], "buffer_names": []}
+    for rank in range(RANKS):
+        parts = (whole[name][rank * rows // RANKS : (rank + 1) * rows // RANKS] for name, (rows, *_) in model.items())
+        state = {
+            "zero_stage": 3,
+            "partition_count": RANKS,
+            "fp32_flat_groups": [torch.cat([part.torch().ravel() for part in parts])],
+            "optimizer_state_dict": {"state": {}, "param_groups": []},
+        }
+        torch.save({"optimizer_state_dict": state}, split / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
+        torch.save(described, split / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt")
+    return plain.parent, split
+
+
 def _slices(plain: Path, split: Path, kind: str) -> Iterator[Row]:
     checkpoint = inspector.open(split)
     for name, rows in (("model.embed_tokens.weight", slice(5000, 5010)), ("model.layers.3.mlp.up_proj.weight", ...)):
@@ -104,11 +129,19 @@ def _slices(plain: Path, split: Path, kind: str) -> Iterator[Row]:
 def run(folder: Path) -> Iterator[Row]:
     plain, split = write_both(folder, shapes())
     kinds = {f"{RANKS} `.distcp` files": split, f"{RANKS} files of DTensors": write_rank_files(plain, folder / "ranks")}
+    yield from _rows(plain, kinds, 2 * sum(map(math.prod, shapes().values())))
+    for each in (plain, *kinds.values()):
+        shutil.rmtree(each)
+    plain, split = write_zero(model := shapes(layers=6), folder)
+    yield from _rows(plain, {f"{RANKS} ranks of ZeRO-3": split}, 4 * sum(map(math.prod, model.values())))
+
+
+def _rows(plain: Path, kinds: dict[str, Path], nbytes: int) -> Iterator[Row]:
     scans = (partial(process, [*INSPECTOR, "scan", each, "--json"]) for each in (plain, *kinds.values()))
     peer, *others = typical(*scans)
     for (kind, source), ours in zip(kinds.items(), others, strict=True):
         yield from _slices(plain, source, kind)
         ratio, same = ours.seconds / peer.seconds, ours.json["tensors"] == peer.json["tensors"]
         measured = f"{ours.seconds:.2f} s, {ratio:.2f} × safetensors"
-        yield Row(f"Scan 2.5 GB in {kind}", measured, "1.3 ×", same and ratio <= 1.3)
+        yield Row(f"Scan {nbytes / 1e9:.1f} GB in {kind}", measured, "1.3 ×", same and ratio <= 1.3)
         yield Row("Its peak memory", f"{ours.mebibytes:.0f} MiB", "400 MiB", ours.mebibytes <= 400)

@@ -115,6 +115,11 @@ def dtensor(call: Call) -> tuple[Layout, Shape | None, Any]:
     return Layout(shape, sizes, tuple(cuts), problem), coordinate, own["_local_tensor"]
 
 
+def stored_coordinate(call: Call) -> Any:
+    """The very object in a DTensor's pickle that holds this rank's place."""
+    return fields(fields(_attributes(call.arguments[3])["_spec"])["mesh"])["_coordinate_on_dim"]
+
+
 def _mesh_shape(mesh: dict[Any, Any]) -> Shape:
     """torch has kept it as a tensor of ranks, then as a layout with a shape, then as one with axes."""
     if "_layout" not in mesh:

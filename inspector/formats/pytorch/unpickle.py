@@ -80,15 +80,20 @@ class Pickle:
 
 
 def load(
-    stream: Cursor | io.BytesIO, file: str, job: Job, shortcut: "Callable[[Machine], None] | None" = None
+    stream: Cursor | io.BytesIO,
+    file: str,
+    job: Job,
+    shortcut: "Callable[[Machine], None] | None" = None,
+    watch: "Callable[[Machine, str, Any], None] | None" = None,
 ) -> Pickle:
     """Read one pickle, from the stream's position on.
 
     Where a record may begin, `shortcut` may do the work of the instructions ahead and move the stream past them.
+    After each instruction, `watch` is told its name and where it began.
     """
     machine, opcodes = Machine(), set()
     try:
-        for steps, (opcode, argument, _) in enumerate(pickletools.genops(stream), 1):  # type: ignore[arg-type]
+        for steps, (opcode, argument, start) in enumerate(pickletools.genops(stream), 1):  # type: ignore[arg-type]
             if not steps % _STEPS_BETWEEN_CHECKS:
                 job.check()
                 limits.enforce(file, "or more pickle instructions", steps, limits.PICKLE_STEPS)
@@ -97,6 +102,8 @@ def load(
                 limits.enforce(file, "or more pickle instructions", steps + _count(rest), limits.PICKLE_STEPS)
             opcodes.add(opcode.name)
             machine.step(opcode.name, argument)
+            if watch:
+                watch(machine, opcode.name, start)
             if shortcut and opcode.name in ("BUILD", "MARK") and opcodes.isdisjoint(_OVERWRITING):
                 shortcut(machine)
         return Pickle(

@@ -13,10 +13,10 @@ from inspector.core.findings import Finding, Rule
 from inspector.core.manifest import Entry, Manifest, ParameterGroup, Pickled, Piece, Shape
 from inspector.errors import InspectorError
 from inspector.formats import checks
-from inspector.formats.split import checksums, dtensors, items, joining, rank_file
+from inspector.formats.split import checksums, dtensors, items, joining
 from inspector.formats.split.dtensors import Lost
 from inspector.formats.split.group import Folder, Group, SplitFormat
-from inspector.formats.split.rank_file import Local, RankFile, Shards
+from inspector.formats.split.rank_file import Local, RankFile, RankFiles, Shards
 
 REPLICAS_DIFFER = Rule(
     "replicas-differ",
@@ -79,7 +79,7 @@ def _assemble(group: Group, folder: Folder) -> Manifest:
     entries, findings, files = list[Entry](), list[Finding](), list[RankFile]()
     groups = list[ParameterGroup]()
     for prefix, paths in [("", main), *(("optimizer.", each) for each in others if _is(each[0], _OPTIMISER))]:
-        read = folder.read_each(paths, rank_file.read)
+        read = folder.read_each(paths, RankFiles().read)
         ranks = _Ranks(read, prefix, group.path)
         if not prefix and not ranks.sound:
             raise next(each for path, each in read.items() if path == group.path and isinstance(each, InspectorError))
