@@ -10,7 +10,7 @@ from inspector.checkpoint import rank_names
 from inspector.checkpoint.binding import Binder, Bound
 from inspector.checkpoint.catalog import Catalog
 from inspector.checkpoint.discovery import Alternative, all_shards, choose
-from inspector.checkpoint.files import CheckpointFiles
+from inspector.checkpoint.files import CONFIGS, CheckpointFiles
 from inspector.checkpoint.graph_names import GraphNames, Stored, by_tensor
 from inspector.checkpoint.shard_index import MISSING_TENSOR
 from inspector.checkpoint.tensor import Tensor, TensorInfo
@@ -37,7 +37,6 @@ ALIAS = Rule(
     "Tied heads, prefixes and old spellings are resolved on loading.",
 )
 
-_CONFIGS = ("config.json", "adapter_config.json", "params.json")
 _NO_GRAPH = GraphNames()
 _INCOMPLETE = {rule.code for rule in (TRUNCATED, LOST_RANK, LONE_PIECE, MIXED_SAVES, UNJOINED)}
 
@@ -112,8 +111,9 @@ class Checkpoint(Mapping[str, Tensor], Displayed):
         if len({weights.folder for weights in sets}) > 1:
             return self.catalog.document(posixpath.join(self.catalog.source.target, "model_index.json"), self.job)
         weights = sets.pop()
-        for name in _CONFIGS[1:] if weights.plain_name.startswith("adapter_") else _CONFIGS:
-            if config := self.catalog.document(posixpath.join(weights.folder, name), self.job):
+        for name in CONFIGS[1:] if weights.plain_name.startswith("adapter_") else CONFIGS:
+            path = self.files.beside(name) if weights.group else posixpath.join(weights.folder, name)
+            if config := self.catalog.document(path, self.job):
                 return config
         return {}
 

@@ -1,8 +1,9 @@
 """What a checkpoint is made of: its weight files and the companions beside them."""
 
 import posixpath
+import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,9 @@ from inspector.core.wiring import Wiring
 from inspector.sources.base import Source
 from inspector.sources.cache import Cache
 from inspector.sources.header import FIRST_READ_BYTES, HeaderReader
+
+CONFIGS = ("config.json", "adapter_config.json", "params.json")
+_INSIDE_A_SAVE = re.compile(r"global_step\d+|pytorch_model_fsdp_0")
 
 
 @dataclass(frozen=True)
@@ -93,13 +97,30 @@ class CheckpointFiles:
         usual = sum(manifest.size for manifest in self.manifests) // max(len(self.manifests), 1)
         return sum(max(self.source.known_size(file) or 0, usual) for file in self.unreadable)
 
+    @property
+    def is_split(self) -> bool:
+        """Its tensors were put together from several files."""
+        return any(manifest.parser == formats.SPLIT.name for manifest in self.manifests)
+
     def beside(self, name: str) -> str:
         """The path of a companion file. Those of a repo's `onnx/` lie a level up, unless it has its own config."""
-        folder = next(iter(self._catalog.sets.values())).folder
+        weights = next(iter(self._catalog.sets.values()))
+        folder = weights.folder
         parent, last = posixpath.split(folder)
-        if last == "onnx" and self.source.complete and not self.source.has(f"{folder}/config.json", self._job):
+        if last == "onnx" and self.source.complete and not self._has(folder, "config.json"):
             folder = parent
+        elif weights.group and self.source.complete and not any(self._has(folder, each) for each in CONFIGS):
+            folder = next((each for each in self._trainers_folders(folder) if self._has(each, "config.json")), folder)
         return posixpath.join(folder, name)
+
+    def _trainers_folders(self, folder: str) -> Iterator[str]:
+        """Where trainers keep the config of a split checkpoint: verl below the ranks' files, others above."""
+        yield posixpath.join(folder, "huggingface")
+        if (above := self.source.above(folder)) and _INSIDE_A_SAVE.fullmatch(above[0]):
+            yield above[1]
+
+    def _has(self, folder: str, name: str) -> bool:
+        return self.source.has(posixpath.join(folder, name), self._job)
 
     def read(self, path: str) -> bytes | None:
         """A small file, whole. None if it is absent."""

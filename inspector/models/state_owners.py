@@ -36,10 +36,13 @@ class Owners:
     by_trainer: bool = False
 
 
-def find(checkpoint: Checkpoint, file: str, entries: Iterable[Entry]) -> Owners | Undecided:
+def find(checkpoint: Checkpoint, file: str, entries: Sequence[Entry]) -> Owners | Undecided:
     """`entries` are those of the `file` that holds the optimiser."""
     if shapes := _parameters(entries):
-        return _if_ordered(Owners(shapes, is_same_file=True))
+        # verl's ranks have a file for the model and one for the optimiser.
+        of_model = {part.file for entry in entries if entry.name in shapes for part in entry.ranges}
+        of_state = (part.file for entry in entries if training_state.is_state(entry.name) for part in entry.ranges)
+        return _if_ordered(Owners(shapes, is_same_file=not of_model.isdisjoint(of_state)))
     files, folder = checkpoint.files, posixpath.dirname(file)
 
     def has(name: str) -> bool:

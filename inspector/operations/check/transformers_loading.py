@@ -15,7 +15,7 @@ from inspector.models.authority import installed_version
 from inspector.models.fit import Fit, Refusal, Undecided
 from inspector.models.transformers_version import outdated
 from inspector.operations.check import misfits, refusals
-from inspector.operations.check.result import Checked, examined, skipped
+from inspector.operations.check.result import Checked, absent, examined, skipped
 from inspector.operations.check.subject import Subject
 
 _TORCH_FILE = re.compile(r".+\.(safetensors|bin|pt|pth|ckpt|json)")
@@ -28,6 +28,9 @@ def examine(subject: Subject) -> Iterator[Finding | Checked]:
         return
     if not config:
         yield from refusals.lost_config(subject)
+        return
+    if subject.files.is_split:
+        yield absent("loading", "transformers loads a split checkpoint only once it is consolidated")
         return
     if obstacle := _obstacle(subject, config):
         yield skipped("loading", obstacle)

@@ -64,7 +64,7 @@ class Side:
         if self.gguf:
             return False
         is_folder = self.files.source.target not in self.files.chosen
-        if is_folder and not self.is_graph:
+        if is_folder and not (self.is_graph or self.files.is_split):
             return False
         may_own = is_folder or _USUAL_NAME.fullmatch(self._file_name)
         # Where there is no listing, each name would take a request to try.
