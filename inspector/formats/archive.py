@@ -89,10 +89,10 @@ class _StoredMember(ByteFile):
 
     def read_into(self, offset: int, buffer: memoryview, job: Job) -> int:
         buffer = buffer[: max(self._member.compressed - offset, 0)]
-        if self._start is None and not offset and (front := self._likely_header(job)):
-            if self._file.read_behind(self._member.header_offset, front, buffer, job):
-                self._start = self._member.header_offset + len(front)
-                return len(buffer)
+        front = self._likely_header(job) if self._start is None and not offset else None
+        if front and self._file.read_behind(self._member.header_offset, front, buffer, job):
+            self._start = self._member.header_offset + len(front)
+            return len(buffer)
         if self._start is None:
             header = self._file.read(self._member.header_offset, _LOCAL_HEADER.size, job)
             self._start = self._member.data_offset(header, self.name)
