@@ -15,6 +15,8 @@ from inspector.errors import LimitError
 _EXACT_SIDE, _EXACT_VALUES, _ALWAYS_EXACT_SIDE = 2048, 1 << 27, 512
 _BAND_VALUES = 1 << 21
 _SPARE_DIRECTIONS, _BASIS_COLUMNS, _LEAST_BLOCKS, _MOST_ROUNDS = 16, 640, 4, 100
+_LEAST_ROUNDS = 8
+"""On a plateau any direction has a small residual at once, before a value just above it has come to light."""
 _RESIDUAL = 0.01
 """Of each square. A true singular value then lies within half a percent."""
 _FLOAT32_RANGE, _FLOAT64_NOISE = 1e-3, 1e-14
@@ -106,7 +108,7 @@ def _leading_squares(matrix: Matrix, count: int, job: Job) -> Array:
     basis, images = np.empty((room, side)), np.empty((room, side))
     block, used = random.standard_normal((width, side)), 0
     dtype: type = np.float32
-    for _ in range(_MOST_ROUNDS):
+    for rounds in range(1, _MOST_ROUNDS + 1):
         new = slice(used, used + width)
         basis[new] = _orthonormal(block, basis[:used], random)
         images[new] = block = _times_gram(matrix, basis[new].T.astype(dtype), job).T
@@ -118,7 +120,7 @@ def _leading_squares(matrix: Matrix, count: int, job: Job) -> Array:
         allowed = _RESIDUAL * np.abs(squares) + _FLOAT64_NOISE * squares[0]
         if dtype is np.float32 and squares[count - 1] < _FLOAT32_RANGE * squares[0]:
             dtype, block, used = np.float64, best, 0
-        elif (np.linalg.norm(residuals, axis=1) <= allowed)[:count].all():
+        elif rounds >= _LEAST_ROUNDS and (np.linalg.norm(residuals, axis=1) <= allowed)[:count].all():
             return squares
         elif used == room:
             basis[:width], images[:width], block, used = best, best_images, residuals, width

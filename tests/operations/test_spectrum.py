@@ -72,6 +72,8 @@ LARGE = {
     "flat and tall": lambda: gaussian(900, 300),
     "falling": lambda: with_spectrum(1 / np.arange(1, 301)),
     "one just above a plateau": lambda: with_spectrum(np.r_[1.03, np.linspace(1, 0.9, 299)]),
+    "one just above an orthogonal matrix": lambda: with_spectrum(np.r_[1.012, np.ones(299)]),
+    "one just above two plateaus": lambda: with_spectrum(np.r_[1.012, np.ones(250), np.full(49, 0.5)]),
     "one far above the rest": lambda: with_spectrum(np.r_[1e5, np.linspace(1, 0.1, 299)]),
     "rank three": lambda: with_spectrum([5, 2, 1]),
     "orthogonal": lambda: np.eye(300, dtype=np.float32),
