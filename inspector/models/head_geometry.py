@@ -11,9 +11,10 @@ from inspector.models import anatomy, config_settings
 
 _HEADS = ("num_attention_heads", "num_heads", "n_heads", "n_head", "attention_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "multi_query_group_num", "kv_n_heads")
+_WIDTHS = ("hidden_size", "hidden_sizes", "d_model", "n_embd", "n_embed", "dim")
 _MULTI_QUERY = ("falcon", "gpt_bigcode")
-_MOST_HEADS = 4096
-_TOWER = re.compile("vision|visual|audio|qformer|perceiver|resampler|connector|projector")
+_MOST_HEADS, _MOST_STAGES = 4096, 8
+_TOWER = re.compile("vision|visual|image_embed|audio|qformer|perceiver|resampler|connector|projector")
 _GGUF_KEYS = {
     "v_head_dim": ("attention.value_length_mla", "attention.value_length"),
     "head_dim": ("attention.key_length_mla",),
@@ -50,12 +51,15 @@ def geometry(name: str, whole: Mapping[str, Any]) -> Geometry:
     def first(*keys: str) -> int:
         return next(filter(None, (_in_layer(config.get(key), name) for key in keys)), 0)
 
-    count = first(f"{'decoder' if 'decoder' in name else 'encoder'}_attention_heads", *_HEADS)
+    side = "decoder" if "decoder" in name else "encoder"
+    count = first(f"{side}_attention_heads", f"{side}_num_attention_heads", *_HEADS)
     if not 0 < count <= _MOST_HEADS:
         raise UsageError("no config says how many heads there are")
-    width = first(*(["embed_dim"] if "visual" in name else []), "hidden_size", "d_model", "n_embd", "n_embed")
+    width = first(*(["embed_dim"] if "visual" in name else []), *_WIDTHS)
+    if "window_size" in config and "depths" in config and (stages := names.counters(name)) and stages[0] < _MOST_STAGES:
+        width = first("embed_dim") << stages[0]  # Swin doubles it at each stage.
     size = first("head_dim", "d_kv", "kv_channels", "attention_head_size") or width // count
-    shared, rotated = _kv_heads(config, count, first(*_KV_HEADS)), 0
+    shared, rotated = _kv_heads(config, count, first(f"{side}_num_key_value_heads", *_KV_HEADS)), 0
     if first("kv_lora_rank"):
         shared, rotated = count, first("qk_rope_head_dim")
         size = plain + rotated if (plain := first("qk_nope_head_dim")) else size
@@ -87,7 +91,7 @@ def _tower_of(name: str, config: Mapping[str, Any]) -> Mapping[str, Any]:
         return own
     if not (towers := _TOWER.findall(name)):
         return config_settings.text_part(config)
-    tower = towers[-1].replace("visual", "vision")
+    tower = towers[-1].replace("visual", "vision").replace("image_embed", "vision")
     if isinstance(own := config.get(f"{tower}_config"), dict):
         return own
     if tower in str(config.get("model_type")):

@@ -12,15 +12,16 @@ from inspector.errors import UsageError
 from inspector.models.head_geometry import Geometry, geometry
 
 _ROLES = {
-    **dict.fromkeys(("q_proj", "query", "q", "wq", "q_lin", "q_attn", "q_b_proj", "q_b", "wq_b"), "Q"),
-    **dict.fromkeys(("k_proj", "key", "k", "wk", "k_lin", "k_b"), "K"),
-    **dict.fromkeys(("v_proj", "value", "v", "wv", "v_lin", "v_b"), "V"),
+    **dict.fromkeys(("q_proj", "query", "query_proj", "q", "wq", "q_lin", "q_attn", "q_b_proj", "q_b", "wq_b"), "Q"),
+    **dict.fromkeys(("k_proj", "key", "key_proj", "k", "wk", "k_lin", "k_b"), "K"),
+    **dict.fromkeys(("v_proj", "value", "value_proj", "v", "wv", "v_lin", "v_b"), "V"),
     **dict.fromkeys(("o_proj", "out_proj", "o", "wo", "Wo", "out_lin", "c_proj", "proj", "dense", "output"), "O"),
+    **dict.fromkeys(("projection", "projection_layer"), "O"),
     **dict.fromkeys(("qkv_proj", "qkv", "c_attn", "in_proj", "Wqkv", "W_pack", "query_key_value", "wqkv"), "QKV"),
     **dict.fromkeys(("kv_b_proj", "kv_b", "wkv_b"), "KV"),
 }
 _PROJECTION = re.compile(
-    r"(?P<block>.*?(attn|[aA]ttention))[._]((self|attention|output|attn)\.)?"
+    r"(?P<block>.*?(attn|[aA]ttention|mixer(?=\.[qkvo]_proj)))[._]((self|attention|output|attn)\.)?"
     rf"(?P<module>{'|'.join(_ROLES)})[._](?P<kind>weight|bias)"
 )
 _LATENT = re.compile(r"(attn|attention)[._]w?(q|kv)_a(_|\.)")

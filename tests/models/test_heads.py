@@ -1,6 +1,8 @@
 """Heads are where transformers' gradients say they are."""
 
+import json
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 import inspector
 from inspector.core import names
 from inspector.errors import UsageError
+from inspector.models import heads
 from tests.helpers import as_json, randn, write, write_all
 from tests.models.conversions import unpack
 
@@ -33,6 +36,8 @@ CASES = [
     ("codegen", {"rotary_dim": 2}, "qkv_proj out_proj"),
     ("mpt", {}, "Wqkv out_proj"),
     ("bert", {}, "query key value attention.output.dense"),
+    ("deberta-v2", {}, "query_proj key_proj value_proj attention.output.dense"),
+    ("distilbert", {}, "q_lin k_lin v_lin out_lin"),
     ("deepseek_v3", LATENT | {"q_lora_rank": 7}, "q_b_proj kv_b_proj o_proj"),
     ("deepseek_v3", LATENT | {"q_lora_rank": None}, "q_proj kv_b_proj o_proj"),
     ("qwen3_next", GROUPED | {"head_dim": 8, "layer_types": ["full_attention"], "num_experts": 0}, SEPARATE),
@@ -72,7 +77,7 @@ def assert_heads(folder, model_type, settings, endings):
         for head, span in division.heads:
             ours.setdefault(head.role, {})[head.number] = {(name, line) for line in span}
     for number in range(HEADS):
-        own = {role: heads[number * len(heads) // HEADS] for role, heads in ours.items()}
+        own = {role: each[number * len(each) // HEADS] for role, each in ours.items()}
         weights, made = attention[0, number, -1], inputs[0][0, -1, sorted(line for _, line in own["O"])]
         # Of an earlier token, the weights read only the key, and the head's output only the key and the value.
         assert feeding(weights, outputs, 0) == own["K"]
@@ -111,6 +116,20 @@ def test_what_cannot_be_told_is_refused(tmp_path, name, shape, settings, reason)
         inspector.channels(tmp_path, name, "head")
 
 
+@pytest.mark.parametrize("model_type", ["swin", "segformer", "moonshine", "nemotron_h", "internvl_vision"])
+def test_every_attention_has_heads_of_the_size_that_its_module_says(model_type):
+    config = transformers.AutoConfig.for_model(model_type)
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config)
+    settings, sizes = json.loads(config.to_json_string()), set()
+    for path, module in model.named_modules():
+        for name, child in module.named_children() if hasattr(module, "q_proj") else ():
+            if isinstance(child, torch.nn.Linear):
+                info = SimpleNamespace(name=f"{path}.{name}.weight", shape=tuple(child.weight.shape), scheme=None)
+                sizes |= {(head.size, module.head_dim) for head in heads.require(info, settings, {}.get).heads}
+    assert sizes and all(ours == theirs for ours, theirs in sizes)
+
+
 def test_a_layer_with_longer_heads_than_the_config_says_is_refused(tmp_path):
     tensors = {"attn.q_proj.weight": randn(64, 32), "attn.k_proj.weight": randn(8, 32)}
     write_all(tmp_path, {"config.json": as_json(SIZES | GROUPED), "model.safetensors": tensors})
@@ -123,8 +142,8 @@ def norms_by_head(model):
     for name in model:
         if name.endswith("weight") and names.counters(name):
             with suppress(UsageError):
-                heads = inspector.channels(model, name, "head")
-                found |= {(names.counters(name), label): l2 for label, l2 in zip(heads.labels, heads.l2, strict=True)}
+                own = inspector.channels(model, name, "head")
+                found |= {(names.counters(name), label): l2 for label, l2 in zip(own.labels, own.l2, strict=True)}
     return found
 
 
