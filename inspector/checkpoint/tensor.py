@@ -28,7 +28,7 @@ from inspector.stats.result import Stats
 if TYPE_CHECKING:
     import torch
 
-RESULTS_VERSION = 4
+RESULTS_VERSION = 5
 """Raise this when a fix changes any value or statistic, so that cached results are dropped."""
 
 

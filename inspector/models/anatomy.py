@@ -18,6 +18,7 @@ _BUFFER = re.compile(
 _WEIGHT = re.compile(
     r"weight(_[a-z0-9_]+|\.\d)?(_quantized)?$|kernel(\.value)?$|\.vars\.0$|_proj$|::(MatMul|Conv|LSTM|GRU)_\d+$|lora_[AB]$|^tensor$"
 )
+_EXPERTS = re.compile(r"expert|_exps|switch_mlp|moe\.(input|output)_linear")
 _META_SETTINGS = {"n_layers": "num_hidden_layers", "dim": "hidden_size"}
 _META_SETTINGS |= {"n_heads": "num_attention_heads", "n_kv_heads": "num_key_value_heads"}
 
@@ -68,7 +69,7 @@ def is_token_table(info: TensorInfo) -> bool:
 
 
 def has_stacked_experts(info: TensorInfo) -> bool:
-    return len(info.shape) == 3 and ("expert" in info.name or "_exps" in info.name)
+    return len(info.shape) == 3 and bool(_EXPERTS.search(info.name))
 
 
 def settings(checkpoint: Checkpoint) -> Mapping[str, Any]:

@@ -32,7 +32,7 @@ def magnitude_mask(dtype: DType) -> int:
 
 
 def line_peaks(chunk: Array, dtype: DType, row_axes: int, compiled: bool, with_columns: bool = False) -> Peaks:
-    """A row is an index of the first `row_axes`. Columns need all but the last to be such, and come for each matrix.
+    """A row is an index of the first `row_axes`. A column is an index of the next axis, in each matrix.
 
     Without its sign bit a float's bits sort as its magnitude does, and integers are far quicker to compare.
     """
@@ -49,9 +49,13 @@ def line_peaks(chunk: Array, dtype: DType, row_axes: int, compiled: bool, with_c
         largest = np.asarray(sizes.max(axis=tuple(range(row_axes, chunk.ndim))))
         row = unravel(int(largest.argmax()), rows)
         index = row + unravel(int(sizes[row].argmax()), chunk.shape[row_axes:])
-        columns = sizes.max(axis=-2) if with_columns and row_axes else sizes
+        columns = sizes.max(axis=row_axes - 1) if with_columns and row_axes else sizes
     with np.errstate(invalid="ignore"):
-        across = columns.view(chunk.dtype).astype(np.float64).reshape(matrices, -1) if with_columns else None
+        across = None
+        if with_columns:
+            columns = columns.reshape(matrices, chunk.shape[row_axes], -1)
+            columns = columns.max(axis=2) if columns.shape[2] > 1 else columns[:, :, 0]
+            across = columns.view(chunk.dtype).astype(np.float64)
         return Peaks(largest.view(chunk.dtype).astype(np.float64).reshape(rows), index, across)
 
 

@@ -204,6 +204,35 @@ def test_a_scan_finds_the_worst_channel_and_those_that_recur(tmp_path, monkeypat
     assert all(each.worst_channel is None for each in inspector.scan(model, budget=40_000).tensors if each.coverage < 1)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("shape", [(24, 16, 3, 3), (24, 16, 1, 1), (4, 16, 200)])
+def test_a_scan_finds_the_input_channel_of_a_convolution(tmp_path, monkeypatch, shape, compiled):
+    monkeypatch.setattr("inspector.operations.scan.profile._WORTH_COMPILING", 0 if compiled else 1e12)
+    monkeypatch.setattr("inspector.checkpoint.stored.StoredValues._chunk_values", lambda _: 150)
+    values = randn(*shape)
+    values[:, 5] *= 80
+    values[:, 12:] = 0
+    result = inspector.scan(write(tmp_path / "m.safetensors", {"conv.weight": values}))
+    peaks, worst = (
+        np.abs(as_float64(values)).swapaxes(0, 1).reshape(16, -1).max(axis=1),
+        result.tensors[0].worst_channel,
+    )
+    assert (worst.label, worst.where) == ("column 5", ":, 5")
+    assert worst.ratio == pytest.approx(peaks[5] / np.median(peaks[:12]), rel=1e-12)
+    assert "zero-columns" not in {each.check for each in result.findings}
+
+
+@pytest.mark.parametrize("name", ["block_sparse_moe.input_linear.weight", "mlp.switch_mlp.up_proj.weight"])
+def test_the_experts_of_granite_and_mlx_are_no_convolution(tmp_path, name):
+    values = randn(4, 32, 64)
+    values[2, :, 7] *= 80
+    model = inspector.open(write(tmp_path / "m.safetensors", {name: values}))
+    assert inspector.scan(model).tensors[0].worst_channel.label == "column 7 of expert 2"
+    assert inspector.quantisation_loss(model[name]).length == 64
+    with pytest.raises(UsageError, match="stacks 4 experts"):
+        inspector.spectrum(model[name])
+
+
 def test_heavy_tails_alone_put_no_channel_in_the_same_place(tmp_path):
     random = np.random.default_rng(0)
     tensors = {f"layers.{n}.up.weight": torch.tensor(random.standard_t(2, (64, 64))) for n in range(60)}

@@ -20,7 +20,6 @@ from inspector.stats.lines import Lines
 
 Per = Literal["row", "column", "head", "expert"]
 
-_STACK = re.compile(r"moe\.(input|output)_linear|switch_mlp")
 _STACKED_BIAS = re.compile(r"(experts\.[a-z_]+|_exps)[._]bias$")
 _ONE_EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
 
@@ -51,6 +50,11 @@ class Division:
         full = [self.indices.axes[axis][at] for axis, at in self._index(number).items()]
         return f"{self.per} {full[0] if len(full) == 1 else words.shape(full)}"
 
+    def first_index(self, number: int) -> int | None:
+        """Its place along the whole tensor's first axis, if the parts are the indices of that axis."""
+        rows = self.indices.items[0]
+        return rows[number] if self.axes == (0,) and isinstance(rows, range) and not self.heads else None
+
     def where(self, number: int) -> str:
         """The slice of the whole tensor that holds it."""
         key: dict[int, int | slice] = {}
@@ -73,20 +77,16 @@ def divide(checkpoint: Checkpoint, tensor: Tensor, per: str) -> Division:
         return Division(per, tensor.indices, (_shown_axis(tensor, _expert_axis(tensor.info), per),))
     if tensor.ndim == 1:
         return Division(per, tensor.indices, (0,))
-    if tensor.ndim == 3 and _is_stack(tensor.info):
+    if tensor.ndim == 3 and anatomy.has_stacked_experts(tensor.info):
         return Division(per, tensor.indices, (0, 1 if per == "row" else 2))
     return Division(per, tensor.indices, (0 if per == "row" else 1,))
-
-
-def _is_stack(info: TensorInfo) -> bool:
-    return anatomy.has_stacked_experts(info) or (len(info.shape) == 3 and bool(_STACK.search(info.name)))
 
 
 def _expert_axis(info: TensorInfo) -> int:
     if _ONE_EXPERT.search(info.name):
         pattern = _ONE_EXPERT.sub("*", info.name)
         raise UsageError(f"{info.name} is a single expert. To compare it with the others, scan `{pattern}`.")
-    if not _is_stack(info) and not (len(info.shape) == 2 and _STACKED_BIAS.search(info.name)):
+    if not anatomy.has_stacked_experts(info) and not (len(info.shape) == 2 and _STACKED_BIAS.search(info.name)):
         raise UsageError(f"By its name and shape, {info.name} is no stack of experts. Ask for its rows or columns.")
     return 0
 

@@ -74,7 +74,7 @@ def _channel(info: TensorInfo, axis: int, line: int, ratio: float) -> Channel:
 
 
 def _length(info: TensorInfo, axis: int) -> int:
-    return info.shape[-1] if axis else info.shape[anatomy.has_stacked_experts(info)]
+    return info.shape[0 if len(info.shape) == 1 else axis + anatomy.has_stacked_experts(info)]
 
 
 def recurring(scanned: Iterable[tuple[TensorInfo, Profile]]) -> tuple[RecurringChannel, ...]:

@@ -59,7 +59,7 @@ class Fraction(NamedTuple):
 class Profile:
     """Rows run along the first axis, or the first two where experts are stacked.
 
-    Columns are numbered through stacked experts likewise, and a vector is one row.
+    Columns are numbered through stacked experts likewise, and a vector is one row. A convolution's are its axis 1.
     A faint row is zero or nearly so. With `coverage` under 1, everything is of the sampled windows only.
     `stretches` are what was read of the tensor's member of an archive, and `piece_stretches` of each rank's.
     Only a tensor that was read whole and is all finite has `high_rows` and `high_columns`.
@@ -164,8 +164,8 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
         if math.prod(tensor.shape[: self._row_axes]) > _MOST_ROWS:
             self._row_axes = 0
         is_gain = tensor.ndim == 1 and tensor.name.endswith(("weight", "gamma"))
-        self._has_columns = (is_gain or 0 < self._row_axes == tensor.ndim - 1) and (
-            tensor.shape[-1] * (tensor.shape[0] if self._row_axes == 2 else 1) <= _MOST_ROWS
+        self._has_columns = (is_gain or self._row_axes > 0) and (
+            tensor.shape[self._row_axes] * (tensor.shape[0] if self._row_axes == 2 else 1) <= _MOST_ROWS
         )
 
     @staticmethod
@@ -191,7 +191,7 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
             summary, [(window[: self._row_axes], largest)], peak if math.isfinite(peak[0]) else None, checksum
         )
         if columns is not None:
-            partial.columns[_as_stack(window)[::2]] = columns
+            partial.columns[_as_stack(window[: self._row_axes + 1])[::2]] = columns
         if self._row_axes == 2 and window[2].start == 0:
             partial.first_column.append((window[:2], chunk[:, :, 0].copy()))
         if self.subject.name.endswith("_ids"):
@@ -204,7 +204,7 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
             return np.empty(0)
         if len(merged.columns) == 1 and self._sampled == self.count:
             return next(iter(merged.columns.values())).ravel()
-        whole = _as_stack(windows.whole(self.subject.shape))[::2]
+        whole = _as_stack(windows.whole(self.subject.shape[: self._row_axes + 1]))[::2]
         columns = np.full(windows.shape_of(whole), -1.0)
         for window, largest in merged.columns.items():
             place = windows.position(window, whole)
@@ -242,6 +242,8 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
             faint = _runs((rows >= 0) & (rows <= _FAINT * np.percentile(alive, 75)))
         # A matrix of nothing but zeros has a rule of its own.
         has_zero_columns = merged.columns and stats.zeros and (stats.zeros < stats.count or tensor.ndim == 1)
+        # A convolution that was widened for inpainting or a control image starts with input channels of zero.
+        has_zero_columns = has_zero_columns and tensor.ndim == self._row_axes + 1
         columns, is_ranked = self._columns(merged), coverage == 1 and stats.finite == stats.count
         profile = Profile(
             stats,
