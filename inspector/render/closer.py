@@ -64,6 +64,8 @@ def _loss_lines(result: QuantisationLoss) -> Iterator[str]:
     yield f"What it would lose, along {result.along} of {result.length:,}"
     rows = [(*loss_cells(each), each.problem or "") for each in result.formats]
     yield from text.table([(*LOSS_COLUMNS, ""), *rows], right=range(1, 5), indent="  ")
+    if result.kurtosis is not None:
+        yield f"  Kurtosis {words.number(result.kurtosis, 3)}: a normal distribution has 3, and heavy tails have more."
     yield from (f"  {note}" for note in result.notes)
 
 

@@ -93,11 +93,19 @@ def test_a_format_that_cannot_hold_the_tensor_says_why(stored):
         (np.ones((2, 32), np.int32), "floating-point"),
         (np.ones((2, 32), np.complex64), "complex"),
         (np.full((2, 32), 1e100), "beyond float32"),
+        (np.full((2, 32), 1e-100), "beyond float32"),
     ],
 )
 def test_what_has_no_loss_is_refused(stored, values, message):
     with pytest.raises(UsageError, match=message):
         inspector.quantisation_loss(stored(values))
+
+
+def test_the_kurtosis_stands_beside_the_loss(stored, run, tmp_path):
+    values = np.random.default_rng(0).standard_t(5, (64, 64))
+    expected = ((values - values.mean()) ** 4).mean() / values.var() ** 2
+    assert inspector.quantisation_loss(stored(values)).kurtosis == pytest.approx(expected, rel=1e-9)
+    assert f"Kurtosis {expected:.3g}:" in run("show", tmp_path / "w.safetensors", "w", "--quantisation-loss").out
 
 
 def test_a_quantised_weight_is_judged_on_its_real_values(tmp_path, run):

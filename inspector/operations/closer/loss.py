@@ -27,6 +27,7 @@ _CAVEATS = (
 _INPUTS_FIRST = re.compile(r"(^|\.)(c_attn|c_fc|c_proj)\.weight$|kernel(\.value)?$|experts\.(gate_up|down)_proj$")
 """Names that GPT-2, Flax, Keras, gpt-oss and Llama 4 store as [in, out], and some others do not."""
 _PIECE = 1 << 16
+_FLOAT32 = np.finfo(np.float32)
 _WANTED = "quantisation loss"
 
 
@@ -54,6 +55,8 @@ class QuantisationLoss(Displayed):
     length: int
     """Of one of those."""
     notes: tuple[str, ...]
+    kurtosis: float | None
+    """None if all the values are equal."""
 
     def __getitem__(self, key: str) -> Loss:
         return {each.format: each for each in self.formats}[key.lower()]
@@ -105,7 +108,7 @@ class _Rounding(OfOneTensor[tuple[int, float, str], _Errors, _Errors]):
 def quantisation_loss(tensor: Tensor, along: str = "rows") -> QuantisationLoss:
     row, tensor = length_along(tensor, along), kept(tensor)
     size = finite_size_of(tensor, _WANTED)
-    if size.largest > float(np.finfo(np.float32).max):
+    if size.largest and not _FLOAT32.smallest_subnormal.item() <= size.largest <= _FLOAT32.max.item():
         raise UsageError(f"{named(tensor)} has values beyond float32, in which quantisers work. Take a slice.")
     errors = reduced(_Rounding, tensor, (row, size.largest, along)).by_format
 
@@ -118,7 +121,7 @@ def quantisation_loss(tensor: Tensor, along: str = "rows") -> QuantisationLoss:
             return Loss(*about, problem="the values are too large for its scales")
         return Loss(*about, math.sqrt(squares) / (size.l2 or 1), largest, zeroed / tensor.count)
 
-    return QuantisationLoss(tuple(map(loss, TARGETS)), along, row, _notes(tensor, along))
+    return QuantisationLoss(tuple(map(loss, TARGETS)), along, row, _notes(tensor, along), tensor.stats().kurtosis)
 
 
 def length_along(tensor: Tensor, along: str) -> int:
