@@ -1,6 +1,6 @@
 """The options of `show` that look closer: singular values, quantisation loss and tokens."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -10,6 +10,9 @@ from inspector.core import words
 from inspector.models import anatomy
 from inspector.operations.show import corner
 from inspector.render.documents import Document
+
+if TYPE_CHECKING:
+    from inspector.operations.closer.tokens import TokenRows
 
 _LARGE_BYTES = 300_000_000
 
@@ -59,6 +62,10 @@ class Look:
         self.tensor = self._look.tensor
         if (nbytes := self._look.bytes_to_fetch) > _LARGE_BYTES:
             warn([f"This reads all {words.size(nbytes)} of {self.tensor.name}, unless the answer is cached."])
+
+    @property
+    def rows(self) -> "TokenRows | None":
+        return self._look.rows if self._look else None
 
     def run(self) -> tuple[Document, list[str]]:
         """What it adds to the JSON, and to the text."""

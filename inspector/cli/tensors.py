@@ -71,7 +71,7 @@ def show(
             from inspector.checkpoint.kept import kept
 
             chosen = kept(chosen)  # Two passes, and one download.
-        per_fields, per_lines = _per(checkpoint, chosen, per, as_json) if per else ({}, [])
+        per_fields, per_lines = _per(checkpoint, chosen, per, look, as_json) if per else ({}, [])
         result = describe(chosen)
         more_fields, more_lines = look.run()
         more_fields, more_lines = per_fields | more_fields, [*per_lines, *more_lines]
@@ -91,12 +91,14 @@ def show(
         say([*described, *more_lines, "", f"Read {words.size(job.bytes_read)} from {checkpoint.source}"])
 
 
-def _per(checkpoint: Checkpoint, tensor: Tensor, per: str, as_json: bool) -> tuple[documents.Document, list[str]]:
+def _per(
+    checkpoint: Checkpoint, tensor: Tensor, per: str, look: closer.Look, as_json: bool
+) -> tuple[documents.Document, list[str]]:
     from inspector.operations.channels.result import channels
     from inspector.render.channels import document, lines
 
     found = channels(checkpoint, tensor, per)
-    return (document(found), []) if as_json else ({}, ["", *lines(found)])
+    return (document(found), []) if as_json else ({}, ["", *lines(found, look.rows)])
 
 
 def export(

@@ -1,6 +1,7 @@
 """Statistics for each row, column, head or expert, as text and as JSON."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -8,6 +9,9 @@ from inspector.core import words
 from inspector.operations.channels.result import FIGURES, Channels, Outlier
 from inspector.render import text
 from inspector.render.documents import Document, plain
+
+if TYPE_CHECKING:
+    from inspector.operations.closer.tokens import TokenRows
 
 HEADINGS = ("norm", "× median", "largest", "× median", "mean", "std")
 _ALL_LISTED = 16
@@ -23,9 +27,16 @@ def fault(each: Outlier) -> str:
     return f"{each.not_finite:,} NaN or Inf" if each.not_finite else ""
 
 
-def lines(result: Channels) -> Iterator[str]:
+def token(result: Channels, number: int, tokens: "TokenRows | None") -> str:
+    """Nothing unless that channel is a row of `tokens`."""
+    row = result.division.first_index(number)
+    return tokens[row].label if tokens and row is not None else ""
+
+
+def lines(result: Channels, tokens: "TokenRows | None" = None) -> Iterator[str]:
     def row(each: Outlier) -> list[str]:
-        return [each.label, *cells(result, each), f"[{each.where}]", fault(each)]
+        remarks = filter(None, (fault(each), token(result, each.index, tokens)))
+        return [each.label, *cells(result, each), f"[{each.where}]", "  ".join(remarks)]
 
     highest = result.outliers(_ALL_LISTED if len(result) <= _ALL_LISTED else 8)
     listed = {each.index for each in highest}

@@ -8,7 +8,8 @@ import numpy as np
 
 from inspector.core import words
 from inspector.operations.channels.edges import Edges
-from inspector.operations.channels.result import Channels
+from inspector.operations.channels.result import Channels, Outlier
+from inspector.operations.closer.tokens import TokenRows
 from inspector.render import channels
 from inspector.stats.peaks import STANDS_OUT, typical
 
@@ -42,6 +43,7 @@ class Ranked(NamedTuple):
     where: str
     cells: list[str]
     fault: str
+    token: str
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,11 @@ class Profiles:
     headings = channels.HEADINGS
 
 
-def of(edges: Edges, figure: str) -> Profiles:
+def of(edges: Edges, figure: str, tokens: TokenRows | None = None) -> Profiles:
     down, across = edges.grid.pool
     bands_across = edges.groups is not None and edges.groups.division.axes[0] >= edges.grid.split
-    ranked = [_ranked(part, 3) for part in (edges.rows, edges.columns, edges.groups) if part is not None]
-    rows, columns = _profile(edges.rows, figure, down), _profile(edges.columns, figure, across)
+    ranked = [_ranked(part, 3, tokens) for part in (edges.rows, edges.columns, edges.groups) if part is not None]
+    rows, columns = _profile(edges.rows, figure, down, tokens), _profile(edges.columns, figure, across)
     return Profiles(
         figure,
         rows,
@@ -86,19 +88,23 @@ def alone(part: Channels) -> Profiles:
     return Profiles("l2", profile, profile, [], True, [_ranked(part, 8)])
 
 
-def _ranked(part: Channels, most: int) -> list[Ranked]:
-    found = part.outliers(most)
-    return [Ranked(each.label, each.where, channels.cells(part, each), channels.fault(each)) for each in found]
+def _ranked(part: Channels, most: int, tokens: TokenRows | None = None) -> list[Ranked]:
+    def line(each: Outlier) -> Ranked:
+        token = channels.token(part, each.index, tokens)
+        return Ranked(each.label, each.where, channels.cells(part, each), channels.fault(each), token)
+
+    return list(map(line, part.outliers(most)))
 
 
-def _label(part: Channels, figure: str, number: int) -> str:
+def _label(part: Channels, figure: str, number: int, tokens: TokenRows | None = None) -> str:
     value = getattr(part, figure).item(number)
     amount = words.number(None if math.isnan(value) else value, 4)
-    text = f"{part.division.label(number)}: {FIGURES[figure].lower()} {amount}"
+    name = f"{part.division.label(number)} {channels.token(part, number, tokens)}".rstrip()
+    text = f"{name}: {FIGURES[figure].lower()} {amount}"
     return text + (f", {count:,} NaN or Inf" if (count := part.not_finite[number]) else "")
 
 
-def _profile(part: Channels, figure: str, pool: int) -> Profile:
+def _profile(part: Channels, figure: str, pool: int, tokens: TokenRows | None = None) -> Profile:
     """Each bar is the strongest of its `pool` channels, so that one outlier survives."""
     values = np.nan_to_num(getattr(part, figure))
     strengths, median = np.where(part.not_finite > 0, np.inf, np.abs(values)), typical(values)
@@ -109,7 +115,7 @@ def _profile(part: Channels, figure: str, pool: int) -> Profile:
         return round((value / 2 - low / 2) / (high / 2 - low / 2 or 1) * 100, 1)
 
     def bar(number: int) -> Bar:
-        value, label, where = values.item(number), _label(part, figure, number), part.division.where(number)
+        value, label, where = values.item(number), _label(part, figure, number, tokens), part.division.where(number)
         if part.not_finite[number]:
             return Bar(0, 100, "lost", label, where)
         tone = "high" if figure != "mean" and median and value >= STANDS_OUT * median else ""

@@ -1,6 +1,6 @@
 """The statistics panel of the Tensors tab, with profiles along its heatmap once they are asked for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from inspector.checkpoint.tensor import Tensor
 from inspector.core.job import Job
 from inspector.errors import InspectorError, LimitError, UsageError
 from inspector.operations.channels import edges
+from inspector.operations.closer.tokens import TokenRows
 from inspector.render import profiles
 from inspector.render.html import render
 from inspector.web.page import notice
@@ -26,18 +27,19 @@ class _Shown:
     survey: Survey
     is_zoomed: bool
     found: edges.Edges | None = None
+    tokens: TokenRows | None = None
 
     def is_current(self, opened: Opened) -> bool:
         return self.tensor is opened.results.get("tensor")
 
     def drawn(self, figure: str | None = None) -> str:
-        view = profiles.of(self.found, figure) if self.found and figure else None
+        view = profiles.of(self.found, figure, self.tokens) if self.found and figure else None
         return render("tensor", "survey", self.survey, self.tensor, self.is_zoomed, edges.has_edges(self.tensor), view)
 
 
 class StatsPanel:
-    def __init__(self, panel: gr.HTML) -> None:
-        self._panel = panel
+    def __init__(self, panel: gr.HTML, token_rows: Callable[[Opened, Tensor], TokenRows | None]) -> None:
+        self._panel, self._token_rows = panel, token_rows
 
     def show(
         self, opened: Opened, tensor: Tensor, survey: Survey, is_zoomed: bool, is_costly: bool
@@ -73,6 +75,7 @@ class StatsPanel:
             running.cancel()
 
     def _profiled(self, opened: Opened, shown: _Shown, figure: str, job: Job) -> Updates:
+        shown.tokens = self._token_rows(opened, shown.tensor.using(job))
         try:
             shown.found = edges.of(opened.checkpoint.using(job), shown.tensor.using(job))
         except LimitError as error:

@@ -78,7 +78,7 @@ class TensorsTab:
                 page.copy_link_button()
             self._saved = page.saved_panel("saved")
             self._stats = page.panel("stats", key=True)
-            self._profiles = StatsPanel(self._stats)
+            self._profiles = StatsPanel(self._stats, self._closer.token_rows)
             self._closer.build_finder()
             self._values = page.panel("values")
             self._closer.build_offers()

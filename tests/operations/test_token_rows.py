@@ -127,3 +127,14 @@ def test_questions_without_an_answer(model, run):
     assert "not those tokens" in run("show", model, NAME, "--tokens").err
     (model / "tokenizer.json").unlink()
     assert "no vocabulary" in run("show", model, NAME, "--token", "a").err
+
+
+@pytest.mark.parametrize("part", ["", "::-1", "5:, 2"])
+def test_an_outlying_row_is_named_by_its_token(tmp_path, run, part):
+    table, row = TABLE.copy(), TOKENIZER.token_to_id("Ġcat")
+    table[row] = 50
+    model = write_all(tmp_path, files(table))
+    first = run("show", model, NAME, "--per", "row", "--slice", part).out.partition("slice\n")[2].splitlines()[0]
+    assert first.split()[:2] == ["row", str(row)] and first.endswith('" cat"')
+    if "," not in part:
+        assert '"' not in run("show", model, NAME, "--per", "column").out.partition("slice\n")[2].split("\n\n")[0]

@@ -38,10 +38,10 @@ class Look:
 
     def __init__(self, checkpoint: Checkpoint, name: str, part: str, asked: Asked) -> None:
         self._asked, tensor = asked, checkpoint[name]
-        self._rows: TokenRows | None = None
+        self.rows: TokenRows | None = None
         if asked.labels or asked.token is not None or asked.nearest is not None:
-            self._rows = tokens.token_rows(checkpoint, tensor)
-            tensor = tensor if asked.token is None else tensor[self._rows.find(asked.token).id]
+            self.rows = tokens.token_rows(checkpoint, tensor)
+            tensor = tensor if asked.token is None else tensor[self.rows.find(asked.token).id]
         tensor = tensor[part]
         if asked.spectrum is not None:
             spectrum.split_for(tensor, asked.spectrum)
@@ -49,19 +49,19 @@ class Look:
             loss.length_along(tensor, asked.loss_along)
         if asked.nearest is not None and len(tokens.rows_of(tensor)) != 1:
             raise UsageError(f"Nearest tokens are those of one row, and {named(tensor)} is not one. Add --token TEXT.")
-        if not self._rows and asked.labels is None:
-            self._rows = tokens.token_rows_if_any(checkpoint, tensor)
+        if not self.rows and asked.labels is None:
+            self.rows = tokens.token_rows_if_any(checkpoint, tensor)
         self.tensor: Tensor = kept(tensor) if asked.spectrum or asked.loss_along else tensor
 
     @property
     def bytes_to_fetch(self) -> int:
         """Over a network, for the closer looks. Nothing if they are only labels."""
-        if self._rows and self._asked.nearest:
-            return bytes_to_fetch(self._rows.tensor)
+        if self.rows and self._asked.nearest:
+            return bytes_to_fetch(self.rows.tensor)
         return bytes_to_fetch(self.tensor) if self._asked.spectrum or self._asked.loss_along else 0
 
     def run(self) -> Closer:
-        asked, tensor, rows = self._asked, self.tensor, self._rows
+        asked, tensor, rows = self._asked, self.tensor, self.rows
         shown = tokens.rows_of(tensor)[:_MOST_TOKENS] if rows else range(0)
         return Closer(
             spectrum.spectrum(tensor, asked.spectrum) if asked.spectrum else None,

@@ -19,6 +19,9 @@ def test_an_embedding_unfolds_into_its_spectrum_loss_and_tokens(visit, publish):
     press(page, "Quantisation loss")
     expect(page.locator("#closer")).to_contain_text("not in the model's answers")
 
+    press(page, "Profile the rows and columns")
+    expect(page.locator(".wi-outliers .wi-token")).to_have_count(3)
+
     enter(page, "finder", "cat")
     press(page, '" cat"')
     expect(page.locator("#finder")).to_contain_text(f"Row {TOKENIZER.token_to_id('Ġcat')} is")
