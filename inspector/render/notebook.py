@@ -50,7 +50,8 @@ def _view(shown: Any) -> str:
         case Spectrum():
             return render("closer", "spectrum", closer.chart(shown), ())
         case QuantisationLoss():
-            return render("closer", "loss", shown, closer.LOSS_COLUMNS, list(map(closer.loss_cells, shown.formats)))
+            cells = list(map(closer.loss_cells, shown.formats))
+            return render("closer", "loss", shown, closer.LOSS_COLUMNS, cells, has_columns=False)
         case Checkpoint():
             return _checkpoint(shown)
         case TensorList():

@@ -51,6 +51,7 @@ def test_every_result_has_a_view_and_a_frame(tmp_path):
         assert not re.search(r"<script|<link|<img src=x|https?://", page)
         assert len(result.to_pandas()), type(result)
     assert "&lt;img src=x" in model._repr_html_()
+    assert "<button" not in results[-1]._repr_html_()
 
 
 def test_no_style_reaches_the_page():
