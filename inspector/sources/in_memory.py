@@ -29,10 +29,10 @@ class LiveArray:
 
 
 class ArrayFile(ByteFile):
-    """It has no identity, so nothing about it is ever cached."""
+    """It has no identity, so nothing about it is ever cached. `unfilled` says what is wrong with unsaved buffers."""
 
-    def __init__(self, name: str, arrays: Mapping[str, LiveArray]) -> None:
-        self.name, self._arrays, self._size = name, arrays, 0
+    def __init__(self, name: str, arrays: Mapping[str, LiveArray], unfilled: Mapping[str, str]) -> None:
+        self.name, self._arrays, self._size, self.unfilled = name, arrays, 0, unfilled
         self.entries: list[Entry] = []
         self._stored: list[Entry] = []
         offsets: dict[Hashable, int] = {}
@@ -72,6 +72,10 @@ class ArrayFile(ByteFile):
         job.count(filled)
         return filled
 
+    def places(self) -> dict[str, Hashable]:
+        """Of the arrays that have values."""
+        return {each.name: self._arrays[each.name].place for each in self._stored if not each.problem}
+
     def confirm_unchanged(self) -> None:
         for name in self._arrays:
             self._confirm(name)
@@ -102,6 +106,10 @@ class MemorySource(FileSet):
 
     def confirm_unchanged(self) -> None:
         self._weights.confirm_unchanged()
+
+    def shared_with(self, other: "MemorySource") -> list[str]:
+        theirs = set(other._weights.places().values())
+        return [name for name, place in self._weights.places().items() if place in theirs]
 
 
 def _as_json(value: object) -> object:

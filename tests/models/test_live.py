@@ -1,5 +1,6 @@
 """Modules and mappings in memory, as sources."""
 
+import copy
 import random
 import tracemalloc
 
@@ -87,6 +88,24 @@ def test_did_my_weights_load(tmp_path, wrap):
     assert [pair.a for pair in inspector.diff(path, wrap(model)).pairs if pair.differs] == ["2.bias"]
 
 
+def test_a_state_dict_that_is_no_copy_gives_no_all_clear():
+    model = small()
+    view, kept = model.state_dict(), copy.deepcopy(model.state_dict())
+    assert not inspector.diff(kept, model).findings
+    model[1].bias.data += 1
+    result = inspector.diff(view, model)
+    assert [each.check for each in result.findings] == ["same-memory"] and not result.verdict.startswith("Identical")
+    assert inspector.diff(kept, model).findings[0].message.startswith("1.bias has changed from all zeros")
+
+
+def test_a_head_that_came_untied_is_named():
+    folder = DATA / "families/gpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.lm_head.weight = torch.nn.Parameter(randn(*model.lm_head.weight.shape) * model.lm_head.weight.std())
+    result = inspector.diff(folder, model)
+    assert result.differs and "(B's lm_head.weight)" in result.findings[0].message
+
+
 def test_a_compiled_module_has_its_own_names():
     model = small()
     names = set(model.state_dict())
@@ -134,6 +153,22 @@ def test_a_tensor_on_the_meta_device_is_never_fine():
     for result in (inspector.scan(model), inspector.diff(small(), model)):
         assert not result.passes
         assert any(each.tensor == "2.bias" and "meta device" in each.message for each in result.findings)
+
+
+@pytest.mark.parametrize("left", [None, 0.0, 3e-41, 7e22, float("nan")])
+def test_a_buffer_that_loading_does_not_fill_is_never_fine(left):
+    folder = DATA / "families/llama"
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(loaded.config)
+    if left is not None:
+        model.to_empty(device="cpu").model.rotary_emb.inv_freq.fill_(left)
+    model.load_state_dict(loaded.state_dict(), assign=True)
+    for result in (inspector.scan(model), inspector.diff(folder, model)):
+        assert not result.passes and not result.verdict.startswith(("Identical", "Healthy"))
+        assert "model.rotary_emb.inv_freq" in result.findings[0].message
+    model.model.rotary_emb = loaded.model.rotary_emb
+    assert inspector.scan(model).passes and inspector.diff(folder, model).passes
 
 
 @pytest.mark.parametrize(

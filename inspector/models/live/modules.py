@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from inspector.core.job import Job
 from inspector.errors import NoWeightsError
 from inspector.models import adapters
-from inspector.models.live import arrays, saved_names
+from inspector.models.live import arrays, buffers, saved_names
 from inspector.sources.in_memory import ArrayFile, LiveArray, MemorySource
 
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
@@ -26,6 +26,7 @@ class _Form(NamedTuple):
 
 def source_of(given: Any, job: Job, like: Collection[str] = ()) -> MemorySource:
     """Tensors are named as in its `state_dict`, unless they are saved under names that are more `like` these."""
+    unfilled = {}
     if isinstance(given, Mapping):
         title = "mapping"
         form = _Form(title, {name: arrays.described(each) for name, each in arrays.by_name(given).items()}, {})
@@ -33,9 +34,10 @@ def source_of(given: Any, job: Job, like: Collection[str] = ()) -> MemorySource:
         module = _unwrapped(given)
         title, forms = type(module).__name__, _forms(module, like)
         form = max(forms, key=lambda each: _likeness(each, like)) if like else next(forms)
+        unfilled = dict(buffers.unfilled(module))
     if not form.tensors:
         raise NoWeightsError(f"The {title} holds no arrays. Pass a module with parameters, or its state_dict().")
-    source = MemorySource(f"{title} in memory", ArrayFile(form.file, form.tensors), form.documents, job)
+    source = MemorySource(f"{title} in memory", ArrayFile(form.file, form.tensors, unfilled), form.documents, job)
     if "config.json" in form.documents:
         source.never_loaded = tuple(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())
     return source

@@ -13,7 +13,7 @@ from inspector.engine.driver import Driver
 from inspector.errors import BudgetError
 from inspector.models import anatomy
 from inspector.models.authority import Transformers
-from inspector.operations.diff import delta, error_limit, lineage, merges
+from inspector.operations.diff import delta, error_limit, lineage, merges, same_memory
 from inspector.operations.diff.matching import pairing, undecoded
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.result import Diff, Pair
@@ -201,6 +201,7 @@ class Comparison:
     def _structural(self, unread: int) -> Iterator[Finding]:
         for label, side in zip(("A", "B", "the base"), self._given, strict=False):
             yield from (replace(each, message=f"In {label}: {each.message}") for each in side.known_findings())
+        yield from same_memory.findings(self._given[0], self._given[1])
         if unread:
             message = (
                 f"{words.plural(unread, 'pair')} in files with equal content hashes were not read, and are left out "

@@ -1,5 +1,6 @@
 """What it says when only some of a model's tensors have changed."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -77,8 +78,10 @@ def _few_changed(pairs: Sequence[Pair]) -> Iterator[Finding]:
         )
     for pair in lone:
         place = f", most at {words.shape(pair.max_abs_at)}" if pair.max_abs_at else ""
+        tied = f" (B's {pair.b})" if "tied weights" in (pair.transform or "") else ""
+        amount = "from all zeros" if pair.rel_error == math.inf else f"by {words.number(pair.rel_error, 3)} of its norm"
         yield CHANGED.found(
-            f"{pair.label} has changed by {words.number(pair.rel_error, 3)} of its norm, in "
+            f"{pair.label}{tied} has changed {amount}, in "
             f"{words.percent(pair.changed)} of its values{place}, while {others}. Unless it was trained or edited on "
             "purpose, it was damaged or taken from another checkpoint.",
             pair.a,
