@@ -156,6 +156,12 @@ def test_a_repo_of_quants_gives_a_table(run, publish):
     assert beside.memory.weights and len(beside.quants) == 2
 
 
+def test_a_quant_in_a_folder_says_that_the_projector_is_left_out(publish):
+    model = (DATA / "conversion/llama-q4_k_m.gguf").read_bytes()
+    repo = publish({"Q4_K_M/m-Q4_K_M.gguf": model, "MMPROJ-F16.gguf": model})
+    assert "the projector in the mmproj file" in inspector.info(f"{repo}:Q4_K_M", context=8).memory.left_out
+
+
 @pytest.mark.parametrize("context", [0, -1, "lots", 1.5, True, 10**10])
 def test_a_context_that_is_no_length_is_refused(context):
     with pytest.raises(UsageError, match="such as 8192"):

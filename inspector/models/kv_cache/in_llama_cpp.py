@@ -22,7 +22,8 @@ _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_patter
 
 
 def layers(metadata: Mapping[str, Any], context: int) -> list[Layer]:
-    architecture = str(metadata.get("general.architecture"))
+    if not (architecture := str(metadata.get("general.architecture", ""))):
+        raise UnknownCacheError("it names no architecture, which in a split GGUF only the first file does")
     own = gguf_keys.own_keys(metadata, architecture)
     if architecture in _ENCODERS:
         return []

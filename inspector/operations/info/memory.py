@@ -205,8 +205,11 @@ def _left_out(checkpoint: Checkpoint, groups: Sequence[CachedLayers], settings: 
     if any(group.kind == "recurrent" for group in groups) or settings.get("model_type") == "falcon_h1":
         yield "the fixed-size state of recurrent layers"
     files = checkpoint.files
-    beside = files.source.listing(posixpath.dirname(files.chosen[0])) if files.format.dialect == "gguf" else ()
-    if any("mmproj" in each and each not in files.chosen for each in beside):
+    is_gguf = files.format.dialect == "gguf"
+    # A repo keeps its large quants in folders, and the projector at its top.
+    folders = {posixpath.dirname(files.chosen[0]), *([""] if files.source.commit else [])}
+    beside = [each for folder in folders for each in files.source.listing(folder)] if is_gguf else ()
+    if any("mmproj" in each.lower() and each not in files.chosen for each in beside):
         yield "the projector in the mmproj file"
     if adapters.is_adapter(checkpoint.names):
         yield "the base model"
