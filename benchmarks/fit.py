@@ -9,7 +9,7 @@ from typing import Any
 
 import inspector
 from benchmarks import real_caches
-from benchmarks.measure import Row
+from benchmarks.measure import SMOLLM, Row, peer, process
 from inspector.models.kv_cache import in_transformers
 
 _FAMILIES = Path(__file__).parent.parent / "tests/data/families/converted.tar.xz"
@@ -92,8 +92,18 @@ def _against_llama_cpp(folder: Path) -> Row:
     return Row("KV cache against llama.cpp", f"{measured}; wrong: {wrong}; not run: {unjudged}", "all", not wrong)
 
 
+def _beside_hf_mem() -> Row:
+    options = ["--model-id", SMOLLM, "--experimental", "--max-model-len", 8192, "--json-output"]
+    theirs = process([peer("hf-mem", "hf-mem", "0.5.6"), *options]).json
+    ours = inspector.info(SMOLLM, context=8192).memory
+    pairs = {"weights": (ours.weights, theirs["memory"]), "cache": (ours.kv_cache, theirs["kv_cache"])}
+    measured = "; ".join(f"{what} {mine:,} and {other:,} bytes" for what, (mine, other) in pairs.items())
+    return Row("SmolLM2 at 8,192 tokens, beside `hf-mem`", measured, "equal", all(a == b for a, b in pairs.values()))
+
+
 def run(folder: Path) -> Iterator[Row]:
     with tarfile.open(_FAMILIES) as archive:
         archive.extractall(folder, filter="data")
     yield _against_llama_cpp(folder)
     yield _against_transformers(folder)
+    yield _beside_hf_mem()

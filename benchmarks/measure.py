@@ -46,6 +46,15 @@ class Process:
         return json.loads(self.output)
 
 
+def peer(program: str, package: str, version: str) -> Path:
+    """Another tool to compare with, installed into a folder of its own."""
+    environment = DOWNLOADS / f"{program}-{version}"
+    if not (path := environment / "bin" / program).exists():
+        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+        subprocess.run([environment / "bin/pip", "install", f"{package}=={version}"], check=True, capture_output=True)
+    return path
+
+
 def process(command: Sequence[object], statuses: Sequence[int] = (0,), **settings: str) -> Process:
     """One whole process, with empty caches unless `HF_HOME` is given."""
     os.sync()  # Fixtures that are still being written out would take a core.

@@ -3,22 +3,12 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
-from benchmarks.measure import DOWNLOADS, INSPECTOR, SMOLLM, Row, process, snapshot, typical
-
-
-def _peer() -> Path:
-    environment = DOWNLOADS / "sft-0.2.2"
-    if not (environment / "bin/sft").exists():
-        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-        subprocess.run([environment / "bin/pip", "install", "sft-cli==0.2.2"], check=True, capture_output=True)
-    return environment / "bin/sft"
+from benchmarks.measure import INSPECTOR, SMOLLM, Row, peer, process, snapshot, typical
 
 
 def _tenfold(model: Path, folder: Path) -> Path:
@@ -33,7 +23,7 @@ def _tenfold(model: Path, folder: Path) -> Path:
 
 def run(folder: Path) -> Iterator[Row]:
     # Copied, because sft follows the links of a snapshot and then misses the file's ending.
-    tuned, sft = shutil.copytree(snapshot(SMOLLM), folder / "tuned"), _peer()
+    tuned, sft = shutil.copytree(snapshot(SMOLLM), folder / "tuned"), peer("sft", "sft-cli", "0.2.2")
     ours, theirs = typical(
         lambda: process([*INSPECTOR, "scan", tuned]), lambda: process([sft, "stat", tuned / "model.safetensors"])
     )
