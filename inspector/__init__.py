@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from inspector.operations.closer.loss import QuantisationLoss
     from inspector.operations.closer.spectrum import Spectrum
     from inspector.operations.closer.tokens import TokenRows
+    from inspector.operations.convert.result import Conversion
     from inspector.operations.diff.result import Diff
     from inspector.operations.history.result import History
     from inspector.operations.info.overview import Overview
@@ -50,6 +51,7 @@ _LATE = MappingProxyType(
     {
         "Channels": ("operations.channels.result", "Channels"),
         "Check": ("operations.check.result", "Check"),
+        "Conversion": ("operations.convert.result", "Conversion"),
         "Diff": ("operations.diff.result", "Diff"),
         "History": ("operations.history.result", "History"),
         "Memory": ("operations.info.memory", "Memory"),
@@ -65,6 +67,7 @@ __all__ = [
     "Channels",
     "Check",
     "Checkpoint",
+    "Conversion",
     "Diff",
     "Finding",
     "History",
@@ -81,6 +84,7 @@ __all__ = [
     "channels",
     "check",
     "compare_traces",
+    "convert",
     "diff",
     "history",
     "info",
@@ -318,6 +322,52 @@ def history(
     access = Access(token if isinstance(token, str) else None, fallback=token is not False)
     chosen = _policy(fail_on, accept, policy)
     return _judged(follower.follow(steps.addresses(sources), revisions, commits, options, access, job or Job()), chosen)
+
+
+def convert(
+    source: Model,
+    output: str | PathLike[str],
+    *,
+    fix: bool = False,
+    rename: Mapping[str, str] | Iterable[str] = (),
+    only: str | Iterable[str] = (),
+    dtype: object = None,
+    shard_size: str | int | None = None,
+    set: Mapping[str, Any] | Iterable[str] = (),
+    unset: str | Iterable[str] = (),
+    whole: bool = False,
+    adapter: Checkpoint | SourceLike | None = None,
+    config: str | PathLike[str] | None = None,
+    dry_run: bool = False,
+    compare: bool = True,
+    force: bool = False,
+    job: Job | None = None,
+) -> Conversion:
+    """Write `source` as a folder that transformers loads, or a GGUF as a GGUF, whole or not at all, and check it.
+
+    Where `fix` or `set` change only small files, only those are written, unless it is wanted `whole`.
+    `adapter` is merged in. `config` is a config.json, or a folder or repo with the config and tokenizer to use.
+    `force` replaces an earlier output, and allows a cast that loses values.
+    """
+    from os import fspath
+
+    from inspector.operations.convert import converter, edits, options
+
+    asked = options.Options(
+        renames=options.parse_rename(rename),
+        only=options.parse_only(only),
+        dtype=options.parse_dtype(dtype),
+        shard_bytes=options.parse_shard_size(shard_size),
+        config=None if config is None else fspath(config),
+        edits=edits.parse(set, unset),
+        fix=fix,
+        whole=whole,
+        force=force,
+        dry_run=dry_run,
+        compare=compare,
+    )
+    job = job or Job()
+    return converter.convert(_opened(source, job), output, asked, None if adapter is None else _opened(adapter, job))
 
 
 def rules(code: str | None = None) -> tuple[Rule, ...]:

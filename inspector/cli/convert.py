@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from inspector.cli.console import Json, Source, open_checkpoint, running, say, say_json, warn
-from inspector.operations.convert import converter
+from inspector.operations.convert import converter, edits
 from inspector.operations.convert.options import Options, parse_dtype, parse_only, parse_rename, parse_shard_size
 from inspector.render import convert as rendering
 
@@ -13,6 +13,7 @@ from inspector.render import convert as rendering
 def convert(
     source: Source,
     output: Annotated[str, typer.Option("--output", "-o", metavar="PATH", help="Where to write. Never the source.")],
+    fix: Annotated[bool, typer.Option("--fix", help="Apply each remedy that the evidence settles.")] = False,
     rename: Annotated[
         list[str] | None, typer.Option(metavar="OLD=NEW", help="Replace this text in tensor names. Repeatable.")
     ] = None,
@@ -23,6 +24,16 @@ def convert(
         str | None, typer.Option(help="float32, bfloat16, float16 or float64. Quantised weights get real values.")
     ] = None,
     shard_size: Annotated[str | None, typer.Option(metavar="SIZE", help="The largest shard. 5GB by default.")] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="Set a GGUF's or a JSON file's key; @FILE reads the value. Repeatable."
+        ),
+    ] = None,
+    unset: Annotated[list[str] | None, typer.Option(metavar="KEY", help="Remove such a key. Repeatable.")] = None,
+    whole: Annotated[
+        bool, typer.Option("--whole", help="Write the weights too, even if only small files change.")
+    ] = False,
     adapter: Annotated[str | None, typer.Option(metavar="SOURCE", help="Merge this adapter into the source.")] = None,
     config: Annotated[
         str | None,
@@ -35,13 +46,16 @@ def convert(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a folder that transformers loads. Exits with 1 if the check of the result finds an error."""
+    """Mend, reshard, cast or merge a model, or edit a GGUF. Exits with 1 if the result's check finds an error."""
     options = Options(
         renames=parse_rename(rename or ()),
         only=parse_only(only or ()),
         dtype=parse_dtype(dtype),
         shard_bytes=parse_shard_size(shard_size),
         config=config,
+        edits=edits.parse(settings or (), unset or ()),
+        fix=fix,
+        whole=whole,
         force=force,
         dry_run=dry_run,
         compare=compare,

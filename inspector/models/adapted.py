@@ -40,6 +40,19 @@ def _ready(tensor: Tensor, name: str) -> Tensor:
     return replace(tensor, info=tensor.info._replace(name=name))
 
 
+def reconfigured(before: Mapping[str, Any], changed: Mapping[str, Tensor], stored: Collection[str]) -> dict[str, Any]:
+    """The config of a base that has the `stored` names, once an adapter has `changed` or added these tensors."""
+    config = dict(before)
+    embedding, head = anatomy.embedding_and_head(changed)
+    if head and head not in stored and config:
+        config["tie_word_embeddings"] = False
+    if embedding and "vocab_size" in config:
+        config["vocab_size"] = changed[embedding].shape[0]
+    elif embedding and isinstance(text := config.get("text_config"), dict):
+        config["text_config"] = text | {"vocab_size": changed[embedding].shape[0]}
+    return config
+
+
 @dataclass(frozen=True)
 class _Reconfigured(CheckpointFiles):
     config: Mapping[str, Any]
@@ -90,15 +103,7 @@ class Adapted(Checkpoint):
     @property
     def config(self) -> Mapping[str, Any]:
         """With what saving the merged model would change in it."""
-        config = dict(super().config)
-        embedding, head = anatomy.embedding_and_head(self.changed)
-        if head and head not in self.catalog.names and config:
-            config["tie_word_embeddings"] = False
-        if embedding and "vocab_size" in config:
-            config["vocab_size"] = self.changed[embedding].shape[0]
-        elif embedding and isinstance(text := config.get("text_config"), dict):
-            config["text_config"] = text | {"vocab_size": self.changed[embedding].shape[0]}
-        return config
+        return reconfigured(super().config, self.changed, self.catalog.names)
 
     @property
     def files(self) -> CheckpointFiles:

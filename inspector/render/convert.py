@@ -14,6 +14,7 @@ def lines(result: Conversion) -> Iterator[str]:
     for change in result.changes:
         yield f"  {change.message}"
         yield from (f"      {detail}" for detail in change.details if result.dry_run)
+    yield from result.remarks()
     if result.dry_run:
         yield "Files:"
         for file in result.files:
@@ -27,7 +28,7 @@ def lines(result: Conversion) -> Iterator[str]:
 
 
 def document(result: Conversion) -> Document:
-    fields = ("output", "dry_run", "passes", "nbytes", "changes", "files", "comparison")
+    fields = ("output", "dry_run", "passes", "nbytes", "changes", "files", "left", "advice", "comparison")
     return {name: plain(getattr(result, name)) for name in fields} | {
         "check": result.check and check.document(result.check)
     }

@@ -50,7 +50,20 @@ def _is_gguf(checkpoint: Checkpoint) -> bool:
 
 
 def _command(checkpoint: Checkpoint) -> str:
-    is_one_gguf = _is_gguf(checkpoint) and len(checkpoint.files.shards) == 1
     # An upload is a file or a folder on the visitor's own machine.
     source = re.sub(r"^upload:\d+/", "./", re.sub(r"^upload:\d+/?$", "./folder", checkpoint.source))
-    return shlex.join(["weight-inspector", "convert", source, "--fix", "-o", "fixed.gguf" if is_one_gguf else "fixed"])
+    return shlex.join(["weight-inspector", "convert", source, "--fix", "-o", "fixed" + _ending(checkpoint)])
+
+
+def _ending(checkpoint: Checkpoint) -> str:
+    """A file that stands alone is mended as a file."""
+    files = checkpoint.files
+    if len(files.shards) > 1:
+        return ""
+    if _is_gguf(checkpoint):
+        return ".gguf"
+    target = files.source.target
+    is_alone = target in files.shards and not any(
+        files.source.has(files.beside(name), checkpoint.job) for name in ("config.json", "adapter_config.json")
+    )
+    return ".safetensors" if is_alone and target.endswith(".safetensors") else ""

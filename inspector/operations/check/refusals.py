@@ -7,6 +7,7 @@ from typing import Any
 from inspector.checkpoint.shard_index import INDEX_ENCODING, INDEX_MISMATCH
 from inspector.core import names
 from inspector.core.findings import Finding, Rule
+from inspector.core.mends import REINDEX, REPACK, Mend
 from inspector.formats.checks import TRAILING_BYTES
 from inspector.formats.safetensors import BAD_METADATA, GAPS
 from inspector.models.fit import Fit
@@ -20,6 +21,7 @@ REFUSED_CONFIG = Rule(
     "transformers cannot build a model from the config, refuses generation_config.json, or finds no config.",
     "Loading stops before any weight is read.",
     "Correct config.json.",
+    fix="Takes out a quantization_config that is empty.",
 )
 REFUSED_FILE = Rule(
     "refused-file",
@@ -28,6 +30,7 @@ REFUSED_FILE = Rule(
     "The weights have a name that transformers does not look for, shards have no index, or a file has a flaw that we "
     "read past and its reader does not. A warning if there is only a variant, such as `model.fp16.safetensors`.",
     "Loading stops at that file.",
+    fix="Writes the index, or the weights under the name that is looked for, unless other weights lie beside them.",
 )
 INTEGER_WEIGHT = Rule(
     "integer-weight",
@@ -64,16 +67,18 @@ def lost_config(subject: Subject) -> Iterator[Finding]:
 
 
 def _refused_files(subject: Subject, config: Mapping[str, Any]) -> Iterator[Finding]:
-    flaws = {each.check for each in subject.file_findings if not each.tensor}
+    flaws = {each.check: each.mend for each in subject.file_findings if not each.tensor}
     for flaw in (rule for rule in _FLAWS if rule.code in flaws):
-        yield REFUSED_FILE.found(f"transformers stops at the flaw that `{flaw.code}` reports.", remedy=flaw.remedy)
+        fact = f"transformers stops at the flaw that `{flaw.code}` reports."
+        yield REFUSED_FILE.found(fact, remedy=flaw.remedy, mend=flaws[flaw.code])
     files, name, named = subject.files, subject.file_name, config.get("transformers_weights")
     if name.endswith(".json") and b'"metadata"' not in (files.read(files.chosen[0]) or b""):
-        yield REFUSED_FILE.found(f"{name} has no metadata.", remedy='Add "metadata": {} beside its weight_map.')
+        remedy = 'Add "metadata": {} beside its weight_map.'
+        yield REFUSED_FILE.found(f"{name} has no metadata.", remedy=remedy, mend=REINDEX)
     for manifest in files.manifests:
         if (manifest.parser == "safetensors") != manifest.file.endswith(".safetensors"):
             fact = f"{manifest.file} is a {manifest.format} file, and transformers chooses its reader by the ending."
-            yield REFUSED_FILE.found(fact, remedy="Give it the ending of its format.")
+            yield REFUSED_FILE.found(fact, remedy="Give it the ending of its format.", mend=REPACK)
             break
     if not subject.is_folder:
         return
@@ -86,9 +91,11 @@ def _refused_files(subject: Subject, config: Mapping[str, Any]) -> Iterator[Find
     elif not named and not LOOKED_FOR.fullmatch(name):
         if len(subject.files.shards) > 1 and not name.endswith(".json"):
             fact, remedy = "The shards have no index, by which transformers finds them.", "Save the model again."
+            mend = REINDEX
         else:
             fact, remedy = f"transformers does not look for {name}.", "Call it model.safetensors or pytorch_model.bin."
-        yield REFUSED_FILE.found(fact, remedy=remedy)
+            mend = REPACK
+        yield REFUSED_FILE.found(fact, remedy=remedy, mend=None if subject.checkpoint.alternatives else mend)
 
 
 def _refused_settings(subject: Subject, config: Mapping[str, Any], fit: Fit) -> Iterator[Finding]:
@@ -97,7 +104,10 @@ def _refused_settings(subject: Subject, config: Mapping[str, Any], fit: Fit) -> 
         for cause in generation.refusals(subject.document(_GENERATION)):
             yield REFUSED_CONFIG.found(f"In {_GENERATION}, {cause}.", remedy=f"Correct {_GENERATION}.")
     if config.get("quantization_config") == {}:
-        yield REFUSED_CONFIG.found("quantization_config is empty, and names no method.", remedy="Take it out.")
+        mend = Mend("remove", "config.json", (("quantization_config",),))
+        yield REFUSED_CONFIG.found(
+            "quantization_config is empty, and names no method.", remedy="Take it out.", mend=mend
+        )
     elif "quantization_config" not in config and "float8" in str(config.get("dtype") or config.get("torch_dtype")):
         yield REFUSED_CONFIG.found("The config's dtype is a float8, in which torch cannot build a model.")
 

@@ -1,14 +1,16 @@
 """From a draft of any format to its place on disk: room, resuming, writing, comparing and publishing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core import words
 from inspector.errors import OutputError
 from inspector.operations.convert import destination
-from inspector.operations.convert.draft import Draft
+from inspector.operations.convert.draft import Draft, RefusedError
 from inspector.operations.convert.options import Options
+from inspector.operations.convert.plan import Change
 from inspector.operations.convert.result import Conversion, Written
 from inspector.operations.convert.staging import Stage
 
@@ -20,34 +22,47 @@ def deliver(
     stage, job = Stage(path), sources[0].job
     destination.refuse_source(path, *sources)
     destination.refuse_taken(path, draft.is_folder, options.force)
-    total, verdict = sum(file.nbytes for file in draft.files), None
+    destination.require_room(path, sum(file.nbytes for file in draft.files) - stage.held_bytes())
+
+    def outcome(resumed: Collection[str], observed: tuple[Change, ...], verdict: str | None) -> Conversion:
+        files = tuple(Written(file.name, file.nbytes, file.name in resumed) for file in draft.files)
+        changes = (*draft.changes, *observed)
+        return Conversion(sources[0].source, path, changes, files, options.dry_run, comparison=verdict)
+
     if options.dry_run:
-        notes = stage.finished(draft.files)
-        resumed = set(notes)
-        destination.require_room(path, total - stage.held_bytes())
-    else:
-        with stage.entered():
-            notes = stage.finished(draft.files)
-            resumed = set(notes)
-            destination.require_room(path, total - stage.held_bytes())
-            stage.keep_only([file for file in draft.files if file.name in resumed])
-            todo = [file for file in draft.files if file.name not in resumed]
-            label = f"Writing {words.size(sum(file.nbytes for file in todo))} to {path}"
-            announce(label + (f", after {words.plural(len(resumed), 'finished shard')}" if resumed else ""))
+        finished = stage.finished(draft.files)
+        return outcome(finished, draft.review(finished), None)
+    with stage.entered():
+        finished = stage.finished(draft.files)
+        stage.keep_only([file for file in draft.files if file.name in finished])
+        todo = [file for file in draft.files if file.name not in finished]
+        label = f"Writing {words.size(sum(file.nbytes for file in todo))} to {path}"
+        announce(label + (f", after {words.plural(len(finished), 'finished shard')}" if finished else ""))
+        try:
             with job.phase(label, sum(file.reads for file in todo), whole=True):
-                notes |= {file.name: stage.write(file) for file in todo}
-            if options.compare:
-                compared = draft.compare(stage.folder, notes)
-                verdict = compared.verdict
-                for file in draft.files:
-                    if file.name in compared.spoilt:
-                        stage.discard(file)
-                if compared.spoilt:
-                    raise OutputError(f"{verdict} Nothing was put at {path}. Check the disk, and run this again.")
-            for source in sources:
-                source.files.source.confirm_unchanged()
-            # Someone else may have taken the name during a long write.
-            destination.refuse_taken(path, draft.is_folder, options.force)
-            stage.publish(None if draft.is_folder else draft.files[0].name)
-    files = tuple(Written(file.name, file.nbytes, file.name in resumed) for file in draft.files)
-    return Conversion(sources[0].source, path, draft.changes, files, options.dry_run, comparison=verdict)
+                notes = finished | {file.name: stage.write(file) for file in todo}
+            observed = draft.review(notes)
+        except RefusedError:
+            stage.keep_only([])
+            raise
+        verdict = _compared(draft, stage, notes) if options.compare else None
+        for source in sources:
+            source.files.source.confirm_unchanged()
+        job.check()
+        # Someone else may have taken the name during a long write.
+        destination.refuse_taken(path, draft.is_folder, options.force)
+        stage.publish(None if draft.is_folder else draft.files[0].name)
+    return outcome(finished, observed, verdict)
+
+
+def _compared(draft: Draft, stage: Stage, notes: Mapping[str, Any]) -> str:
+    """Before the output appears, so that a wrong one never does."""
+    compared = draft.compare(stage.folder, notes)
+    for file in draft.files:
+        if file.name in compared.spoilt:
+            stage.discard(file)
+    if compared.spoilt:
+        raise OutputError(
+            f"{compared.verdict} Nothing was put at {stage.destination}. Check the disk, and run this again."
+        )
+    return compared.verdict

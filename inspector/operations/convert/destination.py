@@ -1,15 +1,18 @@
 """Where an output may go: never into its source, nor over anything that the user would miss."""
 
 import os
+import posixpath
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from inspector import formats
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.checkpoint.discovery import weight_sets
 from inspector.core import words
 from inspector.core.atomic import refuse_existing
 from inspector.errors import OutputError
+from inspector.operations.convert.companions import CONFIG, is_companion, is_read_by_loaders
 from inspector.operations.export.origin import refuse_own_file
 from inspector.sources.local import LocalFile, LocalSource, list_folder
 from inspector.sources.tar.source import MemberFile
@@ -25,21 +28,41 @@ def resolved(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
+def is_one_file(path: Path) -> bool:
+    """Raises for the ending of another format, where a folder of that name would be a surprise."""
+    suffix, writable = path.suffix.lower(), (".safetensors", ".gguf")
+    if suffix not in writable and suffix in formats.suffixes():
+        raise OutputError(f"Cannot write a {suffix} file. Name a folder or a .safetensors file, or use `export`.")
+    return suffix in writable
+
+
 def refuse_source(path: Path, *checkpoints: Checkpoint) -> None:
     refuse_own_file(path, *checkpoints)
     for checkpoint in checkpoints:
         for place in _places(checkpoint):
-            if path.is_relative_to(place) or place.is_relative_to(path):
-                how = "is" if path == place else "lies in" if path.is_relative_to(place) else "holds"
-                raise OutputError(
-                    f"{path} {how} the source {place}, which not even --force writes into. Choose a place outside it."
-                )
+            _refuse_overlap(path, place)
+
+
+def refuse_given_config(path: Path, config: str | None) -> None:
+    if config and os.path.exists(given := os.path.expanduser(config)):
+        _refuse_overlap(path, Path(os.path.realpath(given)))
+
+
+def _refuse_overlap(path: Path, place: Path) -> None:
+    if path.is_relative_to(place) or place.is_relative_to(path):
+        how = "is" if path == place else "lies in" if path.is_relative_to(place) else "holds"
+        raise OutputError(
+            f"{path} {how} the source {place}, which not even --force writes into. Choose a place outside it."
+        )
 
 
 def _places(checkpoint: Checkpoint) -> Iterator[Path]:
     source = checkpoint.files.source
     if isinstance(source, LocalSource):
         yield Path(os.path.realpath(source.address(source.target)))
+        for name in source.listing(posixpath.dirname(checkpoint.files.beside(CONFIG))):
+            if is_read_by_loaders(posixpath.basename(name)):
+                yield Path(os.path.realpath(source.address(name)))
     for file in map(source.file, checkpoint.files.shards):
         file = file.archive if isinstance(file, MemberFile) else file
         if isinstance(file, LocalFile):
@@ -65,15 +88,22 @@ def refuse_taken(path: Path, is_folder: bool, force: bool) -> None:
     return _refuse_foreign(path, children)
 
 
-def _refuse_foreign(path: Path, children: list[str]) -> None:
-    from inspector.operations.convert.companions import is_companion
+def refuse_replacing_weights(path: Path) -> None:
+    """For an output of small files only. Whoever names a model means to put them over it, not in its place."""
+    if path.is_dir() and weight_sets(list_folder(path, "", deep=True)):
+        raise OutputError(
+            f"{path} holds weights, and only small files would be written, so not even --force replaces it. "
+            "Choose another name, or pass --whole."
+        )
 
+
+def _refuse_foreign(path: Path, children: list[str]) -> None:
     listing = list_folder(path, "", deep=True)
     sets = [each for each in weight_sets(listing) if not each.folder or "model_index.json" in listing]
-    sets = [each for each in sets if each.plain_name.endswith("model.safetensors")]
+    sets = [each for each in sets if each.plain_name.endswith(("model.safetensors", "consolidated.safetensors"))]
     own = {name for each in sets for name in (each.path, *each.files)}
     held = (Path(folder, name).relative_to(path).as_posix() for folder, _, names in os.walk(path) for name in names)
-    has_model = bool(sets) or all(name.endswith((".json", ".jinja")) for name in children)
+    has_model = bool(sets) or all(map(is_read_by_loaders, children))
     if foreign := next((name for name in held if name not in own and not (has_model and is_companion(name))), None):
         raise OutputError(
             f"{path} holds {foreign}, which is no part of a converted model, so not even --force replaces it. "
@@ -82,7 +112,9 @@ def _refuse_foreign(path: Path, children: list[str]) -> None:
 
 
 def require_room(path: Path, nbytes: int) -> None:
-    folder = next(each for each in path.parents if each.exists())
+    folder = next(each for each in path.parents if os.path.exists(each))
+    if not folder.is_dir():
+        raise OutputError(f"{folder} is a file, so nothing can be made inside it. Choose another name.")
     if (free := shutil.disk_usage(folder).free) < nbytes + _SPARE_BYTES:
         raise OutputError(
             f"The output needs {words.size(nbytes + _SPARE_BYTES)}, and {folder} has {words.size(free)} free. "

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 from inspector.core.bytefile import ByteFile
 from inspector.core.job import Job
+from inspector.errors import UsageError
 from inspector.operations.convert.plan import Change
 from inspector.sources.local import LocalFile
 from inspector.sources.tar.source import MemberFile
@@ -47,6 +48,12 @@ class Draft:
     """Is given the folder that holds the files, and by their names what each `write` returned."""
     is_folder: bool = True
     """Otherwise the output is the one file itself."""
+    review: Callable[[Mapping[str, Any]], tuple[Change, ...]] = lambda notes: ()
+    """The changes that only the values show. Is given what `write` returned, which a dry run has for few or none."""
+
+
+class RefusedError(UsageError):
+    """What the values show rules the output out, so its finished files are of no use."""
 
 
 def key_for(recipe: object, origins: Iterable[ByteFile], job: Job) -> str | None:

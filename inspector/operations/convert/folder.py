@@ -1,15 +1,57 @@
 """The steps from a source to the plan of a folder, in their order."""
 
+from dataclasses import replace
+
 from inspector.checkpoint.checkpoint import Checkpoint
-from inspector.operations.convert import steps
+from inspector.operations.convert import (
+    companions,
+    first_plan,
+    json_edits,
+    loader,
+    mended_tensors,
+    nesting,
+    real_values,
+    soundness,
+    steps,
+    ties,
+)
+from inspector.operations.convert.mending import Mending
 from inspector.operations.convert.options import Options
 from inspector.operations.convert.plan import Plan, Step
 
-STEPS: tuple[Step, ...] = (steps.rename,)
+
+def _unname_weights(plan: Plan, options: Options) -> Plan:
+    """A config can name the file of its weights, which now have the usual name."""
+    for component in plan.components:
+        config, path = loader.config_of(plan, component), component.path(companions.CONFIG)
+        if config.pop("transformers_weights", None):
+            plan = plan.with_document(path, config).noting("settings", f"In {path}, took out transformers_weights.")
+    return plan
 
 
-def plan_for(source: Checkpoint, options: Options, adapter: Checkpoint | None = None) -> Plan:
-    plan = steps.first_plan(source, options)
+STEPS: tuple[Step, ...] = (
+    json_edits.apply,
+    steps.select,
+    steps.leave_out_state,
+    real_values.dequantise,
+    steps.rename,
+    nesting.unnest,
+    mended_tensors.apply,
+    ties.store_once,
+    real_values.cast,
+    _unname_weights,
+    soundness.require_sound,
+)
+
+
+def plan_for(mended: Mending, options: Options, adapter: Checkpoint | None = None) -> Plan:
+    plan = first_plan.of(mended.checkpoint)
+    plan = replace(plan, changes=(*mended.changes, *plan.changes), to_mend=tuple(mended.of_weights))
+    plan = companions.take_given(plan, options)
+    if adapter is not None:
+        from inspector.operations.convert import merging
+
+        plan = merging.merge(plan, adapter, options)
     for step in STEPS:
         plan = step(plan, options)
     return plan

@@ -60,6 +60,8 @@ def _meant(key: str, documents: Mapping[str, dict[str, Any]], file: str) -> Iter
     if json_keys.home(key) == file != CONFIG:
         return
     holder, rest = _walk(documents.get(file, {}), key)
+    if _has(holder, rest.partition(".")[0]):
+        return
     # The same name in another place, as rope_theta is in rope_parameters.
     last = key.rpartition(".")[2]
     yield from (path for path in _paths(documents.get(file, {})) if path.rpartition(".")[2] == last)

@@ -7,6 +7,7 @@ from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core.findings import Finding, folded
 from inspector.operations import rules
 from inspector.operations.check import offers
+from inspector.operations.check.result import Check
 
 _LOST = ("missing-", "no-", "lost-", "truncated", "empty-tensor", "tokens-past-rows", "rows-without", "unreadable-")
 
@@ -18,15 +19,18 @@ class Left:
     why: str
 
 
-def among(findings: Sequence[Finding], checkpoint: Checkpoint) -> tuple[Left, ...]:
+def among(findings: Sequence[Finding], checkpoint: Checkpoint, after: Check | None) -> tuple[Left, ...]:
     """A note is no fault, and is listed only if its rule has a remedy that one might have expected."""
     if not findings:
         return ()
     remedies = {rule.code: rule.fix for rule in rules.all_rules()}
+    # Another option may have put it right. Only a scan would say so of the values.
+    gone = {each.check for each in findings if after and each.aspect != "values"}
+    gone -= {each.check for each in (after.findings if after else ())}
     return tuple(
         Left(each.check, f"{each.message} {others}".rstrip(), _why(each, findings, checkpoint, remedies[each.check]))
         for each, others in folded(findings)
-        if not each.fix and (each.severity != "note" or remedies[each.check])
+        if not each.fix and each.check not in gone and (each.severity != "note" or remedies[each.check])
     )
 
 

@@ -8,6 +8,7 @@ from inspector.core.dtypes import DTYPES, DType
 from inspector.engine import budget
 from inspector.errors import UsageError
 from inspector.models.naming import parse_renames
+from inspector.operations.convert.edits import Edit
 
 SHARD_BYTES = 5 * 10**9
 _SPELLINGS = {
@@ -26,6 +27,10 @@ class Options:
     shard_bytes: int | None = None
     config: str | None = None
     """Where the config, tokenizer and template come from, if not from the source."""
+    edits: tuple[Edit, ...] = ()
+    fix: bool = False
+    whole: bool = False
+    """Write the weights too, even where only small files change."""
     force: bool = False
     dry_run: bool = False
     compare: bool = True

@@ -1,14 +1,16 @@
 """What a conversion means to write. Each step takes a plan and returns another; none writes anything."""
 
 import json
+import posixpath
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.checkpoint.tensor import Tensor
 from inspector.core import words
 from inspector.core.dtypes import DType
+from inspector.core.findings import Finding
 from inspector.errors import UsageError
 from inspector.operations.convert.options import Options
 from inspector.sources.documents import parse_object
@@ -38,6 +40,18 @@ class Planned:
 
 
 @dataclass(frozen=True)
+class Component:
+    """One model of the output. A pipeline has several, each with a `prefix` that its files leave out of the names."""
+
+    stem: str = "model"
+    folder: str = ""
+    prefix: str = ""
+
+    def path(self, name: str) -> str:
+        return posixpath.join(self.folder, name)
+
+
+@dataclass(frozen=True)
 class Plan:
     source: Checkpoint
     tensors: Mapping[str, Planned]
@@ -45,6 +59,15 @@ class Plan:
     files: Mapping[str, bytes]
     """The small files beside the weights, by their paths in the output. The index is made from `tensors`."""
     changes: tuple[Change, ...] = ()
+    components: tuple[Component, ...] = (Component(),)
+    metadata: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """For the headers of the shards, by their component's prefix."""
+    to_mend: tuple[Finding, ...] = ()
+    """What --fix found, and only new weights can mend."""
+
+    def tensors_of(self, component: Component) -> dict[str, Planned]:
+        prefix = component.prefix
+        return {name.removeprefix(prefix): each for name, each in self.tensors.items() if name.startswith(prefix)}
 
     def noting(self, kind: str, message: str, details: Iterable[str] = ()) -> "Plan":
         return replace(self, changes=(*self.changes, Change(kind, message, tuple(details))))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from inspector.core import words
 from inspector.operations.check.result import Check
+from inspector.operations.convert.leftovers import Left
 from inspector.operations.convert.plan import Change
 
 
@@ -27,6 +28,10 @@ class Conversion:
     """Of the output. None after a dry run."""
     comparison: str | None = None
     """The verdict of comparing the output with what was meant, unless that was skipped. One that differs raises."""
+    left: tuple[Left, ...] = ()
+    """What --fix found and did not mend."""
+    advice: str | None = None
+    """What to do with an output that holds only the small files that changed."""
     bytes_read: int = 0
 
     @property
@@ -46,8 +51,13 @@ class Conversion:
         resumed = sum(file.resumed for file in self.files)
         return f"Wrote {what}" + (f", of which an earlier run had finished {resumed:,}." if resumed else ".")
 
+    def remarks(self) -> list[str]:
+        left = [f"  {each.message} [{each.check}] {each.why}" for each in self.left]
+        return [*([self.advice] if self.advice else []), *(["Not mended:", *left] if left else [])]
+
     def __repr__(self) -> str:
         lines = [self.summary, *(f"  {change.message}" for change in self.changes)]
+        lines += self.remarks()
         if not self.dry_run:
             lines.append(f"Comparison: {self.comparison or 'skipped.'}")
         if self.check:

@@ -31,7 +31,7 @@ def changed(mending: Mending, options: Options) -> tuple[dict[str, bytes], tuple
     if not options.edits:
         return dict(mending.files), mending.changes
     checkpoint = mending.checkpoint
-    before = companions.of(checkpoint)
+    before, _ = companions.of(checkpoint)
     plan = json_edits.apply(Plan(checkpoint, {}, before, mending.changes), options)
     edited = {checkpoint.files.beside(name): data for name, data in plan.files.items() if data is not before.get(name)}
     return {**mending.files, **edited}, plan.changes

@@ -15,7 +15,7 @@ _BAND_BYTES = 64 << 20
 
 def row_major_bytes(tensor: Tensor, stored: DType) -> Iterator[memoryview]:
     spare: Array | None = None
-    for chunk in _row_major(tensor):
+    for chunk in row_major(tensor):
         if stored.name == "F4":
             # Two values share a byte, so an odd one waits for the next chunk.
             chunk = chunk.reshape(-1) if spare is None else np.concatenate([spare, chunk.reshape(-1)])
@@ -23,7 +23,7 @@ def row_major_bytes(tensor: Tensor, stored: DType) -> Iterator[memoryview]:
         yield stored_bytes(chunk, stored).data
 
 
-def _row_major(tensor: Tensor) -> Iterator[Array]:
+def row_major(tensor: Tensor) -> Iterator[Array]:
     shape, numpy = tensor.shape, tensor.full.dtype.numpy
     order = [axis for axis in tensor.values.pace().order if shape[axis] > 1]
     if order == sorted(order) or not tensor.count:
