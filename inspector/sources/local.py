@@ -215,7 +215,10 @@ class OpenedFile(ByteFile):
 
     def __init__(self, file: BinaryIO) -> None:
         if isinstance(file, io.TextIOBase) or not hasattr(file, "seek") or not hasattr(file, "read"):
-            raise SourceError("A source must be a string, a Path, or a seekable file opened with mode 'rb'.")
+            raise SourceError(
+                "A source must be a string, a Path, a seekable file opened with mode 'rb', a torch module, or a "
+                "mapping such as {'name': tensor}."
+            )
         name = getattr(file, "name", None)
         self.name = os.path.basename(name) if isinstance(name, str) and name else "file"
         self._file = file

@@ -64,6 +64,8 @@ def test_numpy_arrays_in_nested_mappings():
         np.testing.assert_array_equal(opened[f"params.{name}"].numpy(), expected.astype(np.float32))
     with pytest.raises(NoWeightsError, match="no arrays"):
         inspector.open({"step": 3})
+    with pytest.raises(SourceError, match="or a mapping"):
+        inspector.scan(values)
     with pytest.raises(SourceError, match=r"both called a\.b"):
         inspector.open({"a.b": values, "a": {"b": values}})
 
@@ -132,6 +134,15 @@ def test_settings_count_and_what_is_never_loaded_does_not():
     assert inspector.diff(saved, model).only_a == ("mtp.fc.weight",)
     model._keys_to_ignore_on_load_unexpected = {r"^mtp\."}
     assert inspector.diff(saved, model).expected == ("mtp.fc.weight",)
+
+
+def test_a_layer_that_predicts_further_tokens_is_not_missed():
+    folder = DATA / "families/llama"
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    saved = load_file(folder / "model.safetensors") | {f"model.layers.{n}.eh_proj.weight": randn(4, 4) for n in (2, 3)}
+    model.config.num_nextn_predict_layers = 1
+    result = inspector.diff(saved, model)
+    assert (result.expected, result.only_a) == (("model.layers.2.eh_proj.weight",), ("model.layers.3.eh_proj.weight",))
 
 
 @pytest.mark.parametrize("options", [{}, {"use_dora": True, "modules_to_save": ["norm"]}])

@@ -39,8 +39,16 @@ def source_of(given: Any, job: Job, like: Collection[str] = ()) -> MemorySource:
         raise NoWeightsError(f"The {title} holds no arrays. Pass a module with parameters, or its state_dict().")
     source = MemorySource(f"{title} in memory", ArrayFile(form.file, form.tensors, unfilled), form.documents, job)
     if "config.json" in form.documents:
-        source.never_loaded = tuple(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())
+        source.never_loaded = tuple(_never_loaded(module))
     return source
+
+
+def _never_loaded(model: Any) -> Iterator[str]:
+    yield from getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    # A class lists the layers that predict further tokens only by their numbers in its maker's own models.
+    layers, ahead = (getattr(model.config, key, None) for key in ("num_hidden_layers", "num_nextn_predict_layers"))
+    if type(layers) is int and type(ahead) is int:
+        yield from (rf"^(model\.)?layers\.{number}\." for number in range(layers, layers + min(ahead, layers)))
 
 
 def _likeness(form: _Form, like: Collection[str]) -> float:
