@@ -1,31 +1,46 @@
-"""Compiles every kernel into Numba's cache, so that no user waits for it. The Docker image runs this module."""
+"""Compiles every loop into the cache, so that no user waits for it. The Docker image runs this module."""
 
 import numpy as np
 
+from inspector.core.native.loop import Loop
+from inspector.formats.gguf.blocks import COMPILED
+
 
 def compile_kernels() -> None:
-    from inspector.operations.diff.values import kernels as comparing
-    from inspector.quant import kernels as decoding
-    from inspector.stats import kernels as counting
-    from inspector.stats import line_kernels
+    _statistics()
+    _decoding()
+    _comparing()
 
-    floats, counts = np.ones((1, 8), np.float32), np.zeros(1 << 16, np.uint32)
-    counting.count_pairs(np.zeros(1, np.uint64), counts)
-    counting.describe(floats[0], counts)
-    counting.count_distinct(counts[:1], np.zeros((1 << 16, 2), np.uint32))
+
+def _statistics() -> None:
+    module = "inspector.stats.kernels"
+    floats, counts, wholes = np.ones((1, 8), np.float32), np.zeros(1 << 16, np.uint32), np.ones(8, np.int64)
+    Loop(module, "count_pairs")(np.zeros(1, np.uint64), counts)
+    Loop(module, "describe")(floats[0], counts, np.zeros(8))
+    Loop(module, "count_distinct")(counts[:1], np.zeros((1 << 16, 2), np.uint32))
+    Loop(module, "digest")(floats[0], wholes[:0], wholes[:1].copy(), wholes[:1], np.zeros(1), *np.zeros((2, 4)))
     for table in (counts, counts.astype(np.int64)):
-        counting.in_use(table, np.zeros(8, np.uint16), floats[0])
+        Loop(module, "in_use")(table, np.zeros(0, np.uint16), floats[0], floats[0], wholes)
     for kind in (np.uint8, np.uint16, np.uint32):
-        counting.line_peaks(floats.astype(kind), 1, np.empty(1, kind), floats.astype(kind))
+        Loop(module, "line_peaks")(floats.astype(kind), 1, np.empty(1, kind), floats.astype(kind))
     for kind in (np.uint16, np.uint32):
-        for sums in (line_kernels.row_sums, line_kernels.column_sums):
-            sums(floats.astype(kind), *np.zeros((3, 8)), np.zeros(8, np.int32))
-    for weights in (None, np.ones(8, np.int64)):
-        counting.digest(floats[0], weights, 8, np.zeros(2, np.int64), np.zeros(1))
-    decoding.decode(np.zeros((1, 8), np.uint8), floats[0], floats, floats, np.array([8]), floats.copy())
-    for first in (floats, floats.astype(np.uint16)):
-        for second in (floats, floats.astype(np.uint16)):
-            comparing.row_sums(first, second, 0.0, 0.0, np.empty((1, 8)))
+        for name in ("row_sums", "column_sums"):
+            Loop("inspector.stats.line_kernels", name)(floats.astype(kind), *np.zeros((3, 8)), np.zeros(8, np.int32))
+
+
+def _decoding() -> None:
+    nothing, no_bytes = np.zeros((0, 0), np.float32), np.zeros((0, 0), np.uint8)
+    levels, ends = np.zeros(0, np.float32), np.zeros(0, np.int64)
+    Loop("inspector.quant.kernels", "decode")(no_bytes, levels, nothing, nothing, ends, nothing)
+    for name, _, _ in COMPILED.values():
+        Loop("inspector.formats.gguf.kernels", name.lower())(no_bytes, nothing)
+
+
+def _comparing() -> None:
+    module, sides = "inspector.operations.diff.values.kernels", (np.zeros((0, 0), "f"), np.zeros((0, 0), np.uint16))
+    for first in sides:
+        for second in sides:
+            Loop(module, "row_sums")(first, second, 0.0, 0.0, np.empty((0, 0)))
 
 
 if __name__ == "__main__":

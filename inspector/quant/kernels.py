@@ -1,11 +1,10 @@
-"""The compiled decoding loop. Importing this module loads Numba, so only large weights do."""
-
-import numba
+"""The compiled decoding loop."""
 
 from inspector.core.dtypes import Array
+from inspector.core.native.compiler import kernel
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def decode(codes: Array, levels: Array, scales: Array, zeros: Array, ends: Array, out: Array) -> None:
     """Each row is a few runs of columns, which end at `ends`; a run shares one scale and one zero."""
     for row in range(codes.shape[0]):

@@ -11,14 +11,15 @@ from inspector.core import dtypes, windows
 from inspector.core.dtypes import Array, DType
 from inspector.core.job import Job
 from inspector.core.manifest import Shape
+from inspector.core.native.loop import Loop, are_loaded
 from inspector.core.views import Remembered, as_float32
 from inspector.core.windows import Pace, Transposed, Values, Window
 from inspector.errors import FormatError
 from inspector.quant.scheme import Scheme
-from inspector.stats.exact import kernels_loaded
 
 _CHUNK_VALUES = 1 << 21
 _WORTH_COMPILING = 1 << 22
+_decode = Loop("inspector.quant.kernels", "decode")
 
 Levels = Callable[[Job], Array]
 """The float32 value of each code."""
@@ -108,7 +109,7 @@ class Dequantised:
         if self.observer:
             self.observer(codes if self.levels else None, scales)
         with np.errstate(all="ignore"):
-            if self.levels and (math.prod(self.shape) > _WORTH_COMPILING or kernels_loaded()):
+            if self.levels and (math.prod(self.shape) > _WORTH_COMPILING or are_loaded()):
                 values = _decode_in_runs(codes, self.levels(job), scales, columns, zeros, zero_columns)
             else:
                 values = self.levels(job)[codes] if self.levels else as_float32(codes)
@@ -139,15 +140,11 @@ def observed(values: Any, observer: Observer) -> Values:
 def _decode_in_runs(
     codes: Array, levels: Array, scales: Array, columns: Array, zeros: Array, zero_columns: Array
 ) -> Array:
-    from inspector.quant import kernels
-
     ends = np.append(np.flatnonzero(np.diff(columns) | np.diff(zero_columns)) + 1, len(columns))
     values = np.empty(codes.shape, np.float32)
     # The kernel checks no bounds, so every byte gets a level.
     padded = np.resize(levels, 256)
-    kernels.decode(
-        codes, padded, scales.take(columns[ends - 1], 1), zeros.take(zero_columns[ends - 1], 1), ends, values
-    )
+    _decode(codes, padded, scales.take(columns[ends - 1], 1), zeros.take(zero_columns[ends - 1], 1), ends, values)
     return values
 
 

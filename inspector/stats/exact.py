@@ -1,6 +1,5 @@
 """Exact statistics: from counted bit patterns, or from all the values."""
 
-import sys
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -9,10 +8,14 @@ import numpy as np
 
 from inspector.core import dtypes
 from inspector.core.dtypes import Array
+from inspector.core.native.loop import Loop, are_loaded
 from inspector.stats.ordered import describe
 from inspector.stats.result import Stats
 
 _WORTH_HASHING = 1 << 19
+_count_pairs, _in_use, _count_distinct = (
+    Loop("inspector.stats.kernels", name) for name in ("count_pairs", "in_use", "count_distinct")
+)
 
 
 @dataclass(frozen=True)
@@ -38,22 +41,15 @@ def code_table(numpy: np.dtype[Any]) -> CodeTable:
     return CodeTable(finite.astype(np.uint16), values[finite], nan, inf, places)
 
 
-def kernels_loaded() -> bool:
-    """Once the compiler's half second is paid, as on a server, the compiled loops win at any size."""
-    return "inspector.stats.kernels" in sys.modules
-
-
 def count_codes(flat: Array, compiled: bool) -> Array:
     """How often each bit pattern occurs in contiguous values of one or two bytes."""
     codes = flat.view(f"u{flat.itemsize}")
-    if not (compiled or kernels_loaded()) or flat.nbytes < 1 << 16 or not flat.flags.aligned:
+    if not (compiled or are_loaded()) or flat.nbytes < 1 << 16 or not flat.flags.aligned:
         return np.bincount(codes, minlength=256**flat.itemsize)
-    from inspector.stats import kernels
-
     # Bytes are counted in pairs too: half the increments, and a run of equal values stalls less.
     bulk = len(codes) - len(codes) % 8
     counts: Array = np.zeros(1 << 16, np.uint32)
-    kernels.count_pairs(codes[:bulk].view(np.uint64), counts)
+    _count_pairs(codes[:bulk].view(np.uint64), counts)
     if flat.itemsize == 1:
         pairs = counts.reshape(256, 256)
         counts = pairs.sum(axis=0, dtype=np.uint32) + pairs.sum(axis=1, dtype=np.uint32)
@@ -92,9 +88,9 @@ class CodeCounts:
     def stats(self, compiled: bool) -> Stats:
         table = code_table(self.numpy)
         if compiled and table.values.dtype == np.float32:
-            from inspector.stats import kernels
-
-            values, weights = kernels.in_use(self.counts, table.finite, table.values)
+            values, weights = np.empty_like(table.values), np.empty(len(table.values), np.int64)
+            found = _in_use(self.counts, table.finite, table.values, values, weights)
+            values, weights = values[:found], weights[:found]
         else:
             # Few of the patterns occur, so sorting those is quicker than gathering all in order.
             places = table.places[(self.counts != 0).nonzero()[0]]
@@ -136,10 +132,8 @@ def _few_distinct(values: Array) -> tuple[Array, Array] | None:
     """Sorted, with their counts. A quantised weight has few, and counting those is quicker than sorting all."""
     if values.dtype != np.float32 or len(values) < _WORTH_HASHING:
         return None
-    from inspector.stats import kernels
-
     table = np.zeros((1 << 16, 2), np.uint32)
-    if not kernels.count_distinct(values.view(np.uint32), table):
+    if not _count_distinct(values.view(np.uint32), table):
         return None
     used = np.flatnonzero(table[:, 1] != 0)
     distinct = table[:, 0][used].view(np.float32)

@@ -1,20 +1,17 @@
-"""Compiled loops. Importing this module loads Numba, so only large jobs do."""
+"""The compiled loops of statistics."""
 
 from typing import Any
 
-import numba
 import numpy as np
 
 from inspector.core.dtypes import Array
+from inspector.core.native.compiler import kernel, part
+from inspector.core.native.lanes import convert, filled, largest, load, multiply_add, smallest, total
 
 _BLOCK, _RUN = 4096, 128
-_MAGNITUDE = 0x7FFFFFFF
-
-_Sums = tuple[float, float, float, float]
-"""The mean, and the summed squares, cubes and fourth powers of the deviations from it."""
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def count_pairs(words: Array, counts: Array) -> None:
     """Add the four 16-bit patterns of each uint64 to `counts`."""
     mask = np.uint64(0xFFFF)
@@ -26,53 +23,64 @@ def count_pairs(words: Array, counts: Array) -> None:
         counts[word >> np.uint64(48)] += 1
 
 
-@numba.njit(nogil=True, cache=True)
-def _count_top_halves(words: Array, counts: Array) -> None:
-    for place in range(words.size):
-        counts[words[place] >> np.uint32(16)] += 1
+@part
+def _describe_block(block: Array, buckets: Array, shift: float) -> tuple[Any, Any, Any]:
+    """The summed powers of the deviations from `shift`, and the bounds.
+
+    Counting keeps the processor's integer units busy and the sums its vector units, so one loop does both.
+    """
+    words, bulk = block.view(np.uint32), block.size // 8 * 8
+    first = second = third = fourth = filled(0.0, 8)
+    lows = highs = filled(block[0], 8)
+    for start in range(0, bulk, 8):
+        values = load(block, start, 8)
+        lows, highs = min(lows, values), max(highs, values)
+        deviation = convert(values, np.float64) - shift
+        square = deviation * deviation
+        first, second = first + deviation, second + square
+        third, fourth = multiply_add(square, deviation, third), multiply_add(square, square, fourth)
+        for lane in range(8):
+            buckets[words[np.uint64(start + lane)] >> np.uint32(16)] += 1
+    powers, low, high = (total(first), total(second), total(third), total(fourth)), smallest(lows), largest(highs)
+    for place in range(bulk, block.size):
+        buckets[words[place] >> np.uint32(16)] += 1
+        off, low, high = block[place] - shift, min(low, block[place]), max(high, block[place])
+        powers = powers[0] + off, powers[1] + off * off, powers[2] + off * off * off, powers[3] + off * off * off * off
+    return powers, low, high
 
 
-@numba.njit(nogil=True, cache=True)
-def _bounds(words: Array) -> tuple[Any, Any, Any]:
-    """On float32 bits as int32, since integers vectorise. Flipping the low bits of negatives puts them in order."""
-    low, high, zeros = np.int32(_MAGNITUDE), np.int32(-_MAGNITUDE), np.int32(0)
-    for place in range(words.size):
-        word = words[place]
-        ordered = np.int32(word ^ ((word >> 31) & _MAGNITUDE))
-        low, high = min(low, ordered), max(high, ordered)
-        zeros = np.int32(zeros + (np.int32(word & _MAGNITUDE) == 0))
-    return low, high, zeros
+@part
+def _zeros(block: Array) -> Any:
+    zeros = np.int32(0)
+    for place in range(block.size):
+        zeros = np.int32(zeros + (block[place] == 0))
+    return zeros
 
 
-@numba.njit(nogil=True, cache=True)
-def _float_at(ordered: int) -> Any:
-    return np.int32(ordered ^ _MAGNITUDE if ordered < 0 else ordered).view(np.float32)
+@kernel
+def describe(values: Array, buckets: Array, figures: Array) -> None:
+    """Takes more float32 values into `figures`, and counts their top halves in `buckets`.
 
-
-@numba.njit(nogil=True, cache=True)
-def describe(values: Array, buckets: Array) -> tuple[_Sums, Any, Any, int]:
-    """Of float32 values: their sums, min, max and zeros. Their top halves go to `buckets`.
-
+    The figures are the count, the mean, the summed squares, cubes and fourth powers of the deviations from it, the
+    least, the greatest, and the zeros. The mean is NaN or infinite if any value is.
     Each block is summed around its own first value, so 1000 ± 0.001 loses nothing to cancellation.
     """
-    sums, zeros = (0.0, 0.0, 0.0, 0.0), 0
-    lowest, highest = _MAGNITUDE, -_MAGNITUDE
     for start in range(0, values.size, _BLOCK):
-        block = values[start : start + _BLOCK]
-        low, high, block_zeros = _bounds(block.view(np.int32))
-        lowest, highest, zeros = min(lowest, low), max(highest, high), zeros + block_zeros
-        _count_top_halves(block.view(np.uint32), buckets)
+        block, count, next_to_zero = values[start : start + _BLOCK], figures[0], buckets[0] + buckets[0x8000]
         shift = np.float64(block[0])
-        own = _power_sums(block, None, shift)
-        mean = sums[0] + (shift + own[0] / block.size - sums[0]) * (block.size / (start + block.size))
-        old = _moved((0.0, sums[1], sums[2], sums[3]), start, sums[0] - mean)
+        own, low, high = _describe_block(block, buckets, shift)
+        mean = figures[1] + (shift + own[0] / block.size - figures[1]) * (block.size / (count + block.size))
+        old = _moved((0.0, figures[2], figures[3], figures[4]), count, figures[1] - mean)
         new = _moved(own, block.size, shift - mean)
-        sums = (mean, old[0] + max(new[0], 0.0), old[1] + new[1], old[2] + new[2])
-    return sums, _float_at(lowest), _float_at(highest), zeros
+        figures[0], figures[1] = count + block.size, mean
+        figures[2], figures[3], figures[4] = old[0] + max(new[0], 0.0), old[1] + new[1], old[2] + new[2]
+        figures[5], figures[6] = min(figures[5], low), max(figures[6], high)
+        if buckets[0] + buckets[0x8000] != next_to_zero:
+            figures[7] += _zeros(block)
 
 
-@numba.njit(nogil=True, cache=True)
-def _moved(powers: tuple[float, float, float, float], count: int, step: float) -> tuple[float, float, float]:
+@part
+def _moved(powers: tuple[float, float, float, float], count: float, step: float) -> tuple[float, float, float]:
     """From the summed first to fourth powers of `count` numbers, the second to fourth once `step` is added to each."""
     first, second, third, fourth = powers
     return (
@@ -82,26 +90,26 @@ def _moved(powers: tuple[float, float, float, float], count: int, step: float) -
     )
 
 
-@numba.njit(nogil=True, cache=True)
+@part
 def _largest(words: Array, mask: int) -> Any:
     kind = words.dtype.type
-    largest, narrow_mask = kind(0), kind(mask)
+    peak, narrow_mask = kind(0), kind(mask)
     for place in range(words.size):
-        largest = max(largest, kind(words[place] & narrow_mask))
-    return largest
+        peak = max(peak, kind(words[place] & narrow_mask))
+    return peak
 
 
-@numba.njit(nogil=True, cache=True)
+@part
 def _largest_and_raise(words: Array, mask: int, columns: Array) -> Any:
     kind = words.dtype.type
-    largest, narrow_mask = kind(0), kind(mask)
+    peak, narrow_mask = kind(0), kind(mask)
     for place in range(words.size):
         size = kind(words[place] & narrow_mask)
-        largest, columns[place] = max(largest, size), max(columns[place], size)
-    return largest
+        peak, columns[place] = max(peak, size), max(columns[place], size)
+    return peak
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def line_peaks(bits: Array, mask: int, out: Array, columns: Array) -> int:
     """The largest of each row under `mask` goes to `out`. Returns the first flat position of the largest of all.
 
@@ -120,10 +128,9 @@ def line_peaks(bits: Array, mask: int, out: Array, columns: Array) -> int:
     return best * int(bits.shape[1]) + column
 
 
-@numba.njit(nogil=True, cache=True)
-def in_use(counts: Array, codes: Array, values: Array) -> tuple[Array, Array]:
-    """Those of a float type's sorted `values` whose `codes` were counted, and their counts."""
-    used, weights = np.empty(codes.size, np.float32), np.empty(codes.size, np.int64)
+@kernel
+def in_use(counts: Array, codes: Array, values: Array, used: Array, weights: Array) -> int:
+    """Gathers those of a float type's sorted `values` whose `codes` were counted, and returns their number."""
     found = 0
     for start in range(0, codes.size, _RUN):
         stop = min(start + _RUN, codes.size)
@@ -137,10 +144,10 @@ def in_use(counts: Array, codes: Array, values: Array) -> tuple[Array, Array]:
                 used[found] = values[place]
                 weights[found] = count
                 found += 1
-    return used[:found], weights[:found]
+    return found
 
 
-@numba.njit(nogil=True, cache=True)
+@kernel
 def count_distinct(words: Array, table: Array) -> bool:
     """Into a zeroed hash table of 65,536 rows, each a word and its count.
 
@@ -164,21 +171,21 @@ def count_distinct(words: Array, table: Array) -> bool:
     return True
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
-def _power_sums(values: Array, weights: Array | None, shift: float) -> tuple[float, float, float, float]:
-    total, squares, cubes, fourths = 0.0, 0.0, 0.0, 0.0
+@part(fastmath={"reassoc", "contract"})
+def _power_sums(values: Array, weights: Array, shift: float) -> tuple[float, float, float, float]:
+    firsts, squares, cubes, fourths = 0.0, 0.0, 0.0, 0.0
     for place in range(values.size):
         deviation = np.float64(values[place]) - shift
-        weighted = deviation if weights is None else deviation * weights[place]
-        total += weighted
+        weighted = deviation * weights[place] if weights.size else deviation
+        firsts += weighted
         square = weighted * deviation
         squares += square
         cubes += square * deviation
         fourths += square * (deviation * deviation)
-    return total, squares, cubes, fourths
+    return firsts, squares, cubes, fourths
 
 
-@numba.njit(nogil=True, cache=True)
+@part
 def _places_below(values: Array, edge: float) -> int:
     low, high = 0, values.size
     while low < high:
@@ -187,27 +194,32 @@ def _places_below(values: Array, edge: float) -> int:
     return low
 
 
-@numba.njit(nogil=True, cache=True)
-def digest(
-    values: Array, weights: Array | None, count: int, ranks: Array, edges: Array
-) -> tuple[_Sums, int, int, Array, Array]:
-    """Of sorted float32 values: their sums, and the rest of `ordered._digest`."""
-    before = np.zeros(1 if weights is None else values.size + 1, np.int64)
-    if weights is not None:
-        for place in range(values.size):
-            before[place + 1] = before[place] + weights[place]
-    # The last two edges enclose zero and no other float32.
-    below = np.empty(edges.size + 2, np.int64)
-    for number in range(below.size):
-        place = _places_below(values, edges[number] if number < edges.size else (number - edges.size) * 1e-300)
-        below[number] = place if weights is None else before[place]
-    at_ranks = np.empty(ranks.size)
-    for number, rank in enumerate(ranks):
-        at_ranks[number] = values[rank if weights is None else _places_below(before, rank + 1) - 1]
+@kernel
+def digest(values: Array, weights: Array, before: Array, ranks: Array, edges: Array, sums: Array, out: Array) -> int:
+    """Of sorted float32 values, each once if there are no `weights`. Returns the number of distinct ones.
+
+    `sums` takes the mean, and the summed second to fourth powers of the deviations. `out` takes the values at the
+    `ranks`, then how many lie below each edge, and last the number of zeros. `before` is room for adding up weights.
+    """
+    before[0] = 0
+    for place in range(weights.size):
+        before[place + 1] = before[place] + weights[place]
+    count = before[weights.size] if weights.size else values.size
+    for number in range(ranks.size):
+        out[number] = values[_places_below(before, ranks[number] + 1) - 1 if weights.size else ranks[number]]
+    for number in range(edges.size):
+        out[ranks.size + number] = _count_below(values, before, edges[number])
+    out[-1] = _count_below(values, before, 1e-300) - _count_below(values, before, 0.0)
+    shift = 0.0 if values[0] < 0 < values[-1] else out[ranks.size // 2]
+    sums[0] = shift + _power_sums(values, weights, shift)[0] / count
+    _, sums[1], sums[2], sums[3] = _power_sums(values, weights, sums[0])
     unique, later = 1, values[1:]
     for place in range(later.size):
         unique += later[place] != values[place]
-    shift = 0.0 if values[0] < 0 < values[-1] else at_ranks[ranks.size // 2]
-    mean = shift + _power_sums(values, weights, shift)[0] / count
-    _, squares, cubes, fourths = _power_sums(values, weights, mean)
-    return (mean, squares, cubes, fourths), below[-1] - below[-2], unique, at_ranks, below[:-2]
+    return unique
+
+
+@part
+def _count_below(values: Array, before: Array, edge: float) -> Any:
+    place = _places_below(values, edge)
+    return before[place] if before.size > 1 else place

@@ -1,4 +1,4 @@
-"""Compiled sums along rows and columns, of the bits of float32 or BF16. Importing this module loads Numba.
+"""Compiled sums along rows and columns, of the bits of float32 or BF16.
 
 Each line is summed around its own first value, so 1000 ± 0.001 loses nothing to cancellation.
 Its largest magnitude is kept as the bits of a float32, in which NaN and Inf are the largest of all.
@@ -6,20 +6,20 @@ Its largest magnitude is kept as the bits of a float32, in which NaN and Inf are
 
 from typing import Any
 
-import numba
 import numpy as np
 
 from inspector.core.dtypes import Array
+from inspector.core.native.compiler import kernel, part
 
 _MAGNITUDE = 0x7FFFFFFF
 
 
-@numba.njit(nogil=True, cache=True, inline="always")
+@part(inline="always")
 def _word(bits: Array, place: int) -> Any:
     return np.int32(bits[place] << 16) if bits.itemsize == 2 else np.int32(bits[place])
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+@kernel(fastmath={"reassoc", "contract"})
 def row_sums(bits: Array, origins: Array, totals: Array, squares: Array, peaks: Array) -> None:
     for number in range(bits.shape[0]):
         row = bits[number]
@@ -34,7 +34,7 @@ def row_sums(bits: Array, origins: Array, totals: Array, squares: Array, peaks: 
         origins[number], totals[number], squares[number], peaks[number] = origin, total, square, peak
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"contract"})
+@kernel(fastmath={"contract"})
 def column_sums(bits: Array, origins: Array, totals: Array, squares: Array, peaks: Array) -> None:
     """The arrays start at zero."""
     for place in range(bits.shape[1]):

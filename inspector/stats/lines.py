@@ -6,8 +6,10 @@ import numpy as np
 
 from inspector.core import dtypes
 from inspector.core.dtypes import DTYPES, Array
+from inspector.core.native.loop import Loop
 
 _BLOCK_VALUES = 1 << 16
+_row_sums, _column_sums = (Loop("inspector.stats.line_kernels", name) for name in ("row_sums", "column_sums"))
 
 
 class Lines(NamedTuple):
@@ -64,15 +66,13 @@ def _compiled(matrix: Array) -> Lines | None:
     """None if it holds NaN or Inf, or a type that float32 does not."""
     if matrix.dtype != np.float32 and matrix.itemsize > 2:
         return None
-    from inspector.stats import line_kernels
-
     if matrix.dtype != DTYPES["BF16"].numpy:
         matrix = dtypes.to_real(matrix).astype(np.float32, copy=False)
     is_turned = not matrix.flags.c_contiguous and matrix.strides[0] < matrix.strides[1]
     bits = np.require(matrix.T if is_turned else matrix, requirements=["C", "A", "W"]).view(f"u{matrix.itemsize}")
     count, length = matrix.shape
     origin, total, squares, peak_bits = *np.zeros((3, count)), np.zeros(count, np.int32)
-    (line_kernels.column_sums if is_turned else line_kernels.row_sums)(bits, origin, total, squares, peak_bits)
+    (_column_sums if is_turned else _row_sums)(bits, origin, total, squares, peak_bits)
     if not np.isfinite(peak := peak_bits.view(np.float32)).all():
         return None
     offset = total / length

@@ -6,8 +6,12 @@ from typing import Any
 import numpy as np
 
 from inspector.core.dtypes import Array
+from inspector.core.native.loop import Loop
 from inspector.stats.moments import Moments
 from inspector.stats.result import PERCENTILES, Stats, between, bin_edges, histogram_from, percentile_ranks
+
+_digest_in_one = Loop("inspector.stats.kernels", "digest")
+_UNWEIGHTED = np.empty(0, np.int64)
 
 _Digest = tuple[Moments, int, int, Array, Array]
 """The moments, the zeros, the distinct values, the values at some ranks, and how many lie below some edges."""
@@ -62,10 +66,11 @@ def _digest(values: Array, weights: Array | None, count: int, ranks: Array, edge
 
 def _compiled_digest(values: Array, weights: Array | None, count: int, ranks: Array, edges: Array) -> _Digest:
     """One call in place of forty, which for a small tensor are most of its cost."""
-    from inspector.stats import kernels
-
-    sums, zeros, unique, at_ranks, below = kernels.digest(values, weights, count, ranks, edges)
-    return Moments.from_sums(count, *sums), zeros, unique, at_ranks, below
+    weights = _UNWEIGHTED if weights is None else weights
+    before, sums, out = np.empty(len(weights) + 1, np.int64), np.empty(4), np.empty(len(ranks) + len(edges) + 1)
+    unique = _digest_in_one(values, weights, before, ranks, np.ascontiguousarray(edges), sums, out)
+    below = out[len(ranks) : -1].astype(np.int64)
+    return Moments.from_sums(count, *sums.tolist()), int(out[-1]), unique, out[: len(ranks)], below
 
 
 def _at_least(edges: Array, values: Array) -> Array:

@@ -7,12 +7,14 @@ import numpy as np
 
 from inspector.core.dtypes import Array, DType
 from inspector.core.manifest import Shape
+from inspector.core.native.loop import Loop
 from inspector.core.windows import unravel
 
 STANDS_OUT = 3.0
 """Among lines of 32 or more normal values, the largest peak is about twice the median one."""
 _MOST_KEPT = 8
 _BEYOND = np.array([0.0, np.finfo(np.float64).max])
+_line_peaks = Loop("inspector.stats.kernels", "line_peaks")
 
 Standouts = tuple[tuple[int, float], ...]
 """Lines by their number, each with its peak over the median line's, the highest first."""
@@ -39,11 +41,9 @@ def line_peaks(chunk: Array, dtype: DType, row_axes: int, compiled: bool, with_c
     rows, bits = chunk.shape[:row_axes], chunk.view(f"u{chunk.itemsize}")
     mask, matrices = magnitude_mask(dtype), math.prod(rows[:-1]) if with_columns else 0
     if compiled and chunk.itemsize <= 4 and bits.flags.carray:
-        from inspector.stats import kernels
-
         count = math.prod(rows)
         largest, columns = np.empty(count, bits.dtype), np.zeros((matrices, bits.size // count), bits.dtype)
-        index = unravel(kernels.line_peaks(bits.reshape(count, -1), mask, largest, columns), chunk.shape)
+        index = unravel(_line_peaks(bits.reshape(count, -1), mask, largest, columns), chunk.shape)
     else:
         sizes = np.asarray(bits & mask)
         largest = np.asarray(sizes.max(axis=tuple(range(row_axes, chunk.ndim))))

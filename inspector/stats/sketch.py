@@ -5,19 +5,22 @@ the error of every percentile. An evenly spaced sample refines the figures where
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from inspector.core import dtypes
 from inspector.core.dtypes import Array
+from inspector.core.native.loop import Loop
 from inspector.stats.exact import added, finite_part
 from inspector.stats.moments import Moments
 from inspector.stats.result import PERCENTILES, Histogram, Stats, between, bin_edges, histogram_from, percentile_ranks
 
 _SAMPLE_SIZE = 1 << 18
 _FLOAT32_SHIFT, _FLOAT64_SHIFT = 16, 45
+_describe = Loop("inspector.stats.kernels", "describe")
 
 
 def sample_step(count: int) -> int:
@@ -51,19 +54,25 @@ class Sketch:
         return cls(Moments.of(values), low, high, nan, inf, int((values == 0).sum()), buckets, [values[::step].copy()])
 
     @classmethod
-    def _of_float32(cls, values: Array, step: int, nan: int = 0, inf: int = 0) -> "Sketch":
-        from inspector.stats import kernels
+    def _of_float32(cls, values: Array, step: int) -> "Sketch":
+        if sketch := cls.of_pieces([values], step):
+            return sketch
+        finite, nan, inf = finite_part(values)
+        return replace(cls._of_float32(finite, step), nan=nan, inf=inf)
 
-        buckets = np.zeros(1 << (32 - _FLOAT32_SHIFT), np.uint32)
-        if not len(values):
-            return cls(Moments(), math.inf, -math.inf, nan, inf, 0, buckets, [])
-        sums, low, high, zeros = kernels.describe(values, buckets)
-        # In the kernel's order NaN lies beyond infinity, so anything not finite shows at one of the ends.
-        if not math.isfinite(low) or not math.isfinite(high):
-            finite, nan, inf = finite_part(values)
-            return cls._of_float32(finite, step, nan, inf)
-        moments = Moments.from_sums(len(values), *sums)
-        return cls(moments, low, high, nan, inf, zeros, buckets, [values[::step].copy()])
+    @classmethod
+    def of_pieces(cls, pieces: Iterable[Array], step: int) -> "Sketch | None":
+        """Of flat float32 pieces that follow one another. None if a value is not finite."""
+        buckets, samples, seen = np.zeros(1 << (32 - _FLOAT32_SHIFT), np.uint32), [], 0
+        figures = np.array([0, 0, 0, 0, 0, math.inf, -math.inf, 0])
+        for piece in pieces:
+            _describe(piece, buckets, figures)
+            samples.append(piece[-seen % step :: step].copy())
+            seen += len(piece)
+        _, *sums, low, high, zeros = figures.tolist()
+        if not math.isfinite(sums[0]):
+            return None
+        return cls(Moments.from_sums(seen, *sums) if seen else Moments(), low, high, 0, 0, int(zeros), buckets, samples)
 
     def merge(self, other: "Sketch") -> None:
         self.moments += other.moments

@@ -43,7 +43,7 @@ def expand(scale, shape, block):
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("case", CASES, ids=lambda path: path.name.split(".")[0])
 def test_each_case_equals_what_its_maker_decodes(case, compiled, monkeypatch, tmp_path):
-    monkeypatch.setattr("inspector.quant.weight.kernels_loaded", lambda: compiled)
+    monkeypatch.setattr("inspector.quant.weight.are_loaded", lambda: compiled)
     folder = case.with_name(case.name.split(".")[0])
     ((name, expected),) = np.load(case).items()
     model = inspector.open(folder)

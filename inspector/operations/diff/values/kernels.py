@@ -1,14 +1,14 @@
-"""The compiled comparing loop. Importing this module loads Numba, so only large jobs do."""
+"""The compiled comparing loop."""
 
 from typing import Any
 
-import numba
 import numpy as np
 
 from inspector.core.dtypes import Array
+from inspector.core.native.compiler import kernel, part
 
 
-@numba.njit(nogil=True, cache=True)
+@part
 def _widened(value: Any) -> Any:
     """A uint16 holds the bits of a bfloat16, which are the top half of a float32."""
     if isinstance(value, np.uint16):
@@ -16,7 +16,7 @@ def _widened(value: Any) -> Any:
     return np.float64(value)
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+@kernel(fastmath={"reassoc", "contract"})
 def row_sums(a: Array, b: Array, relative: float, absolute: float, out: Array) -> None:
     """For each row of two float32 or bfloat16 matrices, in float64, the columns that `measure` names."""
     for row in range(a.shape[0]):

@@ -9,6 +9,7 @@ import numpy as np
 from inspector.core import dtypes
 from inspector.core.dtypes import Array
 from inspector.core.manifest import Shape
+from inspector.core.native.loop import Loop
 from inspector.core.windows import Window, unravel
 from inspector.operations.diff.operand import as_float64
 from inspector.operations.diff.values.places import Spot
@@ -19,6 +20,7 @@ _WIDEST = len(_COLUMNS)
 _BF16 = dtypes.DTYPES["BF16"].numpy
 _BLOCK_VALUES = 1 << 16
 _NO_ROWS = np.empty(0, np.intp)
+_compiled_row_sums = Loop("inspector.operations.diff.values.kernels", "row_sums")
 
 
 @dataclass
@@ -138,12 +140,10 @@ def measure(a: Array, b: Array, window: Window, slack: tuple[float, float], comp
 def _row_sums(a: Array, b: Array, slack: tuple[float, float], compiled: bool) -> Array:
     table = np.empty((len(a), _WIDEST + 1))
     if compiled and {a.dtype, b.dtype} <= {dtypes.F32.numpy, _BF16}:
-        from inspector.operations.diff.values import kernels
-
         first, second = (
             np.ascontiguousarray(each).view(np.uint16 if each.dtype == _BF16 else np.float32) for each in (a, b)
         )
-        kernels.row_sums(first, second, *slack, table)
+        _compiled_row_sums(first, second, *map(float, slack), table)
         return table
     band = max(_BLOCK_VALUES // a.shape[1], 1)
     with np.errstate(all="ignore"):
