@@ -22,6 +22,7 @@ SUITES = (
     "conversions",
     "optimiser_names",
     "history",
+    "convert",
     "split",
     "scale",
     "load",

@@ -24,7 +24,7 @@ from tests.fakehub import FakeHub
 LINK = 200e6
 
 
-def _publish(hub: FakeHub, folder: Path, name: str, tensors: int, shape: tuple[int, int], seed: int = 0) -> str:
+def publish(hub: FakeHub, folder: Path, name: str, tensors: int, shape: tuple[int, int], seed: int = 0) -> str:
     # An odd length, so that no two tensors come out the same.
     fill = np.random.default_rng(seed).standard_normal(4_000_037, np.float32).astype(ml_dtypes.bfloat16).tobytes()
     path = folder / name / "model.safetensors"
@@ -47,7 +47,7 @@ def _publish_fp8(hub: FakeHub, folder: Path, experts: int) -> str:
     return "bench/fp8"
 
 
-def _share_of_link(hub: FakeHub, label: str, verb: str, *sources: str) -> Row:
+def share_of_link(hub: FakeHub, label: str, verb: str, *sources: str) -> Row:
     hub.requests.clear()
     done = process([*INSPECTOR, verb, *sources], [0, 1], HF_ENDPOINT=hub.endpoint)
     # From the first request for tensor data to the last: start-up and the verdict are not the link's.
@@ -64,10 +64,10 @@ def _link(hub: FakeHub, folder: Path) -> Iterator[Row]:
         ("16 tensors of 134 MB", 16, (8192, 8192)),
         ("20,000 tensors of 131 KB", 20_000, (256, 256)),
     ):
-        a, b = (_publish(hub, folder, name, tensors, shape, seed) for seed, name in enumerate("ab"))
-        yield _share_of_link(hub, label, "scan", a)
-        yield _share_of_link(hub, label, "diff", a, b)
-    yield _share_of_link(hub, "2,000 block-scaled FP8 weights of 1 MB", "scan", _publish_fp8(hub, folder, 2000))
+        a, b = (publish(hub, folder, name, tensors, shape, seed) for seed, name in enumerate("ab"))
+        yield share_of_link(hub, label, "scan", a)
+        yield share_of_link(hub, label, "diff", a, b)
+    yield share_of_link(hub, "2,000 block-scaled FP8 weights of 1 MB", "scan", _publish_fp8(hub, folder, 2000))
     hub.connection_rate = hub.link_rate = None
 
 
@@ -107,7 +107,7 @@ def _cluster(hub: FakeHub, folder: Path) -> Iterator[Row]:
     # A worker has 16 connections, so this caps each worker at 16 MB/s.
     hub.connection_rate, times = 1e6, []
     for workers in (1, 4):
-        source = _publish(hub, folder, f"for{workers}", 256, (1024, 1024))
+        source = publish(hub, folder, f"for{workers}", 256, (1024, 1024))
         with running_cluster(folder, workers) as client:
             client.run(__import__, "inspector.operations.scan.scanner")
             model = Checkpoint.open(source, Access(endpoint=hub.endpoint, cache=Cache(limit=0)), inspector.Job())

@@ -16,6 +16,9 @@ from inspector.operations.channels.result import FIGURES, Channels, Outlier
 from inspector.operations.check.result import Check, Checked
 from inspector.operations.closer.loss import Loss, QuantisationLoss
 from inspector.operations.closer.spectrum import Spectrum
+from inspector.operations.convert.leftovers import Left
+from inspector.operations.convert.plan import Change
+from inspector.operations.convert.result import Conversion, Written
 from inspector.operations.diff.result import Diff, Pair
 from inspector.operations.history.result import History, HistoryStep
 from inspector.operations.info.memory import CachedLayers, Memory
@@ -95,6 +98,12 @@ def _tables(shown: Any) -> Tables:
                 "tensors": lambda: history.table(shown),
                 "steps": lambda: _records(HistoryStep, shown.steps),
             } | judged
+        case Conversion():
+            return {
+                "files": lambda: _records(Written, shown.files),
+                "changes": lambda: _records(Change, shown.changes),
+                "left": lambda: _records(Left, shown.left),
+            }
         case TraceDiff():
             return {"steps": lambda: _records(Step, shown.steps)} | judged
     raise TypeError(f"{type(shown).__name__} has no table")

@@ -15,6 +15,7 @@ from inspector.operations.channels.result import Channels
 from inspector.operations.check.result import Check
 from inspector.operations.closer.loss import QuantisationLoss
 from inspector.operations.closer.spectrum import Spectrum
+from inspector.operations.convert.result import Conversion
 from inspector.operations.diff.result import Diff
 from inspector.operations.history.result import History
 from inspector.operations.info.headline import headline
@@ -71,6 +72,8 @@ def _view(shown: Any) -> str:
             return render("notebook", "diff", shown, _ROWS)
         case History():
             return render("history", "report", shown)
+        case Conversion():
+            return render("notebook", "conversion", shown)
         case TraceDiff():
             return render("trace", "report", shown)
     raise TypeError(f"{type(shown).__name__} has no view")

@@ -138,7 +138,7 @@ def test_what_is_not_settled_shows_no_command_and_is_left(tmp_path, case):
     (left,) = (each for each in result.left if each.check == code)
     assert left.why in repr(result)
     assert code in {each.check for each in result.check.findings}
-    assert not [change for change in result.changes if change.kind == "fix"]
+    assert (result.changes, list(result.output.iterdir())) == ((), [])
 
 
 def test_an_index_is_not_rebuilt_over_a_lost_shard_or_rival_copies(tmp_path):

@@ -253,8 +253,9 @@ def test_an_fp8_model_gives_the_logits_of_its_real_values(tmp_path):
     kept = inspector.convert(source, tmp_path / "kept", shard_size="20KB").output
     assert_all_same(stored(kept), tensors)
     assert (kept / "config.json").read_bytes() == (source / "config.json").read_bytes()
-    one = inspector.convert(source, tmp_path / "one.safetensors", only="*.0.mlp.up_proj.weight").output
-    assert set(load_file(one)) == {f"model.layers.0.mlp.up_proj.weight{part}" for part in ("", "_scale_inv")}
+    one = inspector.convert(source, tmp_path / "one.safetensors", only="*.0.mlp.up_proj.weight")
+    assert [each.name for each in one.files] == ["one.safetensors"]
+    assert set(load_file(one.output)) == {f"model.layers.0.mlp.up_proj.weight{part}" for part in ("", "_scale_inv")}
 
 
 def test_a_remote_model_is_read_once(publish, hub, tmp_path):

@@ -46,6 +46,7 @@ def test_every_result_has_a_view_and_a_frame(tmp_path):
     results += [inspector.compare_traces(DATA / "released/trace", DATA / "conversion/llama-bf16.eval-callback.log")]
     matrix = model["model.layers.0.self_attn.q_proj.weight"]
     results += [spectrum(matrix, 4), quantisation_loss(matrix)]
+    results += [inspector.convert(model, tmp_path / "converted", rename={"norm": HOSTILE})]
     for result in results:
         page = result._repr_html_()
         assert not re.search(r"<script|<link|<img src=x|https?://", page)

@@ -37,7 +37,7 @@ def convert(
             destination.refuse_replacing_weights(path)
             files, changes = small_files.changed(mended, options)
             result = deliver(small_files.draft(source, files, changes), path, sources, options, announce)
-            result = replace(result, advice=small_files.how_to_use(source))
+            result = replace(result, advice=small_files.how_to_use(source, files))
             if not options.dry_run:
                 check = checker.check(mending.overlaid(source, files), transformers)
         else:
@@ -52,5 +52,7 @@ def convert(
 def _draft(mended: Mending, path: Path, options: Options, adapter: Checkpoint | None) -> Draft:
     if gguf.is_gguf(mended.checkpoint):
         return gguf.draft(mended.checkpoint, path, options, mended.of_weights)
-    make_draft = shards.draft_of_one_file if destination.is_one_file(path) else shards.draft
-    return make_draft(folder.plan_for(mended, options, adapter), options)
+    plan = folder.plan_for(mended, options, adapter)
+    if destination.is_one_file(path):
+        return shards.draft_of_one_file(plan, path.name, options)
+    return shards.draft(plan, options)

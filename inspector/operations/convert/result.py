@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inspector.core import words
+from inspector.core.displayed import Displayed
 from inspector.operations.check.result import Check
 from inspector.operations.convert.leftovers import Left
 from inspector.operations.convert.plan import Change
@@ -18,7 +19,7 @@ class Written:
 
 
 @dataclass(frozen=True, repr=False)
-class Conversion:
+class Conversion(Displayed):
     source: str
     output: Path
     changes: tuple[Change, ...]

@@ -35,15 +35,17 @@ def draft(plan: Plan, options: Options) -> Draft:
     return _draft(plan, shards, small, options)
 
 
-def draft_of_one_file(plan: Plan, options: Options) -> Draft:
+def draft_of_one_file(plan: Plan, name: str, options: Options) -> Draft:
     if options.shard_bytes:
         raise UsageError("A .safetensors file is one shard. Leave out --shard-size, or name a folder with -o.")
     if options.edits or options.config:
         raise UsageError("A .safetensors file has no JSON files. For --set or --config, name a folder with -o.")
     if plan.files:
         message = f"Left behind {words.some(list(plan.files))}. Name a folder with -o to keep such files."
+        plan = replace(plan, changes=tuple(each for each in plan.changes if each.kind != "settings"))
         plan = plan.noting("files", message, plan.files)
-    return replace(_draft(plan, layout.shards_of(plan, Component(), sys.maxsize), {}, options), is_folder=False)
+    (shard,) = layout.shards_of(plan, Component(), sys.maxsize)
+    return replace(_draft(plan, [replace(shard, path=name)], {}, options), is_folder=False)
 
 
 def _draft(plan: Plan, shards: Sequence[Shard], small: Mapping[str, bytes], options: Options) -> Draft:

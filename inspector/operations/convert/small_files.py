@@ -17,9 +17,12 @@ from inspector.operations.convert.plan import Change, Plan
 def suffice(mending: Mending, options: Options) -> bool:
     """Nothing asks for new weights. Those in another format are converted, unless they are loaded as they are."""
     asks_for_weights = options.renames or options.only or options.dtype or options.shard_bytes or options.config
-    if asks_for_weights or options.whole or mending.of_weights or not (mending.files or options.edits):
+    if asks_for_weights or options.whole or mending.of_weights or not (options.fix or options.edits):
         return False
     files = mending.checkpoint.files
+    files.read_headers()
+    if any(each.parser == "safetensors" and each.data_files() for each in files.manifests):
+        return False  # The pieces of a distributed save.
     names = map(posixpath.basename, files.chosen)
     return all(
         ".safetensors" in name or LOOKED_FOR.fullmatch(name) or name.endswith((".onnx", "_model.bin")) for name in names
@@ -59,7 +62,9 @@ def draft(source: Checkpoint, files: Mapping[str, bytes], changes: tuple[Change,
     return Draft(tuple(OutputFile.of(*each) for each in contents.items()), changes, compare)
 
 
-def how_to_use(source: Checkpoint) -> str:
+def how_to_use(source: Checkpoint, files: Mapping[str, bytes]) -> str:
+    if not files:
+        return "Nothing was found that --fix can mend. --whole writes the model all the same."
     where = source.files.source.address(root(source))
     put = (
         f"Upload them to {where}, or put them over a download of it" if source.is_remote else f"Copy them into {where}"

@@ -75,6 +75,7 @@ class Stage:
         if only_file:
             (self.folder / only_file).replace(self.destination)
         else:
+            self.folder.mkdir(exist_ok=True)
             # A rename takes the place of an empty folder only, and on Windows not even that.
             if self.destination.exists() and (sys.platform == "win32" or any(self.destination.iterdir())):
                 self.destination.rename(self._replaced)
