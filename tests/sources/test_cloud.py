@@ -202,6 +202,17 @@ def test_the_cache_serves_the_same_object_only_and_holds_no_secret(s3, isolated)
     assert inspector.scan(f"s3://{bucket}/run").bytes_read >= len(OTHER)
 
 
+def test_debug_logs_hold_no_secret(s3, caplog):
+    bucket = s3.add(FILE, versioned=True)
+    pinned = inspector.scan(f"s3://{bucket}/run").sources
+    s3.client.put_object(Bucket=bucket, Key="run/model.safetensors", Body=OTHER)
+    with caplog.at_level("DEBUG"):
+        assert_same(inspector.open(pinned)[NAME].torch(), TENSORS[NAME])
+        assert "hushhush" not in caplog.text.lower()
+        s3.client.list_buckets()
+    assert KEY in caplog.text, "the user's own calls are logged as before"
+
+
 def test_a_budget_holds(s3):
     result = inspector.scan(f"s3://{s3.add(FILE)}/run", budget="400KB")
     assert 100_000 < result.bytes_read == s3.sent <= 400_000

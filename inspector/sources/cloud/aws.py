@@ -9,6 +9,7 @@ from inspector.errors import CredentialsError, UsageError
 from inspector.sources.cloud import connection
 from inspector.sources.cloud.address import CloudAddress
 from inspector.sources.cloud.connection import Connection, Place, is_on, setting
+from inspector.sources.cloud.unlogged import unlogged
 
 HOW_TO_SIGN_IN = "Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or run `aws sso login`."
 ANONYMOUS = "AWS_SKIP_SIGNATURE"
@@ -21,6 +22,7 @@ _ORIGINS = {
 _GOOD_FOR = timedelta(minutes=9)
 
 
+@unlogged()
 def connect(address: CloudAddress, place: Place | None) -> Connection:
     from obstore.store import S3Store
 
@@ -97,6 +99,7 @@ def _starts_from_instance(profiles: dict[str, Any], name: str) -> bool:
     return str(profiles.get(name, {}).get("credential_source", "environment")).lower() != "environment"
 
 
+@unlogged()
 def _current(credentials: Any) -> dict[str, Any]:
     keys = credentials.get_frozen_credentials()
     key, secret, token = (connection.checked_secret((part or "").strip(), "the AWS settings") for part in keys[:3])

@@ -9,12 +9,14 @@ from inspector.errors import SourceError
 from inspector.sources.cloud import aws
 from inspector.sources.cloud.connection import Place
 from inspector.sources.cloud.stamps import Event, Stamp
+from inspector.sources.cloud.unlogged import unlogged
 
 
 class ListingError(OSError):
     """Worded as obstore words a failure, so that one reader serves both."""
 
 
+@unlogged()
 def history(bucket: str, place: Place, folder: str, deep: bool, limit: int, job: Job) -> list[Event]:
     """By key, with the oldest event first."""
     by_key: dict[str, list[dict[str, Any]]] = defaultdict(list)
