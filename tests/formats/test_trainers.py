@@ -16,6 +16,7 @@ import tensorstore
 import inspector
 from inspector.errors import FormatError
 from inspector.operations.diff.matching.frameworks import Merged
+from tests.helpers import randn, write_all
 
 KINDS = ["kinds.msgpack", *(f"kinds_{store}_zarr{version}" for store in ("ocdbt", "files") for version in (2, 3))]
 
@@ -247,6 +248,19 @@ def test_a_spoilt_port_fails(written, tmp_path, port, spoil):
     spoil(weights := load_file(written / "original.safetensors"))
     save_file(weights, tmp_path / "a.safetensors")
     assert any(each.severity == "error" for each in inspector.diff(tmp_path / "a.safetensors", written / port).findings)
+
+
+def test_square_kernels_that_were_all_left_as_they_are_take_the_blame(tmp_path):
+    shapes = [(24, 16), *[(16, 16)] * 5, (16, 4)]
+    kernels = [randn(*shape, seed=number) for number, shape in enumerate(shapes)]
+    with h5py.File(tmp_path / "model.h5", "w") as file:
+        for number, kernel in enumerate(kernels):
+            layer = f"dense_{number}" if number else "dense"
+            file[f"model_weights/{layer}/sequential/{layer}/kernel"] = kernel.numpy()
+    port = {f"{n}.weight": each if each.shape == (16, 16) else each.T.contiguous() for n, each in enumerate(kernels)}
+    write_all(tmp_path, {"port.safetensors": port})
+    result = inspector.diff(tmp_path / "model.h5", tmp_path / "port.safetensors")
+    assert {pair.b for pair in result.pairs if pair.rel_error != 0} == {f"{n}.weight" for n in range(1, 6)}
 
 
 def test_optax_state_is_checked_and_left_out_of_a_comparison(written, tmp_path):

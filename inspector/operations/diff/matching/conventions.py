@@ -51,8 +51,9 @@ def _not_turned_back(matches: Sequence[Match]) -> list[Match]:
     def is_turned_back(match: Match) -> bool:
         return match.b.transforms[-1:] == ("transposed",)
 
-    oblong = [is_turned_back(each) for each in matches if is_kernel(each) and len(set(each.a.shape)) > 1]
-    if 2 * sum(oblong) > len(oblong):
+    # An oblong kernel may have been turned only because the square ones of its role were. Its shape tells.
+    oblong = [each for each in matches if is_kernel(each) and len(set(each.a.shape)) > 1]
+    if 2 * sum(is_turned_back(each) == (each.a.shape == each.b.shape) for each in oblong) > len(oblong):
         return list(matches)
     held = []
     for match in matches:
@@ -60,8 +61,8 @@ def _not_turned_back(matches: Sequence[Match]) -> list[Match]:
         if (
             is_kernel(match)
             and is_turned_back(match)
-            and len(set(values.shape)) == 1
             and isinstance(values, Transposed)
+            and values.base.shape == match.a.shape
         ):
             match = replace(match, b=replace(match.b, values=values.base, transforms=match.b.transforms[:-1]))
         held.append(match)
