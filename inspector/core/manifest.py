@@ -133,6 +133,7 @@ class ParameterGroup(NamedTuple):
     names: tuple[str, ...] = ()
     betas: tuple[float, ...] = ()
     is_torchs_own: bool = False
+    is_adam: bool = False
 
 
 @dataclass(frozen=True)

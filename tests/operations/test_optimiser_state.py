@@ -65,11 +65,37 @@ def swap(state):
         ("uneven-steps", lambda state: state[Q]["step"].zero_()),
         ("state-shape", lambda state: state[Q].update(exp_avg_sq=state[Q]["exp_avg_sq"][:16].clone())),
         ("missing-moment", lambda state: state[Q].pop("exp_avg_sq")),
+        ("missing-moment", lambda state: state[Q].pop("step")),
+        ("impossible-moments", lambda state: state[Q]["exp_avg_sq"][:, 8:16].zero_()),
     ],
 )
 def test_spoilt_state_is_found_under_its_parameter_s_name(tmp_path, code, spoil):
     (finding,) = faults(inspector.scan(saved(tmp_path / "ckpt.pt", *trained(), spoil)))
     assert finding.check == code and finding.tensor.startswith("optimizer.state.h.1.q.")
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_many_lost_moments_are_found_as_one_is(tmp_path, every):
+    def lose(state):
+        for number in list(state)[::every]:
+            del state[number]["exp_avg_sq"]
+
+    path = saved(tmp_path / "ckpt.pt", *trained(), lose)
+    model = optimisers.Tiny()
+    (optimiser := torch.optim.AdamW(model.parameters())).load_state_dict(torch.load(path)["optimizer"])
+    with pytest.raises(KeyError, match="exp_avg_sq"):
+        optimisers.train(model, optimiser)
+    assert {each.check for each in faults(inspector.scan(path))} == {"missing-moment"}
+
+
+def test_parameters_without_state_are_counted_in_a_note(tmp_path):
+    result = inspector.scan(saved(tmp_path / "ckpt.pt", *trained(), lambda state: [state.pop(Q), state.pop(BIAS)]))
+    (note,) = (each for each in result.findings if each.check == "missing-moment")
+    assert note.severity == "note" and "nothing for 2 of the optimiser's 34" in note.message
+
+
+def test_a_pattern_hides_no_moment(tmp_path):
+    assert not inspector.scan(saved(tmp_path / "ckpt.pt", *trained()), "*.q.weight.exp_avg").findings
 
 
 def test_a_layer_that_was_frozen_for_a_time_is_only_a_note(tmp_path):

@@ -55,6 +55,7 @@ def _groups(owner: str, listed: list[Any]) -> list[ParameterGroup]:
                 names=names if len(names) == len(numbers) else (),
                 betas=betas if len(betas) == 2 and all(0 <= beta < 1 for beta in betas) else (),
                 is_torchs_own="amsgrad" in group or "foreach" in group,
+                is_adam="amsgrad" in group and "foreach" in group,
             )
         )
     return groups

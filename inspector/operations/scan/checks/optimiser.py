@@ -54,7 +54,7 @@ MISSING_MOMENT = Rule(
     "missing-moment",
     "warning",
     "values",
-    "A parameter has only one of Adam's two moments, while most have both.",
+    "A parameter lacks one of Adam's two moments, or its step count. A note for parameters that have no state at all.",
     "The first step after resuming fails.",
     "Save the checkpoint again.",
 )
@@ -102,7 +102,8 @@ def examine(evidence: Evidence) -> Iterator[Finding]:
         yield from _idle(slots)
         yield from _uneven(slots)
         yield from _misshapen(slots, weights)
-        yield from _incomplete(slots)
+        yield from _incomplete(slots, groups)
+        yield from _stateless(owner, slots, groups)
 
 
 def _optimisers(evidence: Evidence) -> dict[str, list[_Slot]]:
@@ -177,10 +178,15 @@ def _contradiction(first: Profile, second: Profile, limit: float, info: TensorIn
     if (ratio := max(by_norm, (mean.largest or 0) / math.sqrt(squares.max))) > limit:
         times = words.number(float(f"{ratio:.2g}"))
         return f"is too small: the first moment is {times} × its root, and Adam's stays under {limit:.0f} ×", None
-    for start, stop in beyond_chance(second.zero_rows, info.shape[0]) if len(info.shape) == 2 else ():
-        if not any(low <= start and stop <= high for low, high in first.zero_rows) and squares.zeros > mean.zeros:
-            where = f"{max(start - 2, 0)}:{stop + 2}"
-            return f"is zero in rows {start} to {stop - 1}, while the first moment is not", where
+    lines = (
+        ("rows", "", second.zero_rows, first.zero_rows),
+        ("columns", ":, ", second.zero_columns, first.zero_columns),
+    )
+    for axis, (word, before, runs, excused) in enumerate(lines if len(info.shape) == 2 else ()):
+        for start, stop in beyond_chance(runs, info.shape[axis]):
+            if not any(low <= start and stop <= high for low, high in excused) and squares.zeros > mean.zeros:
+                where = f"{before}{max(start - 2, 0)}:{stop + 2}"
+                return f"is zero in {word} {start} to {stop - 1}, while the first moment is not", where
     if 4 * (lost := squares.zeros - mean.zeros) >= squares.count >= 16:
         return f"is zero in at least {lost:,} of {squares.count:,} places where the first moment is not", None
     return None
@@ -263,11 +269,23 @@ def _misshapen(slots: Sequence[_Slot], weights: Mapping[str, TensorInfo]) -> Ite
         yield STATE_SHAPE.found(f"{info.name} has shape {shapes[0]}, but {standard.name} has {shapes[1]}.", info.name)
 
 
-def _incomplete(slots: Sequence[_Slot]) -> Iterator[Finding]:
+def _incomplete(slots: Sequence[_Slot], groups: Sequence[ParameterGroup]) -> Iterator[Finding]:
     both = {Kind.FIRST_MOMENT, Kind.SECOND_MOMENT}
-    if 4 * sum(both <= slot.parts.keys() for slot in slots) < 3 * len(slots):
+    is_adam = bool(groups) and all(group.is_adam for group in groups)
+    if not is_adam and 4 * sum(both <= slot.parts.keys() for slot in slots) < 3 * len(slots):
         return
+    # Old versions of torch keep every count as a plain number.
+    has_counts = is_adam and 2 * sum(Kind.STEP in slot.parts for slot in slots) > len(slots)
+    due = [*sorted(both), *([Kind.STEP] if has_counts else [])]
     for slot in slots:
-        if len(present := both & slot.parts.keys()) == 1 and Kind.FACTOR not in slot.parts:
-            name, (absent,) = slot.name(*present), both - present
-            yield MISSING_MOMENT.found(f"{name} has no {absent} beside it.", name)
+        absent = [kind for kind in due if kind not in slot.parts]
+        if absent and (present := both & slot.parts.keys()) and Kind.FACTOR not in slot.parts:
+            name = slot.name(min(present))
+            yield MISSING_MOMENT.found(f"{name} has no {' or '.join(absent)} beside it.", name)
+
+
+def _stateless(owner: str, slots: Sequence[_Slot], groups: Sequence[ParameterGroup]) -> Iterator[Finding]:
+    if (listed := len({number for group in groups for number in group.numbers})) > len(slots):
+        message = f"{owner}state has nothing for {listed - len(slots):,} of the optimiser's {listed:,} parameters."
+        remedy = "That is sound if they are frozen, or no batch has reached them. Otherwise their state was lost."
+        yield MISSING_MOMENT.found(message, severity="note", remedy=remedy)
