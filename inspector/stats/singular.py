@@ -15,7 +15,7 @@ from inspector.errors import LimitError
 _EXACT_SIDE, _EXACT_VALUES, _ALWAYS_EXACT_SIDE = 2048, 1 << 27, 512
 _BAND_VALUES = 1 << 21
 _SPARE_DIRECTIONS, _BASIS_COLUMNS, _LEAST_BLOCKS, _MOST_ROUNDS = 16, 640, 4, 100
-_LEAST_ROUNDS = 8
+_LEAST_ROUNDS, _LEAST_SETTLED = 8, 16
 """On a plateau any direction has a small residual at once, before a value just above it has come to light."""
 _RESIDUAL = 0.01
 """Of each square. A true singular value then lies within half a percent."""
@@ -81,7 +81,7 @@ class Matrix:
 def is_exact(shape: tuple[int, int], count: int) -> bool:
     side = min(shape)
     is_small = side <= _ALWAYS_EXACT_SIDE or (side <= _EXACT_SIDE and math.prod(shape) <= _EXACT_VALUES)
-    return is_small or side <= _LEAST_BLOCKS * (count + _SPARE_DIRECTIONS)
+    return is_small or side <= _LEAST_BLOCKS * (max(count, _LEAST_SETTLED) + _SPARE_DIRECTIONS)
 
 
 def leading(matrix: Matrix, count: int, job: Job) -> Array:
@@ -102,6 +102,7 @@ def _all_squares(matrix: Matrix, job: Job) -> Array:
 
 def _leading_squares(matrix: Matrix, count: int, job: Job) -> Array:
     """Block Lanczos on AᵀA. Unlike power iteration, it also settles in a dozen rounds where the spectrum is flat."""
+    count = max(count, _LEAST_SETTLED)
     side, width = min(matrix.shape), count + _SPARE_DIRECTIONS
     room = min(max(_BASIS_COLUMNS, _LEAST_BLOCKS * width), side) // width * width
     random = np.random.default_rng(0)

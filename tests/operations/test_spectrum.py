@@ -91,6 +91,13 @@ def test_a_large_matrix_is_within_a_percent(stored, as_if_large, case):
     assert_spectrum(result, matrix, 16, 0.01)
 
 
+def test_the_largest_alone_is_as_exact_as_among_many(stored, as_if_large):
+    matrix = with_spectrum(np.r_[1.013, np.ones(150), np.linspace(1, 0, 149)])
+    one, many = (inspector.spectrum(stored(matrix), count) for count in (1, 16))
+    assert_spectrum(one, matrix, 1, 0.01)
+    assert one.singular_values == many.singular_values[:1]
+
+
 def test_a_full_basis_starts_again_from_its_best(stored, as_if_large, monkeypatch):
     monkeypatch.setattr(singular, "_BASIS_COLUMNS", 0)
     assert_spectrum(inspector.spectrum(stored(matrix := gaussian(400, 500)), 8), matrix, 8, 0.01)
