@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -85,7 +86,8 @@ def _link(folder: Path) -> Iterator[Row]:
             ("20,000 tensors of 131 KB", 20_000, (256, 256)),
         ):
             repo = publish(hub, folder, "remote", tensors, shape)
-            yield share_of_link(hub, label, "convert", repo, "-o", str(folder / "out"), "--shard-size", "500MB")
+            options = ("-o", str(folder / "out"), "--shard-size", "1GB")
+            yield share_of_link(hub, f"{label}, into shards of 1 GB", "convert", repo, *options)
             shutil.rmtree(folder / "out")
 
 
@@ -105,7 +107,8 @@ def _real_model(folder: Path) -> Row:
     state = transformers.AutoModelForCausalLM.from_pretrained(original).state_dict()
     torch.save(state, folder / "pytorch_model.bin")
     torch.save({"state_dict": {f"model._orig_mod.{name}": each for name, each in state.items()}}, folder / "last.ckpt")
-    dcp.save({"model": state}, checkpoint_id=folder / "dcp", no_dist=True)  # type: ignore[attr-defined]
+    with warnings.catch_warnings(action="ignore"):
+        dcp.save({"model": state}, checkpoint_id=folder / "dcp", no_dist=True)  # type: ignore[attr-defined]
     cases = [(folder / name, None) for name in ("pytorch_model.bin", "last.ckpt", "dcp")]
     cases += [(original, None), (original, "float32")]
     meant, equal = _logits(original), 0
@@ -132,6 +135,7 @@ def _merges(folder: Path) -> Row:
 
 
 def run(folder: Path) -> Iterator[Row]:
+    transformers.logging.set_verbosity_error()
     yield from _speed(folder)
     yield from _link(folder)
     yield _real_model(folder)

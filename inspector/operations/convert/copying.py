@@ -1,7 +1,8 @@
-"""Bytes from one local file to another, without passing through this process."""
+"""Unchanged bytes from one local file to another, at the speed of `cp`."""
 
-import errno
-import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import BinaryIO
 
 from inspector.checkpoint.stored import StoredValues
@@ -9,8 +10,9 @@ from inspector.core.job import Job
 from inspector.operations.convert.plan import Planned
 from inspector.sources.local import LocalFile
 
-_STEP_BYTES = 32 << 20
-_OF_THE_OUTPUT = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_STEP_BYTES = 1 << 20
+"""Small enough to stay in the processor's cache between the read and the write."""
+_KEEP_SIZE = 1
 
 
 def place_of(planned: Planned) -> tuple[LocalFile, int] | None:
@@ -22,26 +24,24 @@ def place_of(planned: Planned) -> tuple[LocalFile, int] | None:
     return None
 
 
-def copy(planned: Planned, target: BinaryIO, job: Job) -> bool:
-    """False if the system will not, as between two disks. `target` is then where it was, to be written as usual."""
-    if not hasattr(os, "copy_file_range") or not (place := place_of(planned)):
-        return False
-    (file, offset), start, done = place, target.tell(), 0
-    target.flush()
-    try:
-        with file.path.open("rb", buffering=0) as opened:
-            while done < planned.nbytes:
-                length = min(planned.nbytes - done, _STEP_BYTES)
-                if not (
-                    count := os.copy_file_range(opened.fileno(), target.fileno(), length, offset + done, start + done)
-                ):
-                    return False
-                done += count
-                job.count(count)
-    except OSError as error:
-        if error.errno in _OF_THE_OUTPUT:
-            raise
-        return False
-    file.confirm_unchanged()
-    target.seek(start + done)
-    return True
+def copy(tensors: Iterable[Planned], target: BinaryIO, job: Job) -> None:
+    """Each must have a place. Writes end at multiples of the step, which lets the system use large pages."""
+    buffer, position = memoryview(bytearray(_STEP_BYTES)), target.tell()
+    for planned in tensors:
+        place = place_of(planned)
+        assert place
+        file, offset = place
+        end = offset + planned.nbytes
+        while offset < end:
+            piece = buffer[: min(end - offset, _STEP_BYTES - position % _STEP_BYTES)]
+            target.write(piece[: file.read_into(offset, piece, job)])
+            offset, position = offset + len(piece), position + len(piece)
+
+
+def reserve(target: BinaryIO, nbytes: int) -> None:
+    """Only for speed. `os.posix_fallocate` would write to every block where the file system cannot reserve."""
+    if sys.platform == "linux":
+        import ctypes
+
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL(None).fallocate64(target.fileno(), _KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(nbytes))

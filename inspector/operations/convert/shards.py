@@ -74,14 +74,13 @@ class _Writer:
         sums: dict[str, int] = {}
         file.write(shard.header)
         for is_verbatim, run in groupby(shard.tensors.items(), key=lambda item: bool(copying.place_of(item[1]))):
-            left = dict(run)
-            for name, each in list(left.items()) if is_verbatim else ():
-                if not copying.copy(each, file, self.job):
-                    break
-                del left[name]
+            tensors = dict(run)
+            if is_verbatim:
+                copying.copy(tensors.values(), file, self.job)
+                continue
             # Comparing with the source itself would mean downloading it twice.
-            remote = {name for name, each in left.items() if any(one.link.waits for one in each.tensor.files)}
-            for name, data, loss in streaming.chunks(left, self.job):
+            remote = {name for name, each in tensors.items() if any(one.link.waits for one in each.tensor.files)}
+            for name, data, loss in streaming.chunks(tensors, self.job):
                 file.write(data)
                 if name in remote:
                     sums[name] = zlib.crc32(data, sums.get(name, 0))

@@ -46,9 +46,11 @@ def require_sound(plan: Plan, options: Options) -> Plan:
     tensors = (each.tensor for each in plan.tensors.values())
     faults += [f"{each.name} cannot be read: {each.info.problem}" for each in tensors if each.info.problem]
     if faults := faults or _rival_copies(plan):
+        has_sound_parts = not any(each.check in _OF_THE_WHOLE for each in findings)
+        way_out = "Mend the source, or take what is sound with --only." if has_sound_parts else "Mend the source first."
         raise FormatError(
             f"{source.title} cannot be converted, since the output would hide what is wrong with it. "
-            f"Mend the source, or take what is sound with --only.{_listed(faults)}"
+            f"{way_out}{_listed(faults)}"
         )
     if not plan.tensors:
         raise UsageError(f"{source.title} has no tensors to write.")

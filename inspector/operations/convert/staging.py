@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 from inspector.core.atomic import PARTIAL_SUFFIX
 from inspector.errors import OutputError
+from inspector.operations.convert import copying
 from inspector.operations.convert.draft import OutputFile
 
 _LONGEST_NAME = 200
@@ -40,7 +41,9 @@ class Stage:
         return found
 
     def held_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
+        """A file that a kill cut short still holds the blocks that were reserved for it."""
+        statuses = (path.stat() for path in self.folder.rglob("*") if path.is_file())
+        return sum(max(each.st_size, 512 * getattr(each, "st_blocks", 0)) for each in statuses)
 
     def keep_only(self, files: Sequence[OutputFile]) -> None:
         kept = {path for file in files for path in (self.folder / file.name, self._record_of(file))}
@@ -56,6 +59,7 @@ class Stage:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with path.open("xb") as opened:
+                copying.reserve(opened, file.nbytes)
                 note = file.write(opened)
             if (size := path.stat().st_size) != file.nbytes:
                 raise OutputError(f"{file.name} came to {size:,} bytes, not {file.nbytes:,}. Please report this.")
