@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,19 @@ def seconds(*calls: Callable[[], object], times: int = 5) -> list[float]:
 
     rounds = [[timed(call) for call in calls] for _ in range(times + 1)][1:]
     return [statistics.median(each) for each in zip(*rounds, strict=True)]
+
+
+def read_through(path: Path, piece: int = 256 << 10) -> None:
+    """The machine's own limit: two threads copy a file out of the page cache, and do nothing with it."""
+
+    def read(starts: range) -> None:
+        buffer = bytearray(piece)
+        for start in starts:
+            os.preadv(file.fileno(), [buffer], start)
+
+    starts = range(0, path.stat().st_size, piece)
+    with path.open("rb") as file, ThreadPoolExecutor(2) as pool:
+        list(pool.map(read, (starts[: len(starts) // 2], starts[len(starts) // 2 :])))
 
 
 def snapshot(repo: str, *patterns: str) -> Path:

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import inspector
-from benchmarks.measure import Row, seconds
+from benchmarks.measure import Row, read_through, seconds
 
 SHAPE = (16384, 8192)
 
@@ -31,11 +31,12 @@ def ours(path: Path, name: str = "w") -> object:
 def run(folder: Path) -> Iterator[Row]:
     values, path = torch.randn(SHAPE, generator=torch.Generator().manual_seed(0)), folder / "w.safetensors"
     for name, dtype, target in (
-        ("BF16", torch.bfloat16, 8),
-        ("FP8", torch.float8_e4m3fn, 10),
-        ("F32", torch.float32, 1.25),
+        ("BF16", torch.bfloat16, 10),
+        ("FP8", torch.float8_e4m3fn, 20),
+        ("F32", torch.float32, 2),
     ):
         save_file({"w": values.to(dtype)}, path)
-        mine, peer = seconds(partial(ours, path), partial(_with_torch, path))
-        measured = f"{peer / mine:.1f} × faster than torch ({mine * 1e3:.0f} ms, {peer * 1e3:.0f} ms)"
+        mine, peer, read = seconds(partial(ours, path), partial(_with_torch, path), partial(read_through, path))
+        times = f"{mine * 1e3:.0f} ms, {peer * 1e3:.0f} ms; reading alone {read * 1e3:.0f} ms"
+        measured = f"{peer / mine:.1f} × faster than torch ({times})"
         yield Row(f"Statistics of 128M {name} values", measured, f"{target} ×", peer / mine >= target)

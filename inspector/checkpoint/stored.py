@@ -1,10 +1,11 @@
 """Windows of a stored tensor, from as few and as short byte ranges as its strides allow."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from inspector.core import dtypes, words
+from inspector.core import dtypes, processor, words
 from inspector.core.bytefile import ByteFile
 from inspector.core.dtypes import Array, DType
 from inspector.core.job import Job
@@ -85,13 +86,34 @@ class StoredValues:
             return
         self._read_bytes(window[0].start * (target.nbytes // len(target)), bytes_of(target), job)
 
+    def flow(self, window: Window, job: Job) -> Iterator[Array] | None:
+        entry, dtype, count = self.entry, self.entry.dtype, count_of(window)
+        is_changed = entry.big_endian or entry.negated or entry.conjugated or entry.strides or entry.problem
+        if is_changed or self.file.link.waits or job.is_limited or (dtype.unpack and not dtype.is_block_quantised):
+            return None
+        first, last = self._ends(window)
+        is_unbroken = last - first + 1 == count and not first % dtype.block_values and not count % dtype.block_values
+        return self._flow(dtype.nbytes(first), dtype.nbytes(count), job) if is_unbroken else None
+
+    def _flow(self, offset: int, length: int, job: Job) -> Iterator[Array]:
+        dtype = self.entry.dtype
+        data = np.empty(dtype.nbytes(processor.piece_bytes() // dtype.numpy.itemsize), np.uint8)
+        for filled in self.file.stream(self.entry.offset + offset, length, data.data, job):
+            if filled < min(length, len(data)):
+                raise self._truncated()
+            length -= filled
+            yield dtype.unpack(data[:filled]) if dtype.unpack else data[:filled].view(dtype.numpy)
+
     def _read_bytes(self, offset: int, buffer: memoryview, job: Job) -> None:
+        if self.file.read_into(self.entry.offset + offset, buffer, job) < len(buffer):
+            raise self._truncated()
+
+    def _truncated(self) -> FormatError:
         entry = self.entry
-        if self.file.read_into(entry.offset + offset, buffer, job) < len(buffer):
-            raise FormatError(
-                f"{entry.file} is truncated: it ends before the {words.size(entry.nbytes)} of {entry.name} do. "
-                "Download it again."
-            )
+        return FormatError(
+            f"{entry.file} is truncated: it ends before the {words.size(entry.nbytes)} of {entry.name} do. "
+            "Download it again."
+        )
 
     def _chunk_values(self) -> int:
         return max(self.file.link.chunk_bytes // self.dtype.numpy.itemsize, 1)
@@ -122,10 +144,13 @@ class StoredValues:
                 break
         return tuple(tile)
 
+    def _ends(self, window: Window) -> tuple[int, int]:
+        """Where its first and its last value lie in storage."""
+        axes = list(zip(window, self._strides(), strict=True))
+        return sum(axis[0] * stride for axis, stride in axes), sum(axis[-1] * stride for axis, stride in axes)
+
     def _read_piece(self, piece: Window, job: Job) -> Array:
-        strides = self._strides()
-        first = sum(axis[0] * stride for axis, stride in zip(piece, strides, strict=True))
-        last = sum(axis[-1] * stride for axis, stride in zip(piece, strides, strict=True))
+        strides, (first, last) = self._strides(), self._ends(piece)
         flat = self._read_flat(first, last + 1, job)
         steps = [
             axis.step * stride * flat.itemsize if len(axis) > 1 else 0

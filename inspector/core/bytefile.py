@@ -1,11 +1,12 @@
 """A file as exact byte ranges, wherever it lives."""
 
-import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from inspector.core.job import Job
+from inspector.core.processor import usable_cores
 
 
 @dataclass(frozen=True)
@@ -21,14 +22,7 @@ class Link:
         return self.workers * (2 if sampled and self.waits else 1)
 
 
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # A Space sees all the cores of its host, and is told its own share.
-    share = os.environ.get("CPU_CORES", "").partition(".")[0]
-    return min(cores, max(int(share), 1)) if share.isdecimal() else cores
-
-
-LOCAL_LINK = Link(workers=min(_usable_cores(), 8), chunk_bytes=4 << 20)
+LOCAL_LINK = Link(workers=min(usable_cores(), 8), chunk_bytes=4 << 20)
 REMOTE_LINK = Link(workers=16, chunk_bytes=4 << 20, waits=True)
 
 
@@ -60,6 +54,11 @@ class ByteFile(ABC):
         if self.read_into(start, buffer, job) < len(buffer):
             return False
         return not rest or self.read_into(start + len(buffer), memoryview(rest), job) == len(rest)
+
+    def stream(self, offset: int, length: int, buffer: memoryview, job: Job) -> Iterator[int]:
+        """Fill `buffer` with one part of a range after another, and say each time with how many bytes."""
+        for start in range(offset, offset + length, len(buffer)):
+            yield self.read_into(start, buffer[: offset + length - start], job)
 
     def peek(self, offset: int, length: int, job: Job) -> bytes:
         """Read part of a header. Unlike tensor data, that is not worth a download of the whole file."""

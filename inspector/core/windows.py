@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -38,6 +38,15 @@ class Values(Protocol):
 
     def read(self, window: Window, job: Job) -> Array:
         """An array in the window's shape, with any strides, that the caller owns."""
+
+
+@runtime_checkable
+class Flowing(Protocol):
+    def flow(self, window: Window, job: Job) -> Iterator[Array] | None:
+        """The window as flat pieces that stay in the core's cache, or None where it has to be read whole.
+
+        Each is overwritten by the next. All but the last hold a power of two of values.
+        """
 
 
 def whole(shape: Sequence[int]) -> Window:

@@ -16,6 +16,7 @@ def _statistics() -> None:
     module = "inspector.stats.kernels"
     floats, counts, wholes = np.ones((1, 8), np.float32), np.zeros(1 << 16, np.uint32), np.ones(8, np.int64)
     Loop(module, "count_pairs")(np.zeros(1, np.uint64), counts)
+    Loop(module, "add_margins")(counts.reshape(256, 256), counts[:256].copy())
     Loop(module, "describe")(floats[0], counts, np.zeros(8))
     Loop(module, "count_distinct")(counts[:1], np.zeros((1 << 16, 2), np.uint32))
     Loop(module, "digest")(floats[0], wholes[:0], wholes[:1].copy(), wholes[:1], np.zeros(1), *np.zeros((2, 4)))
@@ -38,9 +39,12 @@ def _decoding() -> None:
 
 def _comparing() -> None:
     module, sides = "inspector.operations.diff.values.kernels", (np.zeros((0, 0), "f"), np.zeros((0, 0), np.uint16))
+    words = np.zeros(0, np.int32)
     for first in sides:
         for second in sides:
             Loop(module, "row_sums")(first, second, 0.0, 0.0, np.empty((0, 0)))
+        Loop(module, "sift")(first, sides[0], sides[0], np.zeros(3, "f"), np.zeros((0, 0), np.uint8), words, words)
+    Loop(module, "block_steps")(words, 32, 32, 0.0, 0.0, 0.0, words)
 
 
 if __name__ == "__main__":

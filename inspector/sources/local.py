@@ -4,7 +4,7 @@ import io
 import os
 import stat
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -57,6 +57,20 @@ class LocalFile(ByteFile):
         filled = self._read_at_once(offset, [found, buffer, rest], job)
         return filled == len(front) + len(buffer) + len(rest) and found == front
 
+    def stream(self, offset: int, length: int, buffer: memoryview, job: Job) -> Iterator[int]:
+        job.reserve(length)
+        try:
+            with io.FileIO(self.path) as file:
+                file.seek(offset)
+                for start in range(0, length, len(buffer)):
+                    if (filled := _go_on(file, wanted := buffer[: length - start])) < len(wanted):
+                        self.confirm_unchanged()
+                    yield filled
+        except OSError as error:
+            raise self._unreadable(error, job) from error
+        self.confirm_unchanged()
+        job.count(length)
+
     def _read_at_once(self, offset: int, buffers: list[memoryview | bytearray], job: Job) -> int:
         """In few system calls, since a split checkpoint has tens of thousands of short pieces. It may stop short."""
         try:
@@ -98,6 +112,10 @@ def _version_at(path: Path) -> tuple[int, int] | None:
 
 def _fill(file: BinaryIO | io.FileIO, offset: int, buffer: memoryview) -> int:
     file.seek(offset)
+    return _go_on(file, buffer)
+
+
+def _go_on(file: BinaryIO | io.FileIO, buffer: memoryview) -> int:
     filled = 0
     while filled < len(buffer):
         if hasattr(file, "readinto"):

@@ -7,7 +7,7 @@ from itertools import islice
 from inspector.core import windows
 from inspector.core.dtypes import Array
 from inspector.core.job import Job
-from inspector.core.windows import Values, Window
+from inspector.core.windows import Flowing, Values, Window
 from inspector.stats.heatmap import Grid, Heatmap, stronger
 from inspector.stats.result import Stats
 from inspector.stats.summary import Summary
@@ -22,8 +22,11 @@ def survey(values: Values, job: Job, *, picture: bool = False) -> tuple[Stats, H
     """Everything in one pass over the bytes."""
     total, pace = math.prod(values.shape), values.pace()
     grid = Grid(values.shape)
+    flowing = values if isinstance(values, Flowing) and not picture else None
 
     def examine(window: Window) -> Partial:
+        if flowing and (summary := Summary.flowed(flowing, values.dtype.numpy, window, total, job)):
+            return summary, None
         chunk = values.read(window, job)
         return Summary.of(chunk, window, total), grid.pooled(chunk, window) if picture else None
 

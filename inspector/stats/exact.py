@@ -1,5 +1,6 @@
 """Exact statistics: from counted bit patterns, or from all the values."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -13,8 +14,8 @@ from inspector.stats.ordered import describe
 from inspector.stats.result import Stats
 
 _WORTH_HASHING = 1 << 19
-_count_pairs, _in_use, _count_distinct = (
-    Loop("inspector.stats.kernels", name) for name in ("count_pairs", "in_use", "count_distinct")
+_count_pairs, _add_margins, _in_use, _count_distinct = (
+    Loop("inspector.stats.kernels", name) for name in ("count_pairs", "add_margins", "in_use", "count_distinct")
 )
 
 
@@ -43,17 +44,23 @@ def code_table(numpy: np.dtype[Any]) -> CodeTable:
 
 def count_codes(flat: Array, compiled: bool) -> Array:
     """How often each bit pattern occurs in contiguous values of one or two bytes."""
-    codes = flat.view(f"u{flat.itemsize}")
     if not (compiled or are_loaded()) or flat.nbytes < 1 << 16 or not flat.flags.aligned:
-        return np.bincount(codes, minlength=256**flat.itemsize)
+        return np.bincount(flat.view(f"u{flat.itemsize}"), minlength=256**flat.itemsize)
+    return _count_pieces([flat], flat.itemsize)
+
+
+def _count_pieces(pieces: Iterable[Array], itemsize: int) -> Array:
     # Bytes are counted in pairs too: half the increments, and a run of equal values stalls less.
-    bulk = len(codes) - len(codes) % 8
     counts: Array = np.zeros(1 << 16, np.uint32)
-    _count_pairs(codes[:bulk].view(np.uint64), counts)
-    if flat.itemsize == 1:
-        pairs = counts.reshape(256, 256)
-        counts = pairs.sum(axis=0, dtype=np.uint32) + pairs.sum(axis=1, dtype=np.uint32)
-    for code in codes[bulk:]:
+    left_over: list[int] = []
+    for piece in pieces:
+        if spare := len(piece) % 8:
+            left_over += piece[-spare:].view(f"u{itemsize}").tolist()
+        _count_pairs(piece[: len(piece) - spare].view(np.uint64), counts)
+    if itemsize == 1:
+        pairs, counts = counts.reshape(256, 256), np.zeros(256, np.uint32)
+        _add_margins(pairs, counts)
+    for code in left_over:
         counts[code] += 1
     return counts
 
@@ -77,9 +84,17 @@ class CodeCounts:
 
     @classmethod
     def of(cls, flat: Array, compiled: bool) -> "CodeCounts":
-        counts, table = count_codes(flat, compiled), code_table(flat.dtype)
+        return cls._from_counts(flat.dtype, count_codes(flat, compiled), flat.size)
+
+    @classmethod
+    def of_pieces(cls, pieces: Iterable[Array], numpy: np.dtype[Any], total: int) -> "CodeCounts":
+        return cls._from_counts(numpy, _count_pieces(pieces, numpy.itemsize), total)
+
+    @classmethod
+    def _from_counts(cls, numpy: np.dtype[Any], counts: Array, total: int) -> "CodeCounts":
+        table = code_table(numpy)
         nan, inf = counts.take(table.nan), counts.take(table.inf)
-        return cls(flat.dtype, counts, flat.size, int(nan.sum()) if np.count_nonzero(nan) else 0, sum(inf.tolist()))
+        return cls(numpy, counts, total, int(nan.sum()) if np.count_nonzero(nan) else 0, sum(inf.tolist()))
 
     def merge(self, other: "CodeCounts") -> None:
         self.total, self.nan, self.inf = self.total + other.total, self.nan + other.nan, self.inf + other.inf

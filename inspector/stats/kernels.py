@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from inspector.core.dtypes import Array
-from inspector.core.native.compiler import kernel, part
+from inspector.core.native.compiler import kernel, part, summing_part
 from inspector.core.native.lanes import convert, filled, largest, load, multiply_add, smallest, total
 
 _BLOCK, _RUN = 4096, 128
@@ -21,6 +21,17 @@ def count_pairs(words: Array, counts: Array) -> None:
         counts[(word >> np.uint64(16)) & mask] += 1
         counts[(word >> np.uint64(32)) & mask] += 1
         counts[word >> np.uint64(48)] += 1
+
+
+@kernel
+def add_margins(pairs: Array, counts: Array) -> None:
+    """Adds the sums of both the rows and the columns."""
+    for row in range(len(pairs)):
+        across = np.uint32(0)
+        for column in range(len(counts)):
+            across = np.uint32(across + pairs[row, column])
+            counts[column] += pairs[row, column]
+        counts[row] += across
 
 
 @part
@@ -171,7 +182,7 @@ def count_distinct(words: Array, table: Array) -> bool:
     return True
 
 
-@part(fastmath={"reassoc", "contract"})
+@summing_part
 def _power_sums(values: Array, weights: Array, shift: float) -> tuple[float, float, float, float]:
     firsts, squares, cubes, fourths = 0.0, 0.0, 0.0, 0.0
     for place in range(values.size):

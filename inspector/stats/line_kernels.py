@@ -9,32 +9,36 @@ from typing import Any
 import numpy as np
 
 from inspector.core.dtypes import Array
-from inspector.core.native.compiler import kernel, part
+from inspector.core.native.compiler import kernel, part, summing_part
 
 _MAGNITUDE = 0x7FFFFFFF
 
 
-@part(inline="always")
+@part
 def _word(bits: Array, place: int) -> Any:
     return np.int32(bits[place] << 16) if bits.itemsize == 2 else np.int32(bits[place])
 
 
-@kernel(fastmath={"reassoc", "contract"})
+@summing_part
+def _sums_of(row: Array) -> tuple[Any, Any, Any, Any]:
+    origin = np.float64(np.int32(_word(row, 0)).view(np.float32))
+    total, square, peak = 0.0, 0.0, np.int32(0)
+    for place in range(row.size):
+        word = np.int32(_word(row, place))
+        deviation = np.float64(word.view(np.float32)) - origin
+        total += deviation
+        square += deviation * deviation
+        peak = max(peak, np.int32(word & _MAGNITUDE))
+    return origin, total, square, peak
+
+
+@kernel
 def row_sums(bits: Array, origins: Array, totals: Array, squares: Array, peaks: Array) -> None:
     for number in range(bits.shape[0]):
-        row = bits[number]
-        origin = np.float64(np.int32(_word(row, 0)).view(np.float32))
-        total, square, peak = 0.0, 0.0, np.int32(0)
-        for place in range(row.size):
-            word = np.int32(_word(row, place))
-            deviation = np.float64(word.view(np.float32)) - origin
-            total += deviation
-            square += deviation * deviation
-            peak = max(peak, np.int32(word & _MAGNITUDE))
-        origins[number], totals[number], squares[number], peaks[number] = origin, total, square, peak
+        origins[number], totals[number], squares[number], peaks[number] = _sums_of(bits[number])
 
 
-@kernel(fastmath={"contract"})
+@kernel
 def column_sums(bits: Array, origins: Array, totals: Array, squares: Array, peaks: Array) -> None:
     """The arrays start at zero."""
     for place in range(bits.shape[1]):

@@ -7,6 +7,7 @@ the error of every percentile. An evenly spaced sample refines the figures where
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ _FLOAT32_SHIFT, _FLOAT64_SHIFT = 16, 45
 _describe = Loop("inspector.stats.kernels", "describe")
 
 
+@lru_cache(256)
 def sample_step(count: int) -> int:
     """A prime, so that the sample does not keep landing on the same columns."""
     step = max(count // _SAMPLE_SIZE, 2)

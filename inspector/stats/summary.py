@@ -7,8 +7,9 @@ import numpy as np
 
 from inspector.core import dtypes
 from inspector.core.dtypes import Array
+from inspector.core.job import Job
 from inspector.core.manifest import Shape
-from inspector.core.windows import Window, unravel
+from inspector.core.windows import Flowing, Window, count_of, unravel
 from inspector.stats.exact import CodeCounts, KeptValues
 from inspector.stats.result import Stats
 from inspector.stats.sketch import Sketch, sample_step
@@ -29,7 +30,7 @@ class Summary:
     def of(cls, chunk: Array, window: Window, total: int, compiled: bool | None = None) -> "Summary":
         """Summarise the `window` of a tensor that has `total` values in all.
 
-        Loading the compiler takes half a second, so by default only a large tensor is `compiled`.
+        A loop's first use on a machine takes a second or two, so by default only a large tensor is `compiled`.
         """
         flat = chunk.ravel(order="K")
         tally: CodeCounts | KeptValues | Sketch
@@ -43,6 +44,19 @@ class Summary:
             return cls(tally)
         real = dtypes.to_real(chunk)
         return cls(tally, locate(np.isnan(real), window), locate(np.isinf(real), window))
+
+    @classmethod
+    def flowed(cls, values: Flowing, numpy: np.dtype[Any], window: Window, total: int, job: Job) -> "Summary | None":
+        """The same as `of`, but quicker. None where that is needed: for a small tensor, or to locate NaN and Inf."""
+        if total <= EXACT_VALUES or (numpy.itemsize > 2 and numpy != np.float32):
+            return None
+        if (pieces := values.flow(window, job)) is None:
+            return None
+        if numpy == np.float32:
+            sketch = Sketch.of_pieces(pieces, sample_step(total))
+            return cls(sketch) if sketch else None
+        counts = CodeCounts.of_pieces(pieces, numpy, count_of(window))
+        return None if counts.nan or counts.inf else cls(counts)
 
     def merge(self, other: "Summary") -> None:
         self.tally.merge(other.tally)

@@ -14,7 +14,7 @@ from safetensors.torch import save
 
 import inspector
 from inspector import errors
-from inspector.core import bytefile
+from inspector.core import processor
 from inspector.sources.base import sibling
 from inspector.sources.http import client
 from inspector.sources.hub import hub_download
@@ -167,7 +167,7 @@ def test_a_space_uses_its_own_share_of_the_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     for share, cores in (("2", 2), ("0.5", 1), ("999", 64), ("many", 64)):
         monkeypatch.setenv("CPU_CORES", share)
-        assert bytefile._usable_cores() == cores
+        assert processor.usable_cores() == cores
 
 
 def test_xet_progress_counts_each_byte_once(capsys):

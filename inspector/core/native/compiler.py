@@ -1,8 +1,10 @@
 """Compiles loops with Numba. Only a loop's first use on a machine imports this."""
 
+from collections.abc import Callable
 from functools import reduce
 from importlib import import_module
-from typing import Any
+from types import MappingProxyType
+from typing import Any, TypeVar, cast
 
 import llvmlite.binding as llvm
 import numba
@@ -14,23 +16,35 @@ from inspector.core.native import machine_code
 from inspector.core.native.loop import KEEPS_MACHINE_CODE, Kind
 
 _IN_THE_C_LIBRARY = ("llvm.", "memcpy", "memmove", "memset")
+_ONLY_INLINED = MappingProxyType({"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True})
 _STATUS, _WORD = ir.IntType(32), ir.IntType(64)
 _POINTER = _WORD.as_pointer()
 _RETURNED = (0, -2)
 """Numba's statuses for returning a value, and None."""
 
 
-def kernel(function: Any = None, **options: Any) -> Any:
-    """Decorates a loop. It cannot allocate or raise, and so needs nothing of Numba's when it runs."""
-    compiled = numba.njit(nogil=True, cache=not KEEPS_MACHINE_CODE, error_model="numpy", _nrt=False, **options)
-    return compiled(function) if function else compiled
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def part(function: Any = None, **options: Any) -> Any:
-    """Decorates a function that only loops call."""
-    unwrapped = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True, "_nrt": False}
-    compiled = numba.njit(error_model="numpy", **unwrapped, **options)
-    return compiled(function) if function else compiled
+def _compiled(function: Function, **options: Any) -> Function:
+    """Without Numba's runtime it cannot allocate, and needs nothing of Numba's when it runs."""
+    plain: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+    return cast(Function, numba.njit(**plain, **options)(function))
+
+
+def kernel(function: Function) -> Function:
+    """Decorates a function that a `Loop` calls."""
+    return _compiled(function, nogil=True, cache=not KEEPS_MACHINE_CODE)
+
+
+def part(function: Function) -> Function:
+    """Decorates a function that only kernels call."""
+    return _compiled(function, **_ONLY_INLINED)
+
+
+def summing_part(function: Function) -> Function:
+    """A part that may add in any order, which lets LLVM vectorise its sums."""
+    return _compiled(function, **_ONLY_INLINED, fastmath={"reassoc", "contract"})
 
 
 def object_code(module: str, name: str, kinds: tuple[Kind, ...]) -> bytes:

@@ -11,17 +11,24 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic as _intrinsic
+from numba.extending import models, overload, register_model
 
 
-class Lanes(types.Type):  # type: ignore[misc]
+def intrinsic(typing: Callable[..., Any]) -> Callable[..., Any]:
+    """`typing` takes the arguments' types, and returns a signature and what generates the code, or None."""
+    made: Callable[..., Any] = _intrinsic(prefer_literal=True)(typing)
+    return made
+
+
+class Lanes(types.Type):
     def __init__(self, element: Any, count: int) -> None:
         self.element, self.count = element, count
-        super().__init__(f"Lanes({element}, {count})")
+        super().__init__(f"Lanes({element}, {count})")  # type: ignore[no-untyped-call]
 
 
 @register_model(Lanes)
-class _Model(models.PrimitiveModel):  # type: ignore[misc]
+class _Model(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Lanes) -> None:
         super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.element).get_value_type(), kind.count))
 
@@ -40,7 +47,7 @@ def _spread(context: Any, builder: Any, value: Any, kind: Any, lanes: Lanes) -> 
     return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(ir.IntType(32), lanes.count), None))
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def load(_: Any, array: Any, place: Any, count: Any) -> Any:
     """`count` values from a flat position on. No bounds are checked."""
     if not isinstance(count, types.IntegerLiteral):
@@ -61,7 +68,7 @@ def store(_: Any, array: Any, place: Any, lanes: Any) -> Any:
     return (types.void(array, place, lanes), generate) if lanes.element == array.dtype else None
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def filled(_: Any, value: Any, count: Any) -> Any:
     if not isinstance(count, types.IntegerLiteral):
         return None
@@ -118,24 +125,6 @@ def looked_up(_: Any, table: Any, places: Any) -> Any:
 
 
 @intrinsic
-def where(_: Any, chosen: Any, first: Any, second: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.select(arguments[0], arguments[1], _spread(context, builder, arguments[2], second, first))
-
-    return first(chosen, first, second), generate
-
-
-@intrinsic
-def bitmask(_: Any, chosen: Any) -> Any:
-    """A bit for each lane, the first lane's lowest."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.zext(builder.bitcast(arguments[0], ir.IntType(chosen.count)), ir.IntType(64))
-
-    return types.int64(chosen), generate
-
-
-@intrinsic
 def multiply_add(_: Any, first: Any, second: Any, addend: Any) -> Any:
     """In one step, with one rounding, where the processor has such a step."""
 
@@ -187,7 +176,9 @@ def _define(function: Any, step: _Step, compares: bool = False) -> None:
 
         return (Lanes(types.boolean, lanes.count) if compares else lanes)(left, right), generate
 
-    @overload(function, strict=False, jit_options={"forceinline": True, "_nrt": False})
+    options: Any = {"forceinline": True, "_nrt": False}
+
+    @overload(function, strict=False, jit_options=options)
     def on_lanes(left: Any, right: Any) -> Any:
         vectors = {each for each in (left, right) if isinstance(each, Lanes)}
         return (lambda left, right: apply(left, right)) if len(vectors) == 1 else None

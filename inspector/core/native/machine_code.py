@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -29,7 +30,7 @@ class Linked:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
-        passed = [ctypes.py_object if axes else _NUMBERS[character] for character, axes in kinds]
+        passed: list[Any] = [ctypes.py_object if axes else _NUMBERS[character] for character, axes in kinds]
         self._function = ctypes.CFUNCTYPE(ctypes.c_int64, *passed)(self._engine.get_function_address(ENTRY))
 
     def __call__(self, *arguments: Argument) -> int:

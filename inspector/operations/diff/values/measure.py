@@ -19,6 +19,7 @@ _AA, _DD, _BEYOND, _ZEROS = map(_COLUMNS.index, ("aa", "dd", "beyond", "zeros"))
 _WIDEST = len(_COLUMNS)
 _BF16 = dtypes.DTYPES["BF16"].numpy
 _BLOCK_VALUES = 1 << 16
+_SHORTEST_ROW, _JOINED_VALUES = 32, 1024
 _NO_ROWS = np.empty(0, np.intp)
 _compiled_row_sums = Loop("inspector.operations.diff.values.kernels", "row_sums")
 
@@ -113,8 +114,11 @@ def measure(a: Array, b: Array, window: Window, slack: tuple[float, float], comp
         else dtypes.to_real(each)
         for each in (a, b)
     )
-    a, b = a.reshape(rows, -1), b.reshape(rows, -1)
-    table, result = _row_sums(a, b, slack, compiled), Sums(a.size // width)
+    length = a.size // rows
+    # Short rows cost more than their values do, so several are summed as one.
+    joined = _JOINED_VALUES // length if length < _SHORTEST_ROW and a.size > _JOINED_VALUES else 1
+    a, b = a.reshape(rows, length), b.reshape(rows, length)
+    table, result = _joined_sums(a, b, joined, slack, compiled), Sums(a.size // width)
     if not np.isfinite(table).all():
         a, b = as_float64(a), as_float64(b)
         broken = ~(np.isfinite(a) & np.isfinite(b))
@@ -122,19 +126,31 @@ def measure(a: Array, b: Array, window: Window, slack: tuple[float, float], comp
         result.unlike = int(unlike.sum())
         result.unlike_at = index(int(unlike.argmax()) // width) if result.unlike else None
         a, b = np.where(broken, 0, a), np.where(broken, 0, b)
-        table = _row_sums(a, b, slack, compiled=False)
+        table = _joined_sums(a, b, joined, slack, compiled=False)
     result = replace(result, **dict(zip(_COLUMNS, table[:, :_WIDEST].sum(axis=0).tolist(), strict=True)))
     if inexact is not None:
         # Large integers can differ by less than float64 resolves.
         result.changed = inexact
-    row = int(table[:, _WIDEST].argmax())
-    if (widest := float(table[row, _WIDEST])) > 0:
+    if (widest := float(table[:, _WIDEST].max())) > 0:
+        row = int(table[:, _WIDEST].argmax()) * joined
         with np.errstate(all="ignore"):
-            column = int(np.abs(as_float64(b[row]) - as_float64(a[row])).argmax())
+            column = int(np.abs(as_float64(b[row : row + joined]) - as_float64(a[row : row + joined])).argmax())
             usual = np.maximum(table[:, _AA], table[:, _AA].mean())
-            result.worst_row = math.sqrt(np.nan_to_num(table[:, _DD] / usual).max()) if a.shape[1] >= 32 else 0
-        result.max_abs, result.max_at = widest, index((row * a.shape[1] + column) // width)
-    return result, np.flatnonzero(table[:, _ZEROS] * table[:, _BEYOND]) if result.zeros else _NO_ROWS
+            result.worst_row = math.sqrt(np.nan_to_num(table[:, _DD] / usual).max()) if length >= _SHORTEST_ROW else 0
+        result.max_abs, result.max_at = widest, index((row * length + column) // width)
+    if not result.zeros:
+        return result, _NO_ROWS
+    return result, np.flatnonzero((table[:, _ZEROS] * table[:, _BEYOND] > 0).repeat(joined)[:rows])
+
+
+def _joined_sums(a: Array, b: Array, joined: int, slack: tuple[float, float], compiled: bool) -> Array:
+    """A row of sums for each `joined` rows, and one for those left over."""
+    if joined == 1:
+        return _row_sums(a, b, slack, compiled)
+    bulk = len(a) // joined * joined
+    parts = ((slice(bulk), bulk // joined), (slice(bulk, None), 1))
+    pairs = ((a[rows].reshape(count, -1), b[rows].reshape(count, -1)) for rows, count in parts if len(a[rows]))
+    return np.concatenate([_row_sums(*pair, slack, compiled) for pair in pairs])
 
 
 def _row_sums(a: Array, b: Array, slack: tuple[float, float], compiled: bool) -> Array:

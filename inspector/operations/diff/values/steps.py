@@ -11,10 +11,14 @@ import numpy as np
 from inspector.checkpoint.stored import StoredValues
 from inspector.core.dtypes import Array
 from inspector.core.job import Job
+from inspector.core.native.loop import Loop, are_loaded
+from inspector.core.slicing import SlicedValues
 from inspector.core.views import View, as_float32
-from inspector.core.windows import Values, Window
-from inspector.operations.diff.operand import Match, Operand
+from inspector.core.windows import Transposed, Values, Window
+from inspector.operations.diff.operand import Match, Operand, Unpermuted
 from inspector.quant.weight import Dequantised
+
+_compiled_steps = Loop("inspector.operations.diff.values.kernels", "block_steps")
 
 
 class Grain(NamedTuple):
@@ -137,36 +141,62 @@ def read(operand: Operand, window: Window, job: Job) -> Reading:
     stored, grain = _stored(operand.values), grain_of(operand)
     if stored is None or not (grain or isinstance(stored, Dequantised)):
         return Reading(*operand.read(window, job))
-    kept: dict[Window, tuple[Array, Array]] = {}
+    kept: dict[Window, Reading] = {}
 
     def keep(base: Any, part: Window, job: Job) -> Array:
-        kept[part] = _of_blocks(base, grain, part, job) if grain else base.read_with_steps(part, job)
-        return kept[part][0]
+        kept[part] = _of_blocks(base, grain, part, job) if grain else _reading(*base.read_with_steps(part, job))
+        return kept[part].values
+
+    def through_views(instead: Callable[[Reading], Any]) -> Array:
+        return _over(operand.values, lambda base, part, job: instead(kept[part])).read(window, job)
 
     values = _over(operand.values, keep).read(window, job)
+    if operand.values is stored:
+        return kept[window]
+    if _only_moves(operand.values):
+        return _reading(values, through_views(lambda reading: reading.steps))
     with np.errstate(all="ignore"):
-        if operand.values is stored:
-            steps = kept[window][1]
-        else:
-            # Views move and rescale values. Sent through them again, one step further, each shows its own step.
-            further = _over(operand.values, lambda base, part, job: np.add(*kept[part])).read(window, job)
-            steps = np.abs(as_float32(further) - as_float32(values))
-        mean = float(np.square(steps).mean())
+        # Other views rescale values. Sent through them again, one step further, each shows its own step.
+        further = through_views(lambda reading: reading.values + reading.steps)
+        return _reading(values, np.abs(as_float32(further) - as_float32(values)))
+
+
+def _only_moves(values: Any) -> bool:
+    while isinstance(values, Unpermuted | Transposed | SlicedValues):
+        values = values.base
+    return isinstance(values, Dequantised | StoredValues)
+
+
+def _reading(values: Array, steps: Array, every: int = 1) -> Reading:
+    """Steps that come in equal runs are taken once a run."""
+    with np.errstate(all="ignore"):
+        mean = float(np.square(steps[..., ::every]).mean())
     return Reading(values, mean if math.isfinite(mean) else 0.0, steps)
 
 
-def _of_blocks(stored: Values, grain: Grain, window: Window, job: Job) -> tuple[Array, Array]:
+def _of_blocks(stored: Values, grain: Grain, window: Window, job: Job) -> Reading:
     wanted, block = window[-1], grain.block
     start, stop = wanted[0] // block * block, (wanted[-1] // block + 1) * block
-    values = stored.read((*window[:-1], range(start, min(stop, stored.shape[-1]))), job)
-    largest = np.abs(values).reshape(-1)
+    around = range(start, min(stop, stored.shape[-1]))
+    values = stored.read((*window[:-1], around), job)
+    steps = _block_steps(values.reshape(-1), grain).reshape(values.shape)
+    if around == wanted:
+        return _reading(values, steps, grain.run)
+    inside = slice(wanted.start - start, wanted.stop - start, wanted.step)
+    return _reading(values[..., inside], steps[..., inside])
+
+
+def _block_steps(values: Array, grain: Grain) -> Array:
+    """Both ways give the same bits."""
+    if are_loaded() and not len(values) % grain.block:
+        bits, steps = np.ascontiguousarray(values).view(np.int32), np.empty(len(values), np.int32)
+        _compiled_steps(bits, grain.block, grain.run, *map(float, (grain.step, grain.shared, grain.least)), steps)
+        return steps.view(np.float32)
+    largest = np.abs(values)
     # Halving is several times faster than NumPy's maximum along a short axis.
     for _ in range(grain.run.bit_length() - 1):
         largest = np.maximum(largest[::2], largest[1::2])
-    if block > grain.run:
-        runs = largest.reshape(-1, block // grain.run)
+    if grain.block > grain.run:
+        runs = largest.reshape(-1, grain.block // grain.run)
         largest = np.maximum(runs, np.float32(grain.shared) * runs.max(axis=1, keepdims=True))
-    steps = np.maximum(np.float32(grain.step) * largest, np.float32(grain.least))
-    steps = steps.repeat(grain.run).reshape(values.shape)
-    inside = slice(wanted.start - start, wanted.stop - start, wanted.step)
-    return values[..., inside], steps[..., inside]
+    return np.asarray(np.maximum(np.float32(grain.step) * largest, np.float32(grain.least)).repeat(grain.run))

@@ -1,6 +1,7 @@
 """The tests that pick out, in one window of a quantised pair, the values that rounding does not explain."""
 
 import math
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -10,9 +11,10 @@ from inspector.core.windows import Window
 from inspector.operations.diff.operand import Match
 from inspector.operations.diff.values import forced, steps
 from inspector.operations.diff.values.runs import Runs
+from inspector.operations.diff.values.sieve import Allowance, count, sift
 
-# In steps. Rounding to the nearest level costs a half.
-_OFF, _WELL_OFF, _FAR_OFF = 0.6, 1.2, 3.0
+# In steps.
+_WELL_OFF, _FAR_OFF = 1.2, 3.0
 # GPTQ passes each rounding error on to the rest of the row, so that a value can end up several steps away.
 _FAR_OFF_IF_PASSED_ON, _LARGE, _OUTLIER = 12.0, 4.0, 5.0
 # Scales are rounded too, and the smallest vanish. An error below both of these counts for nothing.
@@ -31,35 +33,36 @@ _BELOW_THE_CEILING = 0.9
 class OffValues:
     """Nearly every value is within its step, so all tests work on the few that are not. Those lie `at` flat positions.
 
-    `x` is the original's value, and `y` the rounded one. A value is `visible` if rounding could not take it to zero.
+    `x` is the original's value, and `y` the rounded one.
     """
 
     def __init__(
-        self, match: Match, window: Window, original: steps.Reading, rounded: steps.Reading, usual: float, slack: float
+        self,
+        match: Match,
+        window: Window,
+        readings: tuple[steps.Reading, steps.Reading],
+        usual: float,
+        slack: float,
+        compiled: bool,
     ) -> None:
+        """The original's reading comes first."""
         self._match, self._window, self._width = match, window, len(window[-1])
         self._axis, self._usual = steps.block_axis(match), usual
         self._grains = [grain for each in (match.a, match.b) if (grain := steps.grain_of(each))]
-        self._all_x, self._all_y = x, y = [as_float32(each.values).reshape(-1) for each in (original, rounded)]
-        size = np.abs(x)
-        step = size * np.float32(slack)
-        for each in (original.steps, rounded.steps):
-            if each is not None:
-                step += each.reshape(-1)
+        original, rounded = readings
+        self._stored_x, self._all_y = original.values.reshape(-1), as_float32(rounded.values).reshape(-1)
+        grid = reduce(np.add, (as_float32(each.steps).reshape(-1) for each in readings if each.steps is not None))
         floor = max(_FLOOR_OF_USUAL * usual, _LEAST_FLOOR)
-        near = np.float32(_OFF) * step
-        near += np.float32(floor)
-        self._size = size.reshape(-1, self._width)
-        self.visible = (size > near).reshape(-1, self._width)
-        self.ceiling = float(max(y.max(), -y.min()))
-        self._forced = self._departures(size, step, floor) if original.steps is None else None
+        allowance = Allowance(grid, np.float32(slack), np.float32(floor))
+        x, y = (each.reshape(-1, self._width) for each in (self._stored_x, self._all_y))
+        self.at, self.visible_by_row, self.visible_by_column, self.ceiling = sift(x, y, allowance, compiled)
+        self._forced = self._departures(allowance, floor) if original.steps is None else None
         if self._forced:
             self.at = np.flatnonzero(self._forced.codes | self._forced.scales)
-        else:
-            apart = y - x
-            self.at = np.flatnonzero(np.abs(apart, out=apart) > near)
         self.row, self.column = np.divmod(self.at, self._width)
-        self.x, self.y, self.step, near = (each.take(self.at) for each in (x, y, step, near))
+        self.x, self.y = as_float32(self._stored_x.take(self.at)), self._all_y.take(self.at)
+        self.step = allowance.step(np.abs(self.x), self.at)
+        near = allowance.near(self.step)
         self.error = np.abs(self.y - self.x) - np.float32(floor)
         self.lost = (np.abs(self.x) > near) & (self.y / self.x < _LOST)
         if self._forced:
@@ -72,12 +75,21 @@ class OffValues:
     def _runs(self, length: int) -> Runs:
         return Runs(self._window, self._axis, length)
 
-    def _departures(self, size: Array, step: Array, floor: float) -> forced.Departures | None:
+    @cached_property
+    def _all_x(self) -> Array:
+        return as_float32(self._stored_x)
+
+    @cached_property
+    def _size(self) -> Array:
+        return np.asarray(np.abs(self._all_x).reshape(-1, self._width))
+
+    def _departures(self, allowance: Allowance, floor: float) -> forced.Departures | None:
+        if not steps.has_kind(self._match, steps.SIGNS_ONLY + steps.TERNARY):
+            return None
+        size = self._size.reshape(-1)
         if steps.has_kind(self._match, steps.SIGNS_ONLY):
             return forced.of_signs(self._all_x, self._all_y, size, self._runs(self._grains[0].block), floor)
-        if steps.has_kind(self._match, steps.TERNARY):
-            return forced.of_ternary(self._all_x, self._all_y, size, step, floor)
-        return None
+        return forced.of_ternary(self._all_x, self._all_y, size, allowance.step(size), floor)
 
     def is_confirmed(self) -> bool:
         """Whether the window holds just what its quantiser had to write, however far off that is."""
@@ -90,7 +102,7 @@ class OffValues:
     def upset_rows(self) -> Array:
         """Those that GPTQ may have rewritten to make up for an outlier."""
         if not self._passes_on:
-            return np.zeros(len(self._size), bool)
+            return np.zeros(len(self.visible_by_row), bool)
         upset = np.bincount(self.row[self._well_off], minlength=len(self._size)) > max(self._width // 8, _LEAST_UPSET)
         upset[upset] = self._size[upset].max(axis=1) > _OUTLIER * self._usual
         return upset
@@ -199,9 +211,3 @@ class OffValues:
             if grain.clips:
                 clipped |= np.minimum(self.x * np.sign(self.y), np.abs(self.y)) >= 0.5 * self.step / grain.step
         return np.asarray(clipped)
-
-
-def count(flags: Array, axis: int) -> Array:
-    """As bytes, and in the narrowest type that holds the sum, which is several times faster than a sum of booleans."""
-    narrow = np.uint16 if flags.shape[axis] < 1 << 16 else np.uint32
-    return np.asarray(flags.view(np.uint8).sum(axis=axis, dtype=narrow), np.int64)

@@ -12,7 +12,7 @@ from inspector.core.windows import Window, flat_positions
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.values import places, steps
 from inspector.operations.diff.values.measure import Sums
-from inspector.operations.diff.values.stray_tests import OffValues, count
+from inspector.operations.diff.values.stray_tests import OffValues
 
 _WIDEST = 1 << 20
 LARGEST_KEPT, NEARLY_ALL = 4, 0.9
@@ -77,15 +77,14 @@ class Strays:
 
     @classmethod
     def of(
-        cls, match: Match, a: steps.Reading, b: steps.Reading, window: Window, sums: Sums, slack: float
+        cls, match: Match, a: steps.Reading, b: steps.Reading, window: Window, sums: Sums, slack: float, compiled: bool
     ) -> "Strays | None":
         if sums.unlike or "c" in (a.values.dtype.kind, b.values.dtype.kind):
             return None
         strays = cls(reverse=_coarseness(match.a, a) > _coarseness(match.b, b))
-        original, rounded = (b, a) if strays.reverse else (a, b)
         usual = math.sqrt((sums.bb if strays.reverse else sums.aa) / sums.count)
         with np.errstate(all="ignore"):
-            off = OffValues(match, window, original, rounded, usual, slack)
+            off = OffValues(match, window, (b, a) if strays.reverse else (a, b), usual, slack, compiled)
             strays._count(off, match, window)
         strays.forced_error = sums.dd if off.is_confirmed() else 0.0
         return strays
@@ -97,7 +96,7 @@ class Strays:
         shape = match.a.shape
         if shape[-1] <= _WIDEST:
             self._count_columns(off, match, window[-1])
-        counts = _counts(off, off.row, axis=1)
+        counts = _counts(off, off.row, off.visible_by_row)
         upset = off.upset_rows() & (counts[2:].max(axis=0) < NEARLY_ALL * counts[0])
         if (lost := is_lost(counts) & ~upset).any():
             self.rows.append(Lines(flat_positions(window[:-1], shape[:-1])[lost], counts[:, lost]))
@@ -109,10 +108,10 @@ class Strays:
     def _count_columns(self, off: OffValues, match: Match, columns: range) -> None:
         width, inside = match.a.shape[-1], slice(columns.start, columns.stop, columns.step)
         self.columns = np.zeros((4, width), np.int64)
-        self.columns[:, inside] = _counts(off, off.column, axis=0)
+        self.columns[:, inside] = _counts(off, off.column, off.visible_by_column)
         if math.isinf(steps.give_of(match)):
             self.by_column = np.zeros((3, width), np.int64)
-            self.by_column[0, inside] = len(off.visible)
+            self.by_column[0, inside] = len(off.visible_by_row)
             self.by_column[1, inside] = np.bincount(off.column, minlength=len(columns))
             self.by_column[2, inside] = off.opposed_by_column()
 
@@ -144,8 +143,7 @@ def is_lost(counts: Array) -> Array:
     return np.asarray(lost > visible / 2 + 1.5 * np.sqrt(visible))
 
 
-def _counts(off: OffValues, line: Array, axis: int) -> Array:
-    visible = count(off.visible, axis)
+def _counts(off: OffValues, line: Array, visible: Array) -> Array:
     fates = (off.lost, off.gone, off.flipped)
     return np.stack([visible, *(np.bincount(line[fate], minlength=len(visible)) for fate in fates)])
 

@@ -74,7 +74,7 @@ class Differencer(Reducer[Match, Examined, Sums]):
         sums.a_scales, sums.b_scales = a.squared_step * sums.count, b.squared_step * sums.count
         found = Examined(sums)
         if a.steps is not None or b.steps is not None:
-            found.strays = Strays.of(match, a, b, window, sums, slack[0])
+            found.strays = Strays.of(match, a, b, window, sums, slack[0], self.compiled)
         if b.steps is None and len(rows_with_zeros):
             found.zeros = Zeros.of(match.a.shape, a.values, b.values, window, rows_with_zeros)
         return found
