@@ -17,6 +17,7 @@ from inspector.operations.diff.values.measure import measure
 from inspector.operations.diff.values.sieve import Allowance, sift
 from inspector.operations.diff.values.steps import Grain
 from inspector.operations.warmup import compile_kernels
+from inspector.stats import dealt
 from tests.helpers import write_gguf
 
 keeps_machine_code = pytest.mark.skipif(not loop.KEEPS_MACHINE_CODE, reason="Numba's own cache is used here")
@@ -137,3 +138,20 @@ def test_statistics_do_not_depend_on_the_size_of_the_processors_cache(kind, tmp_
     assert found[0] == found[1] == found[2]
     assert (found[1].min, found[1].max, found[1].zeros) == (real.min(), real.max(), (real == 0).sum())
     assert (found[1].mean, found[1].std) == pytest.approx((real.mean(), real.std(ddof=1)), rel=1e-11)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_dealing_gives_the_exact_figures_of_numpy(seed):
+    rng = np.random.default_rng(seed)
+    values = rng.standard_normal(20_001) * 10.0 ** (rng.integers(-44, 30, 20_001) if seed % 2 else seed - 3)
+    values = (np.round(values / values.std() * 50) if seed % 4 == 2 else values).astype(np.float32)
+    values[:40] = [0.0] * 20 + [-0.0 if seed < 6 else 0.0] * 20
+    # Bounds that put an edge of the histogram on zero.
+    values[40:42] = abs(values).max(), -abs(values).max()
+    stats, real = dealt.describe(np.split(values, [7, 9000]), 0, 0), values.astype(np.float64)
+    assert (stats.min, stats.max, stats.zeros) == (real.min(), real.max(), (real == 0).sum())
+    assert stats.unique == len(np.unique(real))
+    expected = np.percentile(real, [float(percent) for percent in stats.percentiles])
+    assert list(stats.percentiles.values()) == pytest.approx(expected, rel=1e-9, abs=0)
+    assert list(stats.histogram.counts) == np.histogram(real, stats.histogram.edges)[0].tolist()
+    assert stats.std == pytest.approx(real.std(ddof=1), rel=1e-12)

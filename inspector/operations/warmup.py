@@ -4,6 +4,7 @@ import numpy as np
 
 from inspector.core.native.loop import Loop
 from inspector.formats.gguf.blocks import COMPILED
+from inspector.stats import dealt
 
 
 def compile_kernels() -> None:
@@ -18,8 +19,9 @@ def _statistics() -> None:
     Loop(module, "count_pairs")(np.zeros(1, np.uint64), counts)
     Loop(module, "add_margins")(counts.reshape(256, 256), counts[:256].copy())
     Loop(module, "describe")(floats[0], counts, np.zeros(8))
-    Loop(module, "count_distinct")(counts[:1], np.zeros((1 << 16, 2), np.uint32))
+    Loop(module, "count_distinct")(counts[:1], np.zeros((1 << 16, 2), np.uint32), 0)
     Loop(module, "digest")(floats[0], wholes[:0], wholes[:1].copy(), wholes[:1], np.zeros(1), *np.zeros((2, 4)))
+    dealt.describe([np.arange(64, dtype=np.float32)], 0, 0)
     for table in (counts, counts.astype(np.int64)):
         Loop(module, "in_use")(table, np.zeros(0, np.uint16), floats[0], floats[0], wholes)
     for kind in (np.uint8, np.uint16, np.uint32):

@@ -10,10 +10,12 @@ import numpy as np
 from inspector.core import dtypes
 from inspector.core.dtypes import Array
 from inspector.core.native.loop import Loop, are_loaded
+from inspector.stats import dealt
 from inspector.stats.ordered import describe
 from inspector.stats.result import Stats
 
 _WORTH_HASHING = 1 << 19
+_WORTH_DEALING = 1 << 16
 _count_pairs, _add_margins, _in_use, _count_distinct = (
     Loop("inspector.stats.kernels", name) for name in ("count_pairs", "add_margins", "in_use", "count_distinct")
 )
@@ -133,27 +135,32 @@ class KeptValues:
         self.inf += other.inf
 
     def stats(self, compiled: bool) -> Stats:
+        count = sum(map(len, self.parts))
+        total = count + self.nan + self.inf
+        if compiled and self.parts[0].dtype == np.float32:
+            parts = [np.require(part, requirements=["A", "C"]) for part in self.parts]
+            if count >= _WORTH_HASHING and (counted := _few_distinct(parts)):
+                return describe(*counted, total, self.nan, self.inf, compiled)
+            if count >= _WORTH_DEALING and (stats := dealt.describe(parts, self.nan, self.inf)):
+                return stats
         values = (
             np.concatenate(self.parts) if len(self.parts) > 1 else np.require(self.parts[0], requirements=["A", "W"])
         )
-        total = len(values) + self.nan + self.inf
-        if compiled and (counted := _few_distinct(values)):
-            return describe(*counted, total, self.nan, self.inf, compiled)
         values.sort()
         return describe(values, None, total, self.nan, self.inf, compiled)
 
 
-def _few_distinct(values: Array) -> tuple[Array, Array] | None:
-    """Sorted, with their counts. A quantised weight has few, and counting those is quicker than sorting all."""
-    if values.dtype != np.float32 or len(values) < _WORTH_HASHING:
-        return None
+def _few_distinct(parts: list[Array]) -> tuple[Array, Array] | None:
+    """Sorted, with their counts. A quantised weight may have few, and counting those is the quickest way."""
     table = np.zeros((1 << 16, 2), np.uint32)
-    if not _count_distinct(values.view(np.uint32), table):
-        return None
+    distinct = 0
+    for part in parts:
+        if (distinct := _count_distinct(part.view(np.uint32), table, distinct)) < 0:
+            return None
     used = np.flatnonzero(table[:, 1] != 0)
-    distinct = table[:, 0][used].view(np.float32)
-    order = distinct.argsort()
-    return distinct[order], table[:, 1][used[order]].astype(np.int64)
+    values = table[:, 0][used].view(np.float32)
+    order = values.argsort()
+    return values[order], table[:, 1][used[order]].astype(np.int64)
 
 
 def finite_part(values: Array) -> tuple[Array, int, int]:

@@ -159,12 +159,12 @@ def in_use(counts: Array, codes: Array, values: Array, used: Array, weights: Arr
 
 
 @kernel
-def count_distinct(words: Array, table: Array) -> bool:
-    """Into a zeroed hash table of 65,536 rows, each a word and its count.
+def count_distinct(words: Array, table: Array, distinct: int) -> int:
+    """Into a hash table of 65,536 rows, each a word and its count. Returns the number of `distinct` words so far.
 
-    Gives up when that is half full, or on words that were chosen to collide.
+    Gives up with -1 when it is half full, or on words that were chosen to collide.
     """
-    distinct, collisions = 0, 0
+    collisions = 0
     for place in range(words.size):
         word = words[place]
         slot = np.uint32(word * np.uint32(0x9E3779B1)) >> np.uint32(16)
@@ -172,14 +172,14 @@ def count_distinct(words: Array, table: Array) -> bool:
             slot = (slot + np.uint32(1)) & np.uint32(0xFFFF)
             collisions += 1
             if collisions > 2 * words.size:
-                return False
+                return -1
         if table[slot, 1] == 0:
             table[slot, 0] = word
             distinct += 1
             if distinct > 1 << 15:
-                return False
+                return -1
         table[slot, 1] += 1
-    return True
+    return distinct
 
 
 @summing_part

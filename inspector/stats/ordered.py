@@ -1,6 +1,8 @@
 """Every statistic of values that are sorted."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from inspector.stats.result import PERCENTILES, Stats, between, bin_edges, histo
 _digest_in_one = Loop("inspector.stats.kernels", "digest")
 _UNWEIGHTED = np.empty(0, np.int64)
 
-_Digest = tuple[Moments, int, int, Array, Array]
+Digest = tuple[Moments, int, int, Array, Array]
 """The moments, the zeros, the distinct values, the values at some ranks, and how many lie below some edges."""
 
 
@@ -21,11 +23,19 @@ def describe(values: Array, weights: Array | None, total: int, nan: int, inf: in
     """Each of the finite `values` occurs `weights` times. With `nan` and `inf` they make `total`."""
     if not len(values):
         return Stats(total, nan=nan, inf=inf, l2=None if total else 0.0)
-    count, low, high = total - nan - inf, values[0].item(), values[-1].item()
+    digest = _compiled_digest if compiled and values.dtype == np.float32 else _digest
+    bounds = values[0].item(), values[-1].item()
+    return assemble(partial(digest, values, weights, total - nan - inf), bounds, total, nan, inf)
+
+
+def assemble(
+    digest: Callable[[Array, Array], Digest], bounds: tuple[Any, Any], total: int, nan: int, inf: int
+) -> Stats:
+    """`digest` is given the ranks and the edges."""
+    count, (low, high) = total - nan - inf, bounds
     wanted = [percentile_ranks(percent, count) for percent in PERCENTILES]
     ranks, edges = np.array([rank for each in wanted for rank in each[:2]]), bin_edges(low, high)
-    digest = _compiled_digest if compiled and values.dtype == np.float32 else _digest
-    moments, zeros, unique, at_ranks, below = digest(values, weights, count, ranks, edges[1:-1])
+    moments, zeros, unique, at_ranks, below = digest(ranks, edges[1:-1])
     neighbours = iter(at_ranks.tolist())
     return Stats(
         count=total,
@@ -48,7 +58,7 @@ def describe(values: Array, weights: Array | None, total: int, nan: int, inf: in
     )
 
 
-def _digest(values: Array, weights: Array | None, count: int, ranks: Array, edges: Array) -> _Digest:
+def _digest(values: Array, weights: Array | None, count: int, ranks: Array, edges: Array) -> Digest:
     before = None if weights is None else np.concatenate([[0], np.cumsum(weights)])
 
     def count_before(places: Any) -> Any:
@@ -60,11 +70,11 @@ def _digest(values: Array, weights: Array | None, count: int, ranks: Array, edge
         int(count_before(values.searchsorted(zero, side="right")) - count_before(values.searchsorted(zero))),
         1 + int(np.count_nonzero(values[1:] != values[:-1])),
         values[ranks if before is None else before.searchsorted(ranks, side="right") - 1].astype(float),
-        count_before(values.searchsorted(_at_least(edges, values))),
+        count_before(values.searchsorted(at_least(edges, values))),
     )
 
 
-def _compiled_digest(values: Array, weights: Array | None, count: int, ranks: Array, edges: Array) -> _Digest:
+def _compiled_digest(values: Array, weights: Array | None, count: int, ranks: Array, edges: Array) -> Digest:
     """One call in place of forty, which for a small tensor are most of its cost."""
     weights = _UNWEIGHTED if weights is None else weights
     before, sums, out = np.empty(len(weights) + 1, np.int64), np.empty(4), np.empty(len(ranks) + len(edges) + 1)
@@ -73,7 +83,7 @@ def _compiled_digest(values: Array, weights: Array | None, count: int, ranks: Ar
     return Moments.from_sums(count, *sums.tolist()), int(out[-1]), unique, out[: len(ranks)], below
 
 
-def _at_least(edges: Array, values: Array) -> Array:
+def at_least(edges: Array, values: Array) -> Array:
     """Float32 edges that split float32 values as the float64 ones do, sparing NumPy a float64 copy of the values."""
     if values.dtype != np.float32:
         return edges

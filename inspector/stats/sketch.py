@@ -5,7 +5,7 @@ the error of every percentile. An evenly spaced sample refines the figures where
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -14,14 +14,13 @@ import numpy as np
 
 from inspector.core import dtypes
 from inspector.core.dtypes import Array
-from inspector.core.native.loop import Loop
+from inspector.stats.bucketing import bucketed
 from inspector.stats.exact import added, finite_part
 from inspector.stats.moments import Moments
 from inspector.stats.result import PERCENTILES, Histogram, Stats, between, bin_edges, histogram_from, percentile_ranks
 
 _SAMPLE_SIZE = 1 << 18
 _FLOAT32_SHIFT, _FLOAT64_SHIFT = 16, 45
-_describe = Loop("inspector.stats.kernels", "describe")
 
 
 @lru_cache(256)
@@ -65,16 +64,18 @@ class Sketch:
     @classmethod
     def of_pieces(cls, pieces: Iterable[Array], step: int) -> "Sketch | None":
         """Of flat float32 pieces that follow one another. None if a value is not finite."""
-        buckets, samples, seen = np.zeros(1 << (32 - _FLOAT32_SHIFT), np.uint32), [], 0
-        figures = np.array([0, 0, 0, 0, 0, math.inf, -math.inf, 0])
-        for piece in pieces:
-            _describe(piece, buckets, figures)
-            samples.append(piece[-seen % step :: step].copy())
-            seen += len(piece)
-        _, *sums, low, high, zeros = figures.tolist()
-        if not math.isfinite(sums[0]):
+        samples: list[Array] = []
+
+        def sampled() -> Iterator[Array]:
+            seen = 0
+            for piece in pieces:
+                samples.append(piece[-seen % step :: step].copy())
+                seen += len(piece)
+                yield piece
+
+        if not (found := bucketed(sampled())):
             return None
-        return cls(Moments.from_sums(seen, *sums) if seen else Moments(), low, high, 0, 0, int(zeros), buckets, samples)
+        return cls(found.moments, found.low, found.high, 0, 0, found.zeros, found.buckets, samples)
 
     def merge(self, other: "Sketch") -> None:
         self.moments += other.moments

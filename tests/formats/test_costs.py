@@ -141,8 +141,8 @@ def test_a_long_pickle_is_counted_before_it_is_followed(monkeypatch, protocol, z
     content = {"items": items, "w": np.arange(3.0)}
     data = torch_bytes(content, pickle_protocol=protocol) if zipped else pickle.dumps(content, protocol)
     length = len(list(pickletools.genops(data[data.index(bytes([0x80, protocol])) :])))
-    followed, step = [], unpickle._Machine.step
-    monkeypatch.setattr(unpickle._Machine, "step", lambda *arguments: followed.append(step(*arguments)))
+    followed, step = [], unpickle.Machine.step
+    monkeypatch.setattr(unpickle.Machine, "step", lambda *arguments: followed.append(step(*arguments)))
     monkeypatch.setattr(unpickle, "_STEPS_BETWEEN_CHECKS", 10)
     monkeypatch.setattr(limits, "PICKLE_STEPS", length - 1)
     with pytest.raises(LimitError, match="pickle instructions"):

@@ -29,7 +29,7 @@ from inspector.stats.peaks import Standouts, line_peaks, standouts
 from inspector.stats.result import Stats
 from inspector.stats.summary import Summary
 
-_WORTH_COMPILING, _OVERHEAD_VALUES = 200_000_000, 60_000
+_WORTH_COMPILING, _OVERHEAD_VALUES = 30_000_000, 60_000
 _FAINT = 0.01
 _MOST_ROWS, _MOST_RUNS = 1 << 22, 2000
 _ENOUGH_SAMPLED_ROWS = 8
@@ -174,7 +174,6 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
 
     @staticmethod
     def worth_compiling(values: float, subjects: int) -> bool:
-        """Loading the compiler takes half a second."""
         return values + _OVERHEAD_VALUES * subjects > _WORTH_COMPILING
 
     def examine(self, window: Window) -> PartialProfile:
