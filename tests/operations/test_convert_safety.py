@@ -1,10 +1,12 @@
 """Nothing is lost: not the source, not an earlier output, and not the work of a run that was cut off."""
 
+import errno
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -179,6 +181,26 @@ def test_a_spoilt_shard_is_not_delivered(source, publish, tmp_path, monkeypatch,
         inspector.convert(origin, tmp_path / "out", shard_size=1)
     assert not (tmp_path / "out").exists()
     assert resumed(inspector.convert(origin, tmp_path / "out", shard_size=1)) == ["00001", "00003", "00004"]
+
+
+def test_shards_that_are_copied_side_by_side_have_stopped_when_one_fails(source, tmp_path, monkeypatch):
+    started, ended = threading.Event(), []
+
+    def write_or_fail(stage, file, real=Stage.write):
+        if "00001-of" in file.name:
+            assert started.wait(30)
+            raise OSError(errno.ENOSPC, "No space left on device")
+        started.set()
+        time.sleep(0.1)
+        ended.append(file.name)
+        return real(stage, file)
+
+    monkeypatch.setattr("inspector.operations.convert.delivery._WORTH_A_THREAD", 0)
+    with monkeypatch.context() as patch, pytest.raises(OutputError, match="No space"):
+        patch.setattr(Stage, "write", write_or_fail)
+        inspector.convert(source, tmp_path / "out", shard_size=1)
+    assert (ended, os.listdir(tmp_path)) == (["model-00002-of-00004.safetensors"], ["models"])
+    assert_whole(inspector.convert(source, tmp_path / "out", shard_size=1).output)
 
 
 def test_a_source_that_changes_meanwhile_gives_no_output(source, tmp_path, monkeypatch):

@@ -1,18 +1,23 @@
 """From a draft of any format to its place on disk: room, resuming, writing, comparing and publishing."""
 
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core import words
+from inspector.core.job import Job
 from inspector.errors import OutputError
 from inspector.operations.convert import destination
-from inspector.operations.convert.draft import Draft, RefusedError
+from inspector.operations.convert.draft import Draft, OutputFile, RefusedError
 from inspector.operations.convert.options import Options
 from inspector.operations.convert.plan import Change
 from inspector.operations.convert.result import Conversion, Written
 from inspector.operations.convert.staging import Stage
+
+_AT_ONCE = 2
+_WORTH_A_THREAD = 32 << 20
 
 
 def deliver(
@@ -40,7 +45,7 @@ def deliver(
         announce(label + (f", after {words.plural(len(finished), 'finished shard')}" if finished else ""))
         try:
             with job.phase(label, sum(file.reads for file in todo), whole=True):
-                notes = finished | {file.name: stage.write(file) for file in todo}
+                notes = finished | _written(todo, stage, job)
             observed = draft.review(notes)
         except RefusedError:
             stage.keep_only([])
@@ -53,6 +58,26 @@ def deliver(
         destination.refuse_taken(path, draft.is_folder, options.force)
         stage.publish(None if draft.is_folder else draft.files[0].name)
     return outcome(finished, observed, verdict)
+
+
+def _written(files: Sequence[OutputFile], stage: Stage, job: Job) -> dict[str, Any]:
+    """Large plain copies go side by side, since the system lets only one thread write to each file."""
+    copies = [file for file in files if file.is_serial and file.nbytes >= _WORTH_A_THREAD]
+    turns = threading.Semaphore(_AT_ONCE)
+
+    def write(file: OutputFile) -> tuple[str, Any]:
+        with turns:
+            job.check()
+            return file.name, stage.write(file)
+
+    try:
+        notes = dict(job.map(write, copies, _AT_ONCE))
+    finally:
+        # After a failure the other thread is still stopping, and must not touch the stage once it is left.
+        for _ in range(_AT_ONCE):
+            turns.acquire()
+        turns.release(_AT_ONCE)
+    return notes | {file.name: stage.write(file) for file in files if file.name not in notes}
 
 
 def _compared(draft: Draft, stage: Stage, notes: Mapping[str, Any]) -> str:

@@ -26,6 +26,8 @@ class OutputFile:
     """Equal keys promise equal bytes. A file without one is written again by a resumed run."""
     reads: int = 0
     """How many bytes of the source it takes, for the progress bar."""
+    is_serial: bool = False
+    """Its `write` keeps only one core busy, and little memory."""
 
     @classmethod
     def of(cls, name: str, content: bytes) -> "OutputFile":

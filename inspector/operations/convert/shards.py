@@ -67,7 +67,8 @@ class _Writer:
         origins = dict.fromkeys(file for each in tensors for file in each.files)
         key = key_for((shard.header, recipes), origins, self.job)
         reads = sum(each.nbytes for each in tensors)
-        return OutputFile(shard.path, shard.nbytes, partial(self._write, shard), key, reads)
+        is_copy = all(map(copying.place_of, shard.tensors.values()))
+        return OutputFile(shard.path, shard.nbytes, partial(self._write, shard), key, reads, is_serial=is_copy)
 
     def _write(self, shard: Shard, file: BinaryIO) -> _Note:
         losses: dict[str, Loss] = {}
