@@ -102,11 +102,12 @@ def test_the_comparing_loop_agrees_with_numpy_in_float64(shape, kind):
 
 
 @pytest.mark.parametrize("kind", [np.float32, np.float16, ml_dtypes.bfloat16])
-def test_the_sifting_loop_picks_what_numpy_picks(kind):
+@pytest.mark.parametrize(("width", "run"), [(83, 1), (96, 32), (48, 16)])
+def test_the_sifting_loop_picks_what_numpy_picks(kind, width, run):
     rng = np.random.default_rng(0)
-    x = rng.standard_normal((37, 83)).astype(kind)
+    x = rng.standard_normal((37, width)).astype(kind)
     y = (x + rng.standard_normal(x.shape) / 10).astype(np.float32)
-    allowance = Allowance(rng.random(x.size, np.float32) / 4, np.float32(2**-8), np.float32(0.01))
+    allowance = Allowance(rng.random(x.size // run, np.float32) / 4, run, np.float32(2**-8), np.float32(0.01))
     compiled, plain = (sift(x, y, allowance, way) for way in (True, False))
     assert 0 < len(plain.at) < x.size
     assert all(map(np.array_equal, compiled, plain))
@@ -120,7 +121,7 @@ def test_the_loop_of_steps_gives_the_bits_of_numpy(grain, monkeypatch):
     found = []
     for compiled in (True, False):
         monkeypatch.setattr(steps, "are_loaded", lambda compiled=compiled: compiled)
-        found.append(steps._block_steps(values, grain))
+        found.append(steps._run_steps(values, grain))
     assert np.array_equal(*found, equal_nan=True)
 
 

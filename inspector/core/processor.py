@@ -4,6 +4,8 @@ import os
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 _USUAL_PIECE, _SMALLEST_PIECE, _LARGEST_PIECE = 256 << 10, 128 << 10, 1 << 20
 
 
@@ -12,6 +14,14 @@ def usable_cores() -> int:
     # A Space sees all the cores of its host, and is told its own share.
     share = os.environ.get("CPU_CORES", "").partition(".")[0]
     return min(cores, max(int(share), 1)) if share.isdecimal() else cores
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse the memory of one window for the next, where it would hand it back and fault it in again.
+
+    It keeps up to twice the largest block that was ever freed. Without this, a comparison spends half its time so.
+    """
+    np.empty(16 << 20, np.uint8)
 
 
 @cache

@@ -107,7 +107,7 @@ def test_hashing_gives_up_on_words_that_all_collide():
     from inspector.stats.kernels import count_distinct
 
     words = (np.arange(1000) * pow(0x9E3779B1, -1, 1 << 32)).astype(np.uint32)
-    assert not count_distinct(words, np.zeros((1 << 16, 2), np.uint32))
+    assert count_distinct(words, np.zeros((1 << 16, 2), np.uint32), 0) == -1
 
 
 def test_four_million_values_are_still_exact(lazy):

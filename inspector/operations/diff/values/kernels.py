@@ -90,22 +90,37 @@ def _times(share: float, bits: Any) -> Any:
 
 @kernel
 def block_steps(bits: Array, block: int, run: int, step: float, shared: float, least: float, out: Array) -> None:
-    """As `steps.Grain` describes them, from and to the bits of flat float32 values."""
-    least_bits = np.float32(least).view(np.int32)
-    for first in range(0, bits.size, block):
-        floor = _times(shared, _peak(bits, first, block)) if block > run else np.int32(0)
-        for start in range(first, first + block, run):
-            own = np.int32(max(_times(step, max(_peak(bits, start, run), floor)), least_bits))
-            for place in range(start, start + run, 16):
-                store(out, place, filled(own, 16))
+    """One for each run, as `steps.Grain` describes them, from and to the bits of flat float32 values."""
+    least_bits, runs = np.float32(least).view(np.int32), block // run
+    for first in range(0, out.size, runs):
+        block_peak = np.int32(0)
+        for place in range(first, first + runs):
+            out[place] = peak = _peak(bits, place * run, run)
+            block_peak = max(block_peak, peak)
+        floor = _times(shared, block_peak) if runs > 1 else np.int32(0)
+        for place in range(first, first + runs):
+            out[place] = max(_times(step, max(out[place], floor)), least_bits)
+
+
+@part
+def _spread(runs: Array, out: Array) -> Array:
+    """A step for each value. A run is a multiple of sixteen values, or one."""
+    if runs.size == out.size:
+        return runs
+    length = out.size // runs.size
+    for run in range(runs.size):
+        for place in range(run * length, (run + 1) * length, 16):
+            store(out, place, filled(runs[run], 16))
+    return out
 
 
 @kernel
 def sift(x: Array, y: Array, grid: Array, terms: Array, off: Array, by_row: Array, by_column: Array) -> int:
-    """As `sieve.sift`, whose `terms` are the slack, the reach and the floor. Returns the bits of the ceiling."""
+    """As `sieve.sift`. `terms` are the slack, the reach, the floor, and room for a row. Returns the ceiling's bits."""
     slack, reach, floor, ceiling = terms[0], terms[1], terms[2], np.int32(0)
     for row in range(x.shape[0]):
-        first, second, steps, flags, visible = x[row], y[row], grid[row], off[row], np.int32(0)
+        first, second, flags, visible = x[row], y[row], off[row], np.int32(0)
+        steps = _spread(grid[row], terms[3:])
         for column in range(first.size):
             original, rounded = _widened(first[column]), second[column]
             near = reach * (abs(original) * slack + steps[column]) + floor

@@ -14,14 +14,19 @@ _compiled_sift = Loop("inspector.operations.diff.values.kernels", "sift")
 
 
 class Allowance(NamedTuple):
-    """A value's step is that of its `grid`, plus the share `slack` of itself. An error under `floor` never counts."""
+    """A value's step is that of its `run` in the `grid`, plus the share `slack` of itself.
+
+    An error under `floor` never counts.
+    """
 
     grid: Array
+    run: int
     slack: np.float32
     floor: np.float32
 
-    def step(self, size: Array, at: Array | slice = slice(None)) -> Array:
-        return np.asarray(size * self.slack + self.grid[at])
+    def step(self, size: Array, at: Array | None = None) -> Array:
+        """Of the values at some flat positions, or of all."""
+        return np.asarray(size * self.slack + (self.grid.repeat(self.run) if at is None else self.grid[at // self.run]))
 
     def near(self, step: Array) -> Array:
         return np.asarray(_REACH * step + self.floor)
@@ -41,9 +46,10 @@ def sift(x: Array, y: Array, allowance: Allowance, compiled: bool) -> Sifted:
     """`x` is a matrix of the original's values, and `y` holds the rounded ones as float32."""
     if compiled:
         x = x.view(np.uint16) if x.dtype == DTYPES["BF16"].numpy else as_float32(x)
-        terms = np.array([allowance.slack, _REACH, allowance.floor], np.float32)
+        terms = np.empty(3 + x.shape[1], np.float32)
+        terms[:3] = allowance.slack, _REACH, allowance.floor
         off, (by_row, by_column) = np.empty(x.shape, np.uint8), (np.zeros(length, np.int32) for length in x.shape)
-        matrices = map(np.ascontiguousarray, (x, y, allowance.grid.reshape(x.shape)))
+        matrices = map(np.ascontiguousarray, (x, y, allowance.grid.reshape(len(x), -1)))
         ceiling = np.int32(_compiled_sift(*matrices, terms, off, by_row, by_column)).view(np.float32)
         return Sifted(
             np.flatnonzero(off.view(bool)), by_row.astype(np.int64), by_column.astype(np.int64), float(ceiling)

@@ -1,7 +1,7 @@
 """For each value of a quantised tensor, the step of the grid that it was rounded to."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -76,11 +76,24 @@ WITH_SIGN_BITS = ("IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS")
 
 
 class Reading(NamedTuple):
-    """`squared_step` is the mean over the values."""
+    """`squared_step` is the mean over the values. There is one of the `steps` for each `run` along the last axis."""
 
     values: Array
     squared_step: float
     steps: Array | None = None
+    run: int = 1
+
+    def every_step(self) -> Array:
+        assert self.steps is not None
+        return self.steps if self.run == 1 else self.steps.repeat(self.run, axis=-1)
+
+
+def added(readings: Iterable[Reading]) -> tuple[Array, int]:
+    """The flat sum of the steps of those that have any, and how many values share each."""
+    first, *others = (each for each in readings if each.steps is not None)
+    if not others and first.steps is not None:
+        return as_float32(first.steps).reshape(-1), first.run
+    return as_float32(sum(each.every_step() for each in others) + first.every_step()).reshape(-1), 1
 
 
 def kind_of(operand: Operand) -> str:
@@ -153,11 +166,14 @@ def read(operand: Operand, window: Window, job: Job) -> Reading:
     values = _over(operand.values, keep).read(window, job)
     if operand.values is stored:
         return kept[window]
+    if isinstance(operand.values, Unpermuted) and operand.values.base is stored and len(kept) == 1:
+        (part,) = kept.values()
+        return _reading(values, through_views(lambda reading: reading.steps), part.run)
     if _only_moves(operand.values):
-        return _reading(values, through_views(lambda reading: reading.steps))
+        return _reading(values, through_views(Reading.every_step))
     with np.errstate(all="ignore"):
         # Other views rescale values. Sent through them again, one step further, each shows its own step.
-        further = through_views(lambda reading: reading.values + reading.steps)
+        further = through_views(lambda reading: reading.values + reading.every_step())
         return _reading(values, np.abs(as_float32(further) - as_float32(values)))
 
 
@@ -167,11 +183,10 @@ def _only_moves(values: Any) -> bool:
     return isinstance(values, Dequantised | StoredValues)
 
 
-def _reading(values: Array, steps: Array, every: int = 1) -> Reading:
-    """Steps that come in equal runs are taken once a run."""
+def _reading(values: Array, steps: Array, run: int = 1) -> Reading:
     with np.errstate(all="ignore"):
-        mean = float(np.square(steps[..., ::every]).mean())
-    return Reading(values, mean if math.isfinite(mean) else 0.0, steps)
+        mean = float(np.square(steps).mean())
+    return Reading(values, mean if math.isfinite(mean) else 0.0, steps, run)
 
 
 def _of_blocks(stored: Values, grain: Grain, window: Window, job: Job) -> Reading:
@@ -179,17 +194,17 @@ def _of_blocks(stored: Values, grain: Grain, window: Window, job: Job) -> Readin
     start, stop = wanted[0] // block * block, (wanted[-1] // block + 1) * block
     around = range(start, min(stop, stored.shape[-1]))
     values = stored.read((*window[:-1], around), job)
-    steps = _block_steps(values.reshape(-1), grain).reshape(values.shape)
+    steps = _run_steps(values.reshape(-1), grain).reshape(*values.shape[:-1], -1)
     if around == wanted:
         return _reading(values, steps, grain.run)
     inside = slice(wanted.start - start, wanted.stop - start, wanted.step)
-    return _reading(values[..., inside], steps[..., inside])
+    return _reading(values[..., inside], steps.repeat(grain.run, axis=-1)[..., inside])
 
 
-def _block_steps(values: Array, grain: Grain) -> Array:
+def _run_steps(values: Array, grain: Grain) -> Array:
     """Both ways give the same bits."""
     if are_loaded() and not len(values) % grain.block:
-        bits, steps = np.ascontiguousarray(values).view(np.int32), np.empty(len(values), np.int32)
+        bits, steps = np.ascontiguousarray(values).view(np.int32), np.empty(len(values) // grain.run, np.int32)
         _compiled_steps(bits, grain.block, grain.run, *map(float, (grain.step, grain.shared, grain.least)), steps)
         return steps.view(np.float32)
     largest = np.abs(values)
@@ -199,4 +214,4 @@ def _block_steps(values: Array, grain: Grain) -> Array:
     if grain.block > grain.run:
         runs = largest.reshape(-1, grain.block // grain.run)
         largest = np.maximum(runs, np.float32(grain.shared) * runs.max(axis=1, keepdims=True))
-    return np.asarray(np.maximum(np.float32(grain.step) * largest, np.float32(grain.least)).repeat(grain.run))
+    return np.asarray(np.maximum(np.float32(grain.step) * largest, np.float32(grain.least))).reshape(-1)

@@ -1,7 +1,7 @@
 """The tests that pick out, in one window of a quantised pair, the values that rounding does not explain."""
 
 import math
-from functools import cached_property, reduce
+from functools import cached_property
 
 import numpy as np
 
@@ -51,9 +51,8 @@ class OffValues:
         self._grains = [grain for each in (match.a, match.b) if (grain := steps.grain_of(each))]
         original, rounded = readings
         self._stored_x, self._all_y = original.values.reshape(-1), as_float32(rounded.values).reshape(-1)
-        grid = reduce(np.add, (as_float32(each.steps).reshape(-1) for each in readings if each.steps is not None))
         floor = max(_FLOOR_OF_USUAL * usual, _LEAST_FLOOR)
-        allowance = Allowance(grid, np.float32(slack), np.float32(floor))
+        allowance = Allowance(*steps.added(readings), np.float32(slack), np.float32(floor))
         x, y = (each.reshape(-1, self._width) for each in (self._stored_x, self._all_y))
         self.at, self.visible_by_row, self.visible_by_column, self.ceiling = sift(x, y, allowance, compiled)
         self._forced = self._departures(allowance, floor) if original.steps is None else None
