@@ -19,7 +19,7 @@ METRICS: dict[str, Callable[[ScannedTensor, Stats], float | None]] = {
     "sparsity": lambda _, stats: stats.sparsity,
     "kurtosis": lambda _, stats: stats.kurtosis,
     WORST_CHANNEL: lambda each, stats: (
-        math.inf if stats.nan or stats.inf else each.worst_channel and each.worst_channel.ratio
+        math.inf if stats.nan or stats.inf else each.worst_channel.ratio if each.worst_channel else None
     ),
 }
 STATES = {

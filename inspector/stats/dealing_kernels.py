@@ -14,7 +14,7 @@ def lay_out(buckets: Array, starts: Array) -> None:
     taken = 0
     for pile in range(1 << 16):
         top = pile ^ (0x8000 if pile & 0x8000 else 0xFFFF)
-        starts[pile], buckets[top], taken = taken, taken, taken + np.int64(buckets[top])
+        starts[pile], buckets[top], taken = taken, taken, taken + int(buckets[top])
     starts[1 << 16] = taken
 
 

@@ -24,13 +24,14 @@ def intrinsic(typing: Callable[..., Any]) -> Callable[..., Any]:
 class Lanes(types.Type):
     def __init__(self, element: Any, count: int) -> None:
         self.element, self.count = element, count
-        super().__init__(f"Lanes({element}, {count})")  # type: ignore[no-untyped-call]
+        super().__init__(f"Lanes({element}, {count})")
 
 
 @register_model(Lanes)
 class _Model(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Lanes) -> None:
-        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.element).get_value_type(), kind.count))
+        vector = ir.VectorType(manager.lookup(kind.element).get_value_type(), kind.count)
+        super().__init__(manager, kind, vector)  # type: ignore[no-untyped-call]
 
 
 def _address(context: Any, builder: Any, signature: Any, arguments: Any, lanes: Lanes) -> Any:
