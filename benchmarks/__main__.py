@@ -24,6 +24,7 @@ SUITES = (
     "history",
     "convert",
     "split",
+    "app",
     "scale",
     "load",
 )

@@ -83,6 +83,12 @@ def render(template: str, macro: str, *arguments: Any, **options: Any) -> str:
     return str(getattr(_environment().get_template(f"{template}.html").module, macro)(*arguments, **options))
 
 
+def compile_templates(*templates: str) -> None:
+    """Ahead of their first use, along with those that they import."""
+    for template in templates:
+        _environment().get_template(f"{template}.html").make_module()
+
+
 def page(title: str, source: str, body: str) -> str:
     """A whole document whose policy lets it load nothing, and run no script but its own."""
     script = static("report.js")

@@ -11,13 +11,13 @@ from importlib.util import find_spec
 import gradio as gr
 
 from inspector.errors import UsageError
-from inspector.operations.warmup import compile_kernels
 from inspector.render import html
 from inspector.web import page
 from inspector.web.app import build
 from inspector.web.guard import guarding
 from inspector.web.settings import Settings
 from inspector.web.visitor import PARAMETERS, Visitors
+from inspector.web.warming import warm_up
 
 
 def _share_the_process() -> None:
@@ -54,10 +54,9 @@ def launch(host: str | None = None, port: int | None = None) -> None:
     visitors = Visitors(settings)
     visitors.files.start_clean()
     _share_the_process()
-    for chore in (visitors.keep_tidy, compile_kernels):
-        threading.Thread(target=chore, daemon=True).start()
+    blocks = build(visitors)
     try:
-        build(visitors).launch(
+        blocks.launch(
             server_name=settings.host,
             server_port=port,
             theme=_theme(),
@@ -69,6 +68,10 @@ def launch(host: str | None = None, port: int | None = None) -> None:
             run_history=False,
             ssr_mode=False,
             enable_monitoring=False,
+            prevent_thread_lock=True,
         )
     except OSError as error:
         raise UsageError(f"Cannot listen on {settings.host}: {error} Choose another port with --port.") from error
+    for chore in (visitors.keep_tidy, warm_up):
+        threading.Thread(target=chore, daemon=True).start()
+    blocks.block_thread()

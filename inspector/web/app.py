@@ -9,6 +9,7 @@ from inspector.web.compare_tab import CompareTab
 from inspector.web.events import Events
 from inspector.web.health_tab import HealthTab
 from inspector.web.history_tab import HistoryTab
+from inspector.web.lean_blocks import LeanBlocks, without_draft_servers
 from inspector.web.navigation import Navigation
 from inspector.web.overview_tab import OverviewTab
 from inspector.web.page import Page
@@ -22,9 +23,10 @@ _MOST_EVENTS = 1000
 _TITLE = '<h1>Weight Inspector</h1> <span class="wi-muted">What is in this checkpoint, and is it right?</span>'
 
 
+@without_draft_servers()
 def build(visitors: Visitors) -> gr.Blocks:
     page = Page(visitors)
-    blocks = gr.Blocks(title="Weight Inspector", analytics_enabled=False, fill_width=True)
+    blocks = LeanBlocks(title="Weight Inspector", analytics_enabled=False, fill_width=True)
     with blocks:
         with gr.Row(elem_id="top"):
             page.panel("title", _TITLE, min_width=180)

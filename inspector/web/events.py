@@ -56,7 +56,8 @@ class Events:
         self._navigation = navigation
         self._caller = gr.Textbox(visible=False)
         self._loading = Binding([blocks.load], lambda visitor: {})
-        self._acting = Binding([each.click for each in (*page.panels, *page.effects.values())], self._act)
+        # Panels act through `wi.send`, because the browser copies the content of every trigger at each event.
+        self._acting = Binding([each.click for each in page.effects.values()], self._act)
         for binding in (*page.bindings, self._loading, self._acting):
             self._listen(binding)
 
@@ -92,6 +93,8 @@ class Events:
             js=f"(_, ...values) => [weightInspector.visit(), ...{values}]",
             api_visibility="private",
             show_progress="hidden",
+            # Even hidden progress is handed to every output, in the browser, with each message.
+            show_progress_on=self._caller,
             concurrency_limit=None,
             trigger_mode=binding.mode,
         )

@@ -74,7 +74,7 @@ class Page:
             elem_id=name,
             elem_classes=["wi", "wi-key"] if key else "wi",
             # Gradio searches this script whenever any panel is updated, so it only calls the real one.
-            js_on_load="weightInspector.panel(element, trigger)",
+            js_on_load="weightInspector.panel(element)",
             apply_default_css=False,
             **options,
         )

@@ -18,6 +18,8 @@ Updates = dict[Any, Any]
 """New values by component."""
 
 _TICK_SECONDS = 0.2
+_QUIET_SECONDS = 0.06
+"""Work that ends this soon is drawn once, without the steps on its way."""
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,13 @@ async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updat
     visitor.jobs[task.lane] = job
     threading.Thread(target=work, name=f"inspector-{task.lane}", daemon=True).start()
     try:
-        yield dock(visitor, "")
         updates: Updates = {}
+        quiet_until = loop.time() + _QUIET_SECONDS
         while True:
             message: Updates | InspectorError | None = {}
+            quiet_for = quiet_until - loop.time()
             with suppress(TimeoutError):
-                message = await asyncio.wait_for(inbox.get(), _TICK_SECONDS)
+                message = await asyncio.wait_for(inbox.get(), quiet_for if quiet_for > 0 else _TICK_SECONDS)
             if visitor.jobs.get(task.lane) is not job:
                 raise CancelledError("Replaced by another job.")
             if job.cancelled:
@@ -86,7 +89,7 @@ async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updat
             if not isinstance(message, dict):
                 break
             updates |= message
-            if inbox.empty():
+            if inbox.empty() and loop.time() >= quiet_until:
                 yield updates | dock(visitor, "")
                 updates = {}
         del visitor.jobs[task.lane]

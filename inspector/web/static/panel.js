@@ -1,6 +1,6 @@
 // Called once for each panel. Anything with `data-action` sends that action, and its `data-value`, to the server.
-window.weightInspector.panel = (element, trigger) => {
-  const send = (action, value) => trigger("click", { action, value });
+window.weightInspector.panel = (element) => {
+  const send = (action, value) => window.weightInspector.send(action, value);
 
   element.addEventListener("click", (event) => {
     const control = event.target.closest("[data-action]");

@@ -1,0 +1,37 @@
+import asyncio
+
+import gradio as gr
+import pytest
+from gradio.routes import App
+
+from inspector.web.lean_blocks import LeanBlocks, without_draft_servers
+
+
+def sent(kind, updates):
+    with without_draft_servers(), kind(analytics_enabled=False) as blocks:
+        outputs = [gr.HTML(), gr.Textbox(), gr.Button(), gr.Radio(["a", "b"])]
+        blocks.load(lambda: None, None, outputs)
+    prediction = {outputs[number]: value() for number, value in updates.items()}
+    data = asyncio.run(blocks.postprocess_data(blocks.fns[0], prediction, None))
+    # Gradio takes the marker of a skipped HTML component for a property of it.
+    return [gr.skip() if each == gr.skip() | {"props": gr.skip()} else each for each in data]
+
+
+@pytest.mark.parametrize(
+    "updates",
+    [
+        {0: gr.skip},
+        {1: lambda: "text"},
+        {3: lambda: "b", 0: lambda: "<p>"},
+        {2: lambda: gr.update(value="Go", variant="primary"), 1: lambda: ""},
+    ],
+)
+def test_the_page_is_sent_what_gradio_would_send(updates):
+    assert sent(LeanBlocks, updates) == sent(gr.Blocks, updates)
+
+
+def test_gradio_is_left_as_it_was_after_a_failure():
+    before = App.create_app
+    with pytest.raises(KeyError), without_draft_servers():
+        raise KeyError
+    assert App.create_app is before
