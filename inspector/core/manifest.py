@@ -134,6 +134,8 @@ class ParameterGroup(NamedTuple):
     betas: tuple[float, ...] = ()
     is_torchs_own: bool = False
     is_adam: bool = False
+    settings: tuple[tuple[str, str], ...] = ()
+    """Each key, such as `lr`, with its value as text."""
 
 
 @dataclass(frozen=True)
@@ -156,7 +158,7 @@ class Manifest:
     wiring: Wiring | None = None
     parameter_groups: tuple[ParameterGroup, ...] = ()
     stored_metadata: Callable[[Job], Mapping[str, Any]] | None = None
-    """Reads the metadata that lies outside the header, such as a run's step. Only an overview asks for it."""
+    """Reads the metadata that lies outside the header, such as a run's step. Opening does not ask for it."""
     stored_pickles: Callable[[Job], tuple[Pickled, int]] | None = None
     """The same for what those items' pickles ask, with the number left unread. Only `check` asks for it."""
 

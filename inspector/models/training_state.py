@@ -63,6 +63,10 @@ _TORCH = re.compile(
 )
 _OPTAX = re.compile(rf"(?P<owner>.*?opt_state\.(?:.*?\.)??)(?P<key>{'|'.join(_OPTAX_KEYS)})\.(?P<parameter>.+)")
 _KERAS = re.compile(rf"(?P<owner>optimizer_weights\.[^.]+\.)(?P<parameter>.+)[._](?P<key>{'|'.join(_KERAS_KEYS)})")
+_KERAS_SCALARS = {
+    "iteration": re.compile(r"optimizer\.vars\.0|optimizer_weights\.(?:[^.]+\.)?iter(?:ations?)?"),
+    "learning_rate": re.compile(r"optimizer\.vars\.1|optimizer_weights\.(?:[^.]+\.)?learning_rate"),
+}
 _COUNTERS = ("step", "count", "iter", "iteration", "iterations")
 _PROGRESS = re.compile(
     r"(?:(?:app|state|train_state|trainer)\.)?(?:"
@@ -99,6 +103,11 @@ def of(name: str) -> State | None:
 
 def is_state(name: str) -> bool:
     return of(name) is not None
+
+
+def keras_scalar(name: str) -> str | None:
+    """What a Keras optimiser's tensor is, given that it has no axes. Keras 3 only numbers these, in a fixed order."""
+    return next((meaning for meaning, pattern in _KERAS_SCALARS.items() if pattern.fullmatch(name)), None)
 
 
 def _is_bare_optimiser(match: re.Match[str]) -> bool:

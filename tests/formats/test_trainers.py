@@ -279,6 +279,19 @@ def test_keras_state_is_checked(written, tmp_path):
     assert [each.check for each in faults(inspector.scan(tmp_path / "trained.h5"))] == ["impossible-moments"]
 
 
+def test_a_keras_file_equals_the_h5_of_the_same_model(written):
+    result = inspector.diff(written / "trained.keras", written / "trained.h5")
+    assert result.verdict.startswith("Identical: 14 pairs") and not faults(result)
+
+
+def test_a_keras_learning_rate_is_compared_and_checked(written, tmp_path):
+    with h5py.File(spoilt := shutil.copy(written / "trained.h5", tmp_path), "r+") as file:
+        file["optimizer_weights/adam/learning_rate"][...] = -0.25
+    result = inspector.diff(written / "trained.keras", spoilt)
+    assert [pair.b for pair in result.pairs if pair.differs] == ["optimizer_weights.adam.learning_rate"]
+    assert [each.check for each in faults(inspector.scan(spoilt))] == ["bad-optimiser-setting"]
+
+
 @pytest.mark.parametrize("port", ["tf_model.h5", "flax_model.msgpack"])
 @pytest.mark.parametrize(
     ("model", "square"), [("bert", "encoder.layer.1.attention.self.key"), ("gpt2", "h.1.attn.c_proj")]

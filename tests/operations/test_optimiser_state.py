@@ -1,8 +1,10 @@
 import copy
 from functools import cache, partial
 
+import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_model
 
 import inspector
@@ -136,3 +138,64 @@ def test_diff_compares_the_state_of_both_sides_wherever_they_keep_it(tmp_path):
     result = inspector.diff(saved(tmp_path / "a.pt", model, state), tmp_path / "b.ckpt")
     assert not result.only_a and not result.only_b
     assert [pair.a for pair in result.pairs if pair.rel_error] == ["optimizer.state.h.1.q.weight.exp_avg"]
+
+
+def with_settings(path, **settings):
+    """A `path` without a suffix becomes a distributed checkpoint."""
+    model, state = trained()
+    state = state | {"param_groups": [group | settings for group in state["param_groups"]]}
+    if path.suffix:
+        return saved(path, model, state)
+    with pytest.warns(UserWarning, match="single process"):
+        dcp.save({"model": model.state_dict(), "optimizer": state}, checkpoint_id=path, no_dist=True)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value", "severity"),
+    [
+        ("a.pt", "lr", torch.nan, "error"),
+        ("a.pt", "lr", torch.inf, "error"),
+        ("a.pt", "lr", -1e-5, "warning"),
+        ("a.pt", "lr", np.float64("nan"), "error"),
+        ("a.pt", "lr", torch.tensor(-0.1), "warning"),
+        ("a.pt", "betas", (0.9, torch.nan), "error"),
+        ("a.pt", "betas", [0.9, 1.0], "warning"),
+        ("a.pt", "betas", (-0.9, 0.999), "warning"),
+        ("a.pt", "eps", -1e-15, "warning"),
+        ("a.pt", "weight_decay", -torch.inf, "error"),
+        ("distributed", "lr", torch.nan, "error"),
+    ],
+)
+def test_a_setting_that_no_step_can_use_is_found(tmp_path, file, key, value, severity):
+    (finding,) = faults(inspector.scan(with_settings(tmp_path / file, **{key: value})))
+    assert (finding.check, finding.severity) == ("bad-optimiser-setting", severity)
+    assert finding.message.startswith(f"optimizer.param_groups.0.{key} is ")
+
+
+def test_the_end_of_a_schedule_is_sound(tmp_path):
+    settings = {"lr": -1e-20, "eps": 0, "betas": (0.0, 0.999), "max_grad_norm": torch.inf}
+    assert not faults(inspector.scan(with_settings(tmp_path / "a.pt", **settings)))
+
+
+def test_diff_says_when_only_the_learning_rate_differs(tmp_path):
+    sides = with_settings(tmp_path / "a.pt", lr=0.001), with_settings(tmp_path / "b.pt", lr=0.0003)
+    result = inspector.diff(*sides)
+    assert result.verdict.startswith("The tensors are identical, yet there is 1 warning about the settings")
+    assert [each.message for each in faults(result)] == [
+        "The optimiser's lr differs: 0.001 in A and 0.0003 in B, in optimizer.param_groups.0."
+    ]
+    assert not faults(inspector.diff(*sides, weights_only=True))
+
+
+def test_diff_reads_the_settings_of_a_distributed_checkpoint(tmp_path):
+    sides = with_settings(tmp_path / "a"), with_settings(tmp_path / "b", betas=(0.9, 0.95))
+    for budget, severity in ((None, "warning"), ("10MB", "note")):
+        findings = inspector.diff(*sides, budget=budget).findings
+        assert [each.severity for each in findings if each.check == "optimiser-settings"] == [severity]
+
+
+def test_settings_that_train_alike_are_no_difference(tmp_path):
+    a = with_settings(tmp_path / "a.pt", lr=0.5, weight_decay=0, betas=(0.9, 0.99), foreach=True)
+    b = with_settings(tmp_path / "b.pt", lr=np.float64(0.5), weight_decay=0.0, betas=[0.9, 0.99], foreach=None)
+    assert inspector.diff(a, b).verdict.startswith("Identical")

@@ -1,12 +1,15 @@
 """What an optimiser's `state_dict()` says besides its tensors."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from inspector.core.manifest import ParameterGroup
+from inspector.formats.pytorch.tree import describe
 from inspector.formats.pytorch.unpickle import Call
 
 _DEEPEST, _WIDEST, _MOST_GROUPS, _MOST_MEMBERS = 4, 256, 10_000, 200_000
+_MOST_SETTINGS, _MOST_PARTS = 32, 4
 
 
 def parameter_groups(root: Any) -> Iterator[ParameterGroup]:
@@ -36,8 +39,10 @@ def _is_label(key: Any) -> bool:
 
 
 def _size(group: Any) -> int:
-    parts = [group.get(key) for key in ("params", "param_names", "betas")] if isinstance(group, dict) else []
-    return sum(len(part) for part in parts if isinstance(part, list | tuple))
+    if not isinstance(group, dict):
+        return 0
+    parts = [group.get(key) for key in ("params", "param_names", "betas")]
+    return min(len(group), _MOST_SETTINGS) + sum(len(part) for part in parts if isinstance(part, list | tuple))
 
 
 def _groups(owner: str, listed: list[Any]) -> list[ParameterGroup]:
@@ -56,9 +61,25 @@ def _groups(owner: str, listed: list[Any]) -> list[ParameterGroup]:
                 betas=betas if len(betas) == 2 and all(0 <= beta < 1 for beta in betas) else (),
                 is_torchs_own="amsgrad" in group or "foreach" in group,
                 is_adam="amsgrad" in group and "foreach" in group,
+                settings=settings_of(group),
             )
         )
     return groups
+
+
+def settings_of(group: dict[Any, Any]) -> tuple[tuple[str, str], ...]:
+    """Those that are a plain value, or a few of them."""
+
+    def is_plain(value: Any) -> bool:
+        is_numpys = isinstance(value, Call) and value.path.endswith("multiarray.scalar")
+        return is_numpys or value is None or isinstance(value, float | int)
+
+    def is_short(value: Any) -> bool:
+        return isinstance(value, list | tuple) and len(value) <= _MOST_PARTS and all(map(is_plain, value))
+
+    named = ((key, value) for key, value in islice(group.items(), _MOST_SETTINGS) if isinstance(key, str))
+    plain = ((key, value) for key, value in named if is_plain(value) or is_short(value))
+    return tuple((key[:_WIDEST], describe(value)) for key, value in plain if key != "params")
 
 
 def _all_of(kind: Any, items: Any) -> tuple[Any, ...]:

@@ -31,16 +31,27 @@ def read(folder: Folder, objects: Mapping[str, Stored], files: Sequence[str], jo
     folder = replace(folder, job=job)
     chosen = _spread(objects)
 
-    def value(name: str) -> Any:
-        file, offset, length = objects[name]
-        if length > _LARGEST_ITEM:
-            return f"({words.size(length)}, not read)"
-        with suppress(FormatError):
-            if folder.has(file):
-                return _plain(blobs.pickle_in(folder.source.file(file).read(offset, length, job), file, job).root)
-        return f"(lost with {file})"
+    shown: dict[str, Any] = {}
+    files_of_items = defaultdict(list)
+    for name in chosen:
+        file, _, length = objects[name]
+        shown[name] = f"({words.size(length)}, not read)" if length > _LARGEST_ITEM else f"(lost with {file})"
+        if length <= _LARGEST_ITEM and folder.has(file):
+            files_of_items[file].append(name)
 
-    shown = dict(zip(chosen, job.map(value, chosen, _PARALLEL_READS if folder.source.remote else 1), strict=True))
+    def of_file(file: str) -> dict[str, Any]:
+        """Read as a header, so that they are cached."""
+        values, own = {}, sorted(files_of_items[file], key=objects.__getitem__)
+        reader = folder.header(file, max(sum(objects[name].length for name in own), 1))
+        for name in own:
+            with suppress(FormatError):
+                data = reader.read(objects[name].offset, objects[name].length)
+                values[name] = _plain(blobs.pickle_in(data, file, job).root)
+        reader.save()
+        return values
+
+    for values in job.map(of_file, files_of_items, _PARALLEL_READS if folder.source.remote else 1):
+        shown.update(values)
     if len(objects) > len(chosen):
         shown["(not shown)"] = words.plural(len(objects) - len(chosen), "more item")
     for file in filter(folder.has, files):

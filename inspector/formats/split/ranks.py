@@ -121,8 +121,17 @@ class _Ranks:
 
     def parameter_groups(self) -> list[ParameterGroup]:
         """None unless the ranks agree: in a pipeline, each stage numbers its own parameters."""
-        said = {each.parameter_groups for each in self.sound.values()}
-        return [each._replace(owner=self._prefix + each.owner) for each in said.pop()] if len(said) == 1 else []
+        said = list(dict.fromkeys(each.parameter_groups for each in self.sound.values()))
+        if len({tuple(each._replace(settings=()) for each in groups) for groups in said}) != 1:
+            return []
+        # A setting on which they disagree is kept with each of its values.
+        return [
+            copies[0]._replace(
+                owner=self._prefix + copies[0].owner,
+                settings=tuple(dict.fromkeys(setting for each in copies for setting in each.settings)),
+            )
+            for copies in zip(*said, strict=True)
+        ]
 
     def findings(self) -> Iterator[Finding]:
         yield from joining.findings([each for each in self.entries if each.name not in self._unreduced])

@@ -5,9 +5,10 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-from inspector.core.manifest import Entry, Shape
+from inspector.core.manifest import Entry, ParameterGroup, Shape
 from inspector.errors import FormatError
 from inspector.formats import checks
+from inspector.formats.pytorch.optimisers import settings_of
 from inspector.formats.split.saved_rank import RankReader, SavedRank, mapping, sequence
 from inspector.sources.header import HeaderReader
 
@@ -63,7 +64,7 @@ class OptimiserFile:
     paddings: list[list[Any]]
     marks: dict[str, Any]
     other_keys: frozenset[str]
-    betas: tuple[tuple[float, ...], ...]
+    groups: tuple[ParameterGroup, ...]
 
 
 def read_model(ranks: RankReader, reader: HeaderReader) -> ModelFile:
@@ -121,7 +122,8 @@ def read_optimiser(ranks: RankReader, reader: HeaderReader) -> OptimiserFile:
     }
     paddings = list(map(sequence, sequence(state.get("param_alignment_paddings"))))
     reader.save()
-    return OptimiserFile(file, flats, paddings, marks, frozenset(others), tuple(map(_betas, groups)))
+    described = (ParameterGroup("optimizer.", (), betas=_betas(each), settings=settings_of(each)) for each in groups)
+    return OptimiserFile(file, flats, paddings, marks, frozenset(others), tuple(described))
 
 
 def _betas(group: dict[Any, Any]) -> tuple[float, ...]:

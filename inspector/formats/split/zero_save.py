@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from inspector.core import dtypes, words
 from inspector.core.findings import Finding, Rule
-from inspector.core.manifest import Entry, Manifest, ParameterGroup
+from inspector.core.manifest import Entry, Manifest
 from inspector.errors import FormatError, InspectorError
 from inspector.formats.split import checksums, mixing, zero_layout
 from inspector.formats.split.saved_rank import sequence
@@ -75,7 +75,6 @@ class Save:
                 weights[name] = weights[target]._replace(name=name)
         keys = dict.fromkeys(key for each in self._optimisers.values() for key in each.flats if key != WEIGHTS)
         entries = [*weights.values(), *(entry for key in keys for entry in self._restored(layout, key))]
-        betas = next((each.betas for each in self._optimisers.values()), ())
         return Manifest(
             LABEL,
             self._file,
@@ -85,7 +84,7 @@ class Save:
             (*mixing.findings(entries, self._lost.values(), self._mixed.values()), *self._left_out(weights)),
             members=checksums.members_of(entries, {path: each.file.entries for path, each in self._optimisers.items()}),
             pickled=all_pickled(self._read.values()),
-            parameter_groups=tuple(ParameterGroup("optimizer.", (), betas=each) for each in betas),
+            parameter_groups=next((each.groups for each in self._optimisers.values()), ()),
         )
 
     def _agreeing(self, files: Mapping[str, File | InspectorError], marks: Mapping[str, Any]) -> dict[str, File]:

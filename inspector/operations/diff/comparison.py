@@ -14,6 +14,7 @@ from inspector.errors import BudgetError
 from inspector.models import anatomy
 from inspector.models.authority import Transformers
 from inspector.operations.diff import delta, error_limit, lineage, merges, same_memory
+from inspector.operations.diff.companions import optimisers
 from inspector.operations.diff.matching import pairing, undecoded
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.result import Diff, Pair
@@ -102,6 +103,7 @@ class Comparison:
     def _compared(self, singular_values: int, announce: Callable[[str], None] | None, scheduler: Any) -> Diff:
         sides, base = (self._a, self._b), self._base
         companions = merges.companions(*sides, self._weights_only, self._pattern, self._transformers)
+        of_training = [] if self._weights_only or self._pattern else list(optimisers.compare(*sides))
         paired = pairing.pair(*sides, self._pattern, self._renames)
         self.matches = sorted(paired.matches, key=lambda match: names.natural_key(f"{match.a.name} {match.a.part}"))
         unread = {number for number, match in enumerate(self.matches) if self._has_equal_hashes(match)}
@@ -130,7 +132,7 @@ class Comparison:
             expected=tuple(paired.expected),
             rel_error=review.overall_error(pairs, self._sums),
             coverage=coverage,
-            findings=worst_first([*companions.findings, *findings]),
+            findings=worst_first([*companions.findings, *of_training, *findings]),
             config=companions.changes,
             bytes_read=self._job.bytes_read,
             unchecked=coverage < 1 and not saw_values,

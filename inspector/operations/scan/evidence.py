@@ -9,6 +9,7 @@ from inspector.checkpoint.tensor import TensorInfo
 from inspector.core.findings import Finding
 from inspector.core.manifest import ParameterGroup
 from inspector.models import anatomy, training_state
+from inspector.models.optimiser_settings import Setting
 from inspector.models.vocabulary import Vocabulary
 from inspector.operations.scan.profile import Profile
 
@@ -23,6 +24,7 @@ class Evidence:
     aliases: frozenset[str]
     vocabulary: Callable[[], Vocabulary | None]
     parameter_groups: tuple[ParameterGroup, ...] = ()
+    optimiser_settings: tuple[Setting, ...] = ()
 
     @cached_property
     def state(self) -> Mapping[str, training_state.State]:

@@ -12,7 +12,7 @@ from inspector.engine import budget
 from inspector.engine.driver import Driver
 from inspector.engine.sweep import UNREADABLE_TENSOR
 from inspector.errors import BudgetError, InspectorError, TensorNotFoundError
-from inspector.models import anatomy, vocabulary
+from inspector.models import anatomy, optimiser_settings, vocabulary
 from inspector.models.authority import Transformers
 from inspector.operations.check import checker, offers
 from inspector.operations.check.result import Check, Checked, examined, skipped
@@ -67,6 +67,7 @@ class Scanner:
             self.check = check or checker.check(
                 checkpoint, transformers, listing=None if checkpoint.raw else self._listing
             )
+            self._optimiser_settings = optimiser_settings.of(checkpoint)
         self._available = None if limit is None else max(limit - self._job.bytes_read, 0)
         self._profiles: dict[str, Profile] = {}
         self._failures: list[Finding] = []
@@ -116,6 +117,7 @@ class Scanner:
             aliases=checkpoint.files.aliases(),
             vocabulary=self._vocabulary if not self._job.cancelled else lambda: None,
             parameter_groups=tuple(group for each in checkpoint.files.manifests for group in each.parameter_groups),
+            optimiser_settings=self._optimiser_settings,
         )
         found = [
             *self.check.findings,

@@ -41,6 +41,9 @@ def leave_out(sides: Sequence[Side], pattern: str | None) -> Iterator[Finding]:
     if all(len({state.owner for state in own.values() if state.parameter}) == 1 for own in states):
         for side, own in zip(sides, states, strict=True):
             side.rekey(partial(_common_key, own))
+    for side in sides:
+        scalars = {key: training_state.keras_scalar(each.name) for key, each in side.left.items() if not each.shape}
+        side.rekey({key: f"optimizer.{meaning}" for key, meaning in scalars.items() if meaning}.get)
 
 
 def _common_key(states: dict[str, State], key: str) -> str | None:

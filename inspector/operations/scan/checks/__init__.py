@@ -1,6 +1,15 @@
 """Every check of values."""
 
-from inspector.operations.scan.checks import emptiness, holes, optimiser, peers, scales, tokens, values
+from inspector.operations.scan.checks import (
+    emptiness,
+    holes,
+    optimiser,
+    optimiser_settings,
+    peers,
+    scales,
+    tokens,
+    values,
+)
 from inspector.operations.scan.evidence import Check
 
 CHECKS: tuple[Check, ...] = (
@@ -16,4 +25,5 @@ CHECKS: tuple[Check, ...] = (
     emptiness.idle_lora,
     scales.bad_scales,
     optimiser.examine,
+    optimiser_settings.examine,
 )
