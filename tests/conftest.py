@@ -1,6 +1,7 @@
 import json
 import os
 import secrets
+import threading
 from dataclasses import dataclass
 
 import pytest
@@ -8,6 +9,7 @@ from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
 from inspector import cli
+from inspector.models.authority import Transformers
 from tests.fakehub import FakeHub
 
 settings.register_profile(
@@ -66,6 +68,25 @@ def isolated(request, tmp_path_factory, monkeypatch, hub_server):
     if not request.node.get_closest_marker("hub"):
         monkeypatch.setenv("HF_ENDPOINT", hub_server.endpoint)
     return home
+
+
+@pytest.fixture(scope="session")
+def lasting_transformers():
+    with Transformers() as owner:
+        yield owner, threading.Lock()
+
+
+@pytest.fixture(autouse=True)
+def one_transformers_child(request, monkeypatch, lasting_transformers):
+    """The real child answers, but is not started anew for each test, which takes it five seconds."""
+    (owner, lock), exchange = lasting_transformers, Transformers._exchange
+
+    def shared(self, question, job):
+        with lock:
+            return exchange(owner, question, job)
+
+    if not request.node.get_closest_marker("own_child"):
+        monkeypatch.setattr(Transformers, "_exchange", shared)
 
 
 @pytest.fixture

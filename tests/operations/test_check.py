@@ -271,6 +271,7 @@ def test_a_repos_code_is_never_run(tmp_path, check):
         assert (status(result, "loading") != "passed", (tmp_path / "ran").exists()) == (True, False)
 
 
+@pytest.mark.own_child
 def test_an_answer_is_cached(check, monkeypatch):
     first = check(DATA / "families/phi3")
     monkeypatch.setattr(authority, "_start", None)
@@ -279,6 +280,7 @@ def test_an_answer_is_cached(check, monkeypatch):
 
 
 @pytest.mark.parametrize("how", ["too slow", "stopped"])
+@pytest.mark.own_child
 def test_the_child_is_ended(monkeypatch, how):
     started, start, job = [], authority._start, inspector.Job()
     monkeypatch.setattr(authority, "_start", lambda: started.append(start()) or started[0])
