@@ -120,6 +120,9 @@ class Catalog:
     def loaded(self, name: str) -> Entry | None:
         return self._entries.get(name)
 
+    def all_loaded(self, names: Iterable[str]) -> list[Entry]:
+        return list(filter(None, map(self._entries.get, names)))
+
     def entry(self, name: str, job: Job) -> Entry | None:
         """None if no shard holds that name. Raises if the shard that should hold it cannot be read."""
         if entry := self._entries.get(name):

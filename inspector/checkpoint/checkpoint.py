@@ -168,7 +168,10 @@ class Checkpoint(Mapping[str, Tensor], Displayed):
             return rank.listing(pattern)
         self._load_matches(pattern)
         chosen = names.natural_sorted(self._matching(pattern))
-        infos = tuple(filter(None, map(self.known_info, chosen)))
+        if self.graph_names.stored or (not self.raw and self.binder.all_bound()):
+            infos = tuple(filter(None, map(self.known_info, chosen)))
+        else:
+            infos = tuple(map(_describe, self.catalog.all_loaded(chosen)))
         return TensorList(self.source, infos, self.known_findings(), self.alternatives, self.graph_names.stored)
 
     @property

@@ -2,9 +2,11 @@
 
 import json
 import math
+import operator
 import re
 from collections import Counter
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 from inspector.core import dtypes, limits, words
@@ -38,6 +40,7 @@ BAD_METADATA = Rule(
 
 RANK_SHARD = re.compile(r"(?:^|/)shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors$")
 _METADATA = "__metadata__"
+_FIELDS = operator.itemgetter("dtype", "shape", "data_offsets")
 
 
 def recognises(head: bytes) -> bool:
@@ -58,17 +61,19 @@ def parse(reader: HeaderReader) -> Manifest:
     header, findings = _load(reader.name, reader.read(8, length))
     metadata = header.pop(_METADATA, None)
     limits.enforce(reader.name, "tensors", len(header), limits.TENSORS)
-    entries = _entries(header, reader.name, start)
-    findings += checks.unreadable(entries)
-    findings += _layout_findings(entries, reader.name, start, reader.size)
-    entries, truncation = checks.mark_truncated(entries, reader.name, reader.size)
+    if (entries := _flawless_entries(header, reader.name, start, reader.size)) is None:
+        entries = [_entry(name, fields, reader.name, start) for name, fields in header.items()]
+        findings += checks.unreadable(entries)
+        findings += _layout_findings(entries, reader.name, start, reader.size)
+        entries, truncation = checks.mark_truncated(entries, reader.name, reader.size)
+        findings = truncation + findings
     if metadata is not None and not (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values())):
         message = f"{reader.name} has metadata that is not all text."
         findings.append(BAD_METADATA.found(message, mend=REPACK))
     metadata = metadata if isinstance(metadata, dict) and nesting(metadata) <= limits.NESTING else {}
     if (placed := origins(metadata)) and (RANK_SHARD.search(reader.name) or any(map(any, placed.values()))):
         findings.append(checks.lone_piece(reader.name))
-    return Manifest("safetensors", reader.name, reader.size, tuple(entries), metadata, (*truncation, *findings))
+    return Manifest("safetensors", reader.name, reader.size, tuple(entries), metadata, tuple(findings))
 
 
 def origins(metadata: Mapping[str, Any]) -> dict[str, Shape]:
@@ -108,24 +113,34 @@ def _load(file: str, text: bytes) -> tuple[dict[str, Any], list[Finding]]:
     return header, findings
 
 
-def _entries(header: dict[str, Any], file: str, start: int) -> list[Entry]:
-    """Thousands of tensors share a few dtypes and shapes, so each combination is checked only once."""
-    sound: dict[tuple[Any, ...], Entry] = {}
-    entries = []
-    for name, fields in header.items():
-        try:
-            begin, end = fields["data_offsets"]
-            kind = (fields["dtype"], end - begin, *fields["shape"])
-            like = sound.get(kind) if type(begin) is int and 0 <= begin < 2**62 else None
-        except (KeyError, TypeError, ValueError):
-            kind, like = (), None
-        if like:
-            entries.append(Entry(name, like.dtype, like.shape, file, start + begin, like.nbytes))
-            continue
-        entries.append(entry := _entry(name, fields, file, start))
-        if not entry.problem:
-            sound[kind] = entry
-    return entries
+def _flawless_entries(header: dict[str, Any], file: str, start: int, size: int) -> list[Entry] | None:
+    """None unless every entry is sound and they tile the data exactly, so that there is nothing to report.
+
+    That is the usual case, and checking it a column at a time is several times quicker than entry by entry.
+    """
+    try:
+        tags, shapes, offsets = zip(*map(_FIELDS, header.values()), strict=True)
+        begins, ends = zip(*offsets, strict=True)
+        sizes = list(map(operator.sub, ends, begins))
+        kinds = list(zip(tags, map(tuple, shapes), sizes, strict=True))
+        distinct = set(kinds)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None
+    if set(map(type, shapes)) != {list} or set(map(type, chain(begins, ends, *shapes))) != {int}:
+        return None
+    if [*sorted(begins), size - start] != [0, *sorted(ends)]:
+        return None
+    # Thousands of tensors share a few dtypes and shapes, so each combination is checked only once.
+    examples = {
+        (tag, shape, nbytes): _entry("", {"dtype": tag, "shape": shape, "data_offsets": (0, nbytes)}, file, start)
+        for tag, shape, nbytes in distinct
+    }
+    if any(example.problem for example in examples.values()):
+        return None
+    return [
+        Entry(name, like.dtype, like.shape, file, start + begin, like.nbytes)
+        for name, like, begin in zip(header, map(examples.__getitem__, kinds), begins, strict=True)
+    ]
 
 
 def _entry(name: str, fields: Any, file: str, start: int) -> Entry:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import cache
 from typing import TYPE_CHECKING
 
 from inspector.checkpoint.checkpoint import TensorList
@@ -12,7 +11,7 @@ from inspector.checkpoint.tensor import Tensor
 from inspector.core import windows, words
 from inspector.core.dtypes import Array
 from inspector.core.findings import Finding
-from inspector.core.manifest import Section, Text
+from inspector.core.manifest import Section, Shape, Text
 from inspector.operations.info.overview import Overview
 from inspector.operations.show import Detail
 from inspector.render import facts, memory, sections
@@ -53,17 +52,22 @@ def alternatives(others: Sequence[Alternative], files: Sequence[str]) -> Iterato
 
 
 def listing(result: TensorList) -> Iterator[str]:
-    shape, size = cache(words.shape), cache(words.size)
+    # A large model repeats a few shapes and types, so all that follows a name is laid out once for each.
+    numbers: dict[tuple[Shape, str, int | None, str], int] = {}
+    names, rests, total = [], [], 0
+    for name, shape, dtype, nbytes, _, problem, scheme, _ in result.tensors:
+        stored = _as_stored(result.stored_as.get(name)) if result.stored_as else ""
+        names.append(name)
+        rests.append(numbers.setdefault((shape, scheme or dtype, None if problem else nbytes, stored), len(numbers)))
+        total += nbytes
     rows = [
-        (info.name, shape(info.shape), info.scheme or info.dtype, "unreadable" if info.problem else size(info.nbytes))
-        for info in result.tensors
+        (words.shape(shape), kind, "unreadable" if nbytes is None else words.size(nbytes), stored)
+        for shape, kind, nbytes, stored in numbers
     ]
-    if result.stored_as:
-        yield from table([(*row, _as_stored(result.stored_as.get(row[0]))) for row in rows], right={3})
-    else:
-        yield from table(rows, right={3})
-    total = sum(info.nbytes for info in result.tensors)
-    yield f"{words.plural(len(rows), 'tensor')}, {words.size(total)}, in {result.source}"
+    laid_out = list(table(rows, right={2}, indent="  "))
+    width = min(max(map(len, names), default=0), _WIDEST_COLUMN) or 1
+    yield from [name.ljust(width) + laid_out[rest] for name, rest in zip(names, rests, strict=True)]
+    yield f"{words.plural(len(names), 'tensor')}, {words.size(total)}, in {result.source}"
     yield from findings(result.findings)
 
 
