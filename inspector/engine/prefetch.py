@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from inspector.checkpoint.stored import MERGED_GAP_BYTES
 from inspector.checkpoint.tensor import Tensor
+from inspector.core.bytefile import ByteFile
 from inspector.core.manifest import Entry
 from inspector.errors import BudgetError, MissingFileError
 from inspector.formats.checks import extent
@@ -46,23 +47,32 @@ def held(tensors: Sequence[Tensor]) -> Iterator[bool]:
 
     Yields whether that covers all of them.
     """
-    spans, covered, ranges = defaultdict(list), 0, 0
+    spans, ranges = defaultdict(list), 0
     for tensor in tensors:
         files = {file.name: file for file in tensor.files}
         for entry in (each for whole in tensor.entries for each in whole.ranges):
             ranges += 1
             if not entry.problem and (found := span(entry)) and found[1] - found[0] <= BATCH_BYTES:
                 spans[files[entry.file]].append(found)
+    if not spans:
+        yield not ranges
+        return
+    job = tensors[0].job
+    gap = 128 if job.is_limited else MERGED_GAP_BYTES
+    wanted = [(file, *merged) for file, found in spans.items() for merged in _merged(found, gap) if merged[2] > 1]
     with ExitStack() as stack:
-        for file, found_spans in spans.items():
-            job = tensors[0].job
-            for start, stop, count in _merged(found_spans, 128 if job.is_limited else MERGED_GAP_BYTES):
-                if count > 1:
-                    # If this fails, each tensor meets the failure itself, and only those that it concerns.
-                    with suppress(MissingFileError, BudgetError):
-                        stack.enter_context(file.holding(start, stop - start, job))
-                        covered += count
-        yield covered == ranges
+
+        def hold(request: tuple[ByteFile, int, int, int]) -> int:
+            file, start, stop, count = request
+            # If this fails, each tensor meets the failure itself, and only those that it concerns.
+            with suppress(MissingFileError, BudgetError):
+                stack.enter_context(file.holding(start, stop - start, job))
+                return count
+            return 0
+
+        # Scales seldom lie beside their codes, and waiting for one after the other leaves the link idle.
+        at_once = 2 if any(file.link.waits for file in spans) and not job.is_limited else 1
+        yield sum(job.map(hold, wanted, at_once)) == ranges
 
 
 def _merged(spans: list[tuple[int, int]], gap: int) -> list[list[int]]:
