@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from inspector.stats.result import PERCENTILES, Stats, between, bin_edges, histo
 
 _digest_in_one = Loop("inspector.stats.kernels", "digest")
 _UNWEIGHTED = np.empty(0, np.int64)
+_LABELS = tuple(map(str, PERCENTILES))
 
 Digest = tuple[Moments, int, int, Array, Array]
 """The moments, the zeros, the distinct values, the values at some ranks, and how many lie below some edges."""
@@ -33,10 +34,9 @@ def assemble(
 ) -> Stats:
     """`digest` is given the ranks and the edges."""
     count, (low, high) = total - nan - inf, bounds
-    wanted = [percentile_ranks(percent, count) for percent in PERCENTILES]
-    ranks, edges = np.array([rank for each in wanted for rank in each[:2]]), bin_edges(low, high)
-    moments, zeros, unique, at_ranks, below = digest(ranks, edges[1:-1])
-    neighbours = iter(at_ranks.tolist())
+    (ranks, shares), edges = _ranks_and_shares(count), bin_edges(low, high)
+    moments, zeros, unique, at_ranks, below = digest(np.array(ranks), edges[1:-1])
+    neighbours = at_ranks.tolist()
     return Stats(
         count=total,
         min=low,
@@ -50,12 +50,16 @@ def assemble(
         sparsity=zeros / count,
         l2=moments.l2,
         kurtosis=moments.kurtosis,
-        percentiles={
-            str(percent): between(next(neighbours), next(neighbours), share)
-            for percent, (_, _, share) in zip(PERCENTILES, wanted, strict=True)
-        },
+        percentiles=dict(zip(_LABELS, map(between, neighbours[::2], neighbours[1::2], shares), strict=True)),
         histogram=histogram_from(edges, below, count),
     )
+
+
+@lru_cache(256)
+def _ranks_and_shares(count: int) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    """Two ranks and a share for each percentile. The many tensors of a model come in a few sizes."""
+    wanted = [percentile_ranks(percent, count) for percent in PERCENTILES]
+    return tuple(rank for each in wanted for rank in each[:2]), tuple(each[2] for each in wanted)
 
 
 def _digest(values: Array, weights: Array | None, count: int, ranks: Array, edges: Array) -> Digest:

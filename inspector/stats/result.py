@@ -1,6 +1,5 @@
 """The statistics of a tensor."""
 
-import operator
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,8 @@ from inspector.core.manifest import Shape
 PERCENTILES = (1, 25, 50, 75, 99)
 BINS = 64
 _BIN_SHARES = np.arange(BINS + 1) / BINS
+_SURELY_APART = 1e-12
+"""Over a range this wide beside its ends, rounding cannot make two edges equal."""
 
 
 @dataclass(frozen=True)
@@ -84,14 +85,18 @@ def bin_edges(low: float, high: float) -> Array:
     if float(low) == float(high):
         return np.array([low, high], np.float64)
     # In halves, because high - low can overflow.
-    edges = 2 * np.minimum(low / 2 + _BIN_SHARES * (high / 2 - low / 2), high / 2)
+    half_width = high / 2 - low / 2
+    edges = 2 * np.minimum(low / 2 + _BIN_SHARES * half_width, high / 2)
     edges[0], edges[-1] = low, high
-    return edges if (edges[1:] > edges[:-1]).all() else np.unique(edges.clip(float(low), float(high)))
+    if half_width > _SURELY_APART * max(-low, high, _SURELY_APART) or (edges[1:] > edges[:-1]).all():
+        return edges
+    return np.unique(edges.clip(float(low), float(high)))
 
 
 def histogram_from(edges: Array, below_inner_edges: Array, count: int) -> Histogram:
-    below = below_inner_edges.tolist()
-    return Histogram(array("d", edges.tobytes()), array("q", map(operator.sub, [*below, count], [0, *below])))
+    below = np.empty(len(edges), np.int64)
+    below[0], below[1:-1], below[-1] = 0, below_inner_edges, count
+    return Histogram(array("d", edges.tobytes()), array("q", (below[1:] - below[:-1]).tobytes()))
 
 
 def percentile_ranks(percent: int, count: int) -> tuple[int, int, float]:
