@@ -35,6 +35,7 @@ def _decoding() -> None:
     nothing, no_bytes = np.zeros((0, 0), np.float32), np.zeros((0, 0), np.uint8)
     levels, ends = np.zeros(0, np.float32), np.zeros(0, np.int64)
     Loop("inspector.quant.kernels", "decode")(no_bytes, levels, nothing, nothing, ends, nothing)
+    Loop("inspector.quant.kernels", "count_in_blocks")(no_bytes, ends, ends, np.zeros((0, 0, 256), np.uint32))
     for name, _, _ in COMPILED.values():
         Loop("inspector.formats.gguf.kernels", name.lower())(no_bytes, nothing)
 

@@ -19,7 +19,8 @@ from inspector.quant.scheme import Scheme
 
 _CHUNK_VALUES = 1 << 21
 _WORTH_COMPILING = 1 << 22
-_decode = Loop("inspector.quant.kernels", "decode")
+_COUNTABLE_BLOCK, _COUNTABLE_RUN = 4096, 32
+_decode, _count_in_blocks = (Loop("inspector.quant.kernels", name) for name in ("decode", "count_in_blocks"))
 
 Levels = Callable[[Job], Array]
 """The float32 value of each code."""
@@ -99,6 +100,31 @@ class Dequantised:
             with np.errstate(all="ignore"):
                 steps = steps * gaps.take(codes, mode="wrap")
         return values, steps.reshape(values.shape)
+
+    @property
+    def is_countable(self) -> bool:
+        """Whether so many values share each scale that counting codes is quicker than looking at every value."""
+        if not self.levels or self.zero or self.offset or self.scale.groups or not self.shape:
+            return False
+        block = list(map(min, self.scale.blocks[-2:], self.shape[-2:]))
+        return block[-1] >= _COUNTABLE_RUN and math.prod(block) >= _COUNTABLE_BLOCK
+
+    def read_counted(self, window: Window, job: Job) -> tuple[Array, tuple[Array, Array]]:
+        """The values. Also the value of each pair of a scale and a code that occurs, and how often it does."""
+        assert self.levels
+        values, codes, scales, columns = self._decode(window, job)
+        ends = np.append(np.flatnonzero(np.diff(columns)) + 1, len(columns))
+        scales = scales.take(columns[ends - 1], 1)
+        # A band is a stretch of rows with the same scales, down to the sign of a zero.
+        bits = scales.view(np.uint32)
+        starts_band = np.append(True, (bits[1:] != bits[:-1]).any(axis=1))
+        scales = scales[starts_band]
+        counts = np.zeros((*scales.shape, 256), np.uint32)
+        _count_in_blocks(codes, starts_band.cumsum(dtype=np.int64) - 1, ends, counts)
+        with np.errstate(all="ignore"):
+            products = scales[:, :, None] * np.resize(self.levels(job), 256)
+        used = counts != 0
+        return values, (products[used], counts[used])
 
     def _decode(self, window: Window, job: Job) -> tuple[Array, Array, Array, Array]:
         codes = self.codes.read(window, job).reshape(-1, len(window[-1]) if window else 1)

@@ -10,6 +10,7 @@ from inspector.core.dtypes import Array
 from inspector.core.job import Job
 from inspector.core.manifest import Shape
 from inspector.core.windows import Flowing, Window, count_of, unravel
+from inspector.stats.counted import CountedValues
 from inspector.stats.exact import CodeCounts, KeptValues
 from inspector.stats.result import Stats
 from inspector.stats.sketch import Sketch, sample_step
@@ -22,7 +23,7 @@ _MOST_LOCATED = 8
 @dataclass
 class Summary:
     tally: Any
-    """CodeCounts, KeptValues or Sketch: the same kind for every chunk of one tensor."""
+    """CodeCounts, KeptValues, CountedValues or Sketch: the same kind for every chunk of one tensor."""
     nan_at: tuple[Shape, ...] = ()
     inf_at: tuple[Shape, ...] = ()
 
@@ -40,6 +41,15 @@ class Summary:
             tally = KeptValues.of(flat)
         else:
             tally = Sketch.of(flat, sample_step(total))
+        return cls._located(tally, chunk, window)
+
+    @classmethod
+    def of_counted(cls, chunk: Array, window: Window, values: Array, counts: Array) -> "Summary":
+        """The same as `of` for up to `EXACT_VALUES`, where it is known how often `chunk` holds each of `values`."""
+        return cls._located(CountedValues.of(values, counts), chunk, window)
+
+    @classmethod
+    def _located(cls, tally: Any, chunk: Array, window: Window) -> "Summary":
         if not tally.nan and not tally.inf:
             return cls(tally)
         real = dtypes.to_real(chunk)

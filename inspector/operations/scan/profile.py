@@ -25,9 +25,10 @@ from inspector.models import anatomy
 from inspector.operations.scan import crc, experts
 from inspector.operations.scan.pieces import SummedPieces
 from inspector.quant.usage import CodeUsage, UsageCounter
+from inspector.quant.weight import Dequantised
 from inspector.stats.peaks import Standouts, line_peaks, standouts
 from inspector.stats.result import Stats
-from inspector.stats.summary import Summary
+from inspector.stats.summary import EXACT_VALUES, Summary
 
 _WORTH_COMPILING, _OVERHEAD_VALUES = 30_000_000, 60_000
 _FAINT = 0.01
@@ -177,8 +178,7 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
         return values + _OVERHEAD_VALUES * subjects > _WORTH_COMPILING
 
     def examine(self, window: Window) -> PartialProfile:
-        chunk = self._values.read(window, self.job)
-        summary = Summary.of(chunk, window, self._sampled, self.compiled)
+        chunk, summary = self._summarised(window)
         if self._values.dtype.kind != "float":
             return PartialProfile(summary, [], None, 0)
         largest, index, columns = line_peaks(
@@ -196,6 +196,14 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
         if self.subject.name.endswith("_ids"):
             partial.fraction = _largest_fraction(chunk, window)
         return partial
+
+    def _summarised(self, window: Window) -> tuple[Array, Summary]:
+        values, is_exact = self._values, self._sampled <= EXACT_VALUES
+        if isinstance(values, Dequantised) and self.compiled and is_exact and values.is_countable:
+            chunk, counted = values.read_counted(window, self.job)
+            return chunk, Summary.of_counted(chunk, window, *counted)
+        chunk = values.read(window, self.job)
+        return chunk, Summary.of(chunk, window, self._sampled, self.compiled)
 
     def _columns(self, merged: PartialProfile) -> Array:
         """The largest magnitude in each column, or -1 where none of it was read."""
