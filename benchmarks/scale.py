@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 import inspector
+from benchmarks import bare
 from benchmarks.measure import FP8_CONFIG, INSPECTOR, Row, giant_model, process, seconds, write_shard
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.operations.info.headline import headline
@@ -19,7 +20,7 @@ from inspector.sources.access import Access
 from inspector.sources.cache import Cache
 from inspector.web.browse import NameIndex
 from tests.daskcluster import running_cluster
-from tests.fakehub import FakeHub
+from tests.fakehub import FakeHub, Request
 
 LINK = 200e6
 
@@ -47,14 +48,31 @@ def _publish_fp8(hub: FakeHub, folder: Path, experts: int) -> str:
     return "bench/fp8"
 
 
+def _share(data: list[Request]) -> float:
+    """From the first request for tensor data to the last byte: start-up and the verdict are not the link's."""
+    return float(sum(each.sent for each in data) / (max(each.ended for each in data) - data[0].started) / LINK)
+
+
+def _bare_share(hub: FakeHub, data: list[Request]) -> float:
+    """What a download of the same ranges reaches, with nothing done to the bytes."""
+    ranges = []
+    for request in data:
+        owner, name, rest = request.path.removeprefix("/cdn/").split("/", 2)
+        ranges.append(bare.Get(f"{hub.cdn}/plain/{owner}%2F{name}/{rest}", request.range))
+    hub.requests.clear()
+    bare.send(ranges, connections=32)
+    return _share(hub.seen("cdn"))
+
+
 def share_of_link(hub: FakeHub, label: str, verb: str, *sources: str) -> Row:
     hub.requests.clear()
     done = process([*INSPECTOR, verb, *sources], [0, 1], HF_ENDPOINT=hub.endpoint)
-    # From the first request for tensor data to the last: start-up and the verdict are not the link's.
     data = [request for request in hub.seen("cdn") if not request.range.startswith(("bytes=0-", "bytes=32768-"))]
-    share = sum(each.sent for each in data) / (max(each.ended for each in data) - data[0].started) / LINK
-    whole = hub.sent / done.seconds / LINK
-    measured = f"{share:.0%} of the link; {whole:.0%} over the whole process; {done.mebibytes:.0f} MiB"
+    share, whole = _share(data), hub.sent / done.seconds / LINK
+    measured = (
+        f"{share:.0%} of the link (a bare download: {_bare_share(hub, data):.0%}); "
+        f"{whole:.0%} over the whole process; {done.mebibytes:.0f} MiB"
+    )
     return Row(f"`{verb}`, {label}", measured, "90 %", share >= 0.9)
 
 
