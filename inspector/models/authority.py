@@ -47,6 +47,14 @@ class Transformers(ChildOwner):
         """The config with its defaults and newest spellings, and without the keys that its model never reads."""
         return self.consult({"settings_of": config}, "for its defaults", cache, job)
 
+    def kept_in_float32(
+        self, config: Mapping[str, Any], names: Sequence[str], dtype: str, cache: Cache, job: Job
+    ) -> list[str] | None:
+        """Those of the stored `names` that stay float32 in a model loaded as `dtype`. None if it cannot tell."""
+        question = {"float32_of": config, "names": names, "dtype": dtype}
+        answer = self.consult(question, "what it keeps in float32", cache, job)
+        return answer["names"] if isinstance(answer, dict) else None
+
     def tokenize(
         self, files: Mapping[str, str], texts: Sequence[str], cache: Cache, job: Job
     ) -> dict[str, Any] | Refusal | Undecided:

@@ -117,7 +117,7 @@ def _tokenize(files: dict[str, str], texts: list[str]) -> dict[str, Any]:
         return {"loaded": loaded, "filed": split(filed)}
 
 
-def _build(settings: dict[str, Any], base_only: bool) -> Any:
+def _build(settings: dict[str, Any], base_only: bool, dtype: str = "float32") -> Any:
     import torch
 
     config = _config(settings)
@@ -127,7 +127,7 @@ def _build(settings: dict[str, Any], base_only: bool) -> Any:
         parts = (value for value in vars(config).values() if isinstance(value, kind.config_class))
         config = next(parts, config)
     with ExitStack() as stack:
-        for context in kind.get_init_context(torch.float32, False, False, False, config):
+        for context in kind.get_init_context(getattr(torch, dtype), False, False, False, config):
             stack.enter_context(context)
         return kind(config)
 
@@ -168,6 +168,26 @@ def _load(model: Any, shapes: dict[str, list[int]]) -> dict[str, Any]:
     }
 
 
+def _kept_in_float32(settings: dict[str, Any], names: list[str], dtype: str) -> dict[str, Any]:
+    """Those that the class lists, and those that its code makes in that type."""
+    import torch
+    from transformers import conversion_mapping, core_model_loading
+
+    model = _build(settings, False, dtype)
+    wanted, listed = model.state_dict(), list(model._get_dtype_plan(getattr(torch, dtype)))
+    is_listed = core_model_loading.build_glob_alternation(listed)[0].search if listed else lambda name: None
+    conversions: Any = conversion_mapping.get_model_conversion_mapping(model)
+    renamings = [each for each in conversions if isinstance(each, core_model_loading.WeightRenaming)]
+    converters = [each for each in conversions if isinstance(each, core_model_loading.WeightConverter)]
+
+    def is_kept(stored: str) -> bool:
+        name = core_model_loading.rename_source_key(stored, renamings, converters, model.base_model_prefix, wanted)[0]
+        name = name if name in wanted else stored
+        return bool(is_listed(name)) or (name in wanted and wanted[name].dtype == torch.float32)
+
+    return {"names": list(filter(is_kept, names))}
+
+
 def _parameters(model: Any) -> dict[str, Any]:
     """In the order that an optimiser is given them, with tied ones once."""
     model.tie_weights()
@@ -185,6 +205,8 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
             return {"answer": _in_use(_config(request["settings_of"]))}
         if "tokenizer" in request:
             return {"answer": _tokenize(request["tokenizer"], request["texts"])}
+        if "float32_of" in request:
+            return {"answer": _kept_in_float32(request["float32_of"], request["names"], request["dtype"])}
         if "parameters_of" in request:
             return {"answer": _parameters(_build(request["parameters_of"], base_only=False))}
         model = _build(request["config"], request["base_only"])

@@ -1,5 +1,6 @@
 """The registry of rules. `python -m inspector.operations.rules` writes the manual's page from it."""
 
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -32,6 +33,7 @@ A finding shows the command only where its remedy is settled.
 """
 
 
+@cache
 def all_rules() -> tuple[Rule, ...]:
     """Worst first, then by code. A rule is registered by being a constant of a module."""
     # Importing every module to look would load torch, Numba and Gradio.

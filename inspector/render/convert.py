@@ -15,12 +15,12 @@ def lines(result: Conversion) -> Iterator[str]:
         yield f"  {change.message}"
         yield from (f"      {detail}" for detail in change.details if result.dry_run)
     yield from result.remarks()
-    if result.dry_run:
+    if result.files and result.dry_run:
         yield "Files:"
         for file in result.files:
             yield f"  {words.size(file.nbytes):>7}  {file.name}" + ("  (already finished)" if file.resumed else "")
-        return
-    yield f"Comparison: {result.comparison or 'skipped.'}"
+    elif result.files:
+        yield f"Comparison: {result.comparison or 'skipped.'}"
     if result.check:
         verdict, *rest = repr(result.check).split("\n")
         yield f"Check: {verdict}"

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig, Ll
 import inspector
 from inspector.operations.check.json_repair import repaired
 from tests.helpers import as_json, model_files, tiny_llama, torch_bytes, write, write_all
+from tests.operations.converting import few_children  # noqa: F401
 
 TENSORS, CONFIG = tiny_llama(layers=2, hidden=32)
 CONFIG |= {"bos_token_id": 0, "eos_token_id": 1, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
@@ -138,7 +139,16 @@ def test_what_is_not_settled_shows_no_command_and_is_left(tmp_path, case):
     (left,) = (each for each in result.left if each.check == code)
     assert left.why in repr(result)
     assert code in {each.check for each in result.check.findings}
-    assert (result.changes, list(result.output.iterdir())) == ((), [])
+    assert (result.changes, result.output.exists(), result.summary) == ((), False, "Nothing was written.")
+
+
+@pytest.mark.parametrize(("folder", "here"), [("model", "model"), ("model", "model/logs"), ("fixed", "")])
+def test_the_command_that_is_shown_writes_outside_the_source(run, tmp_path, monkeypatch, folder, here):
+    source = write_all(tmp_path / folder, model_files(TENSORS, STALE) | {"logs/loss": b"1"})
+    monkeypatch.chdir(tmp_path / here)
+    (command,) = {each.fix for each in inspector.check(source).findings}
+    assert run(*shlex.split(command)[1:]).status == 0
+    assert json.loads((tmp_path / f"{folder}-fixed/config.json").read_text()) == CONFIG
 
 
 def test_an_index_is_not_rebuilt_over_a_lost_shard_or_rival_copies(tmp_path):
@@ -240,6 +250,24 @@ def test_set_edits_the_files_that_hold_the_key(run, tmp_path):
     assert "new key notes.by" in outcome.out
 
 
+def test_set_reaches_the_files_that_tokenizers_and_processors_read(run, tmp_path):
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    files = without(chat(), "tokenizer_config.json") | {"preprocessor_config.json": as_json({"do_resize": True})}
+    source = write_all(tmp_path / "model", files)
+    out = inspector.convert(source, tmp_path / "a", set={"chat_template": template, "do_resize": False}).output
+    assert {each.name: json.loads(each.read_text()) for each in out.iterdir()} == {
+        "tokenizer_config.json": {"chat_template": template},
+        "preprocessor_config.json": {"do_resize": False},
+    }
+    older = {"chat_template.json": {"chat_template": "old"}, "special_tokens_map.json": {"eos_token": "</s>"}}
+    write_all(source, chat() | {name: as_json(each) for name, each in older.items()})
+    out = inspector.convert(source, tmp_path / "b", set={"chat_template": template, "eos_token": "<s>"}).output
+    assert [json.loads((out / name).read_text()) for name in older] == [
+        {"chat_template": template},
+        {"eos_token": "<s>"},
+    ]
+
+
 def test_set_goes_with_new_weights_and_the_check_sees_it(tmp_path):
     source = write_all(tmp_path / "model", SOUND)
     inspector.convert(source, tmp_path / "a", set={"+hidden_sizes": [1], "top_k": 5}, dtype="float32")
@@ -266,6 +294,7 @@ def test_set_goes_with_new_weights_and_the_check_sees_it(tmp_path):
         ("architectures.5=x", "no place"),
         ("confg.json:a=1", "config.json"),
         ("../config.json:a=1", "There is no"),
+        ("chat_template=x", "no tokenizer"),
         ("hidden_size:u32=1", "GGUF"),
     ],
 )

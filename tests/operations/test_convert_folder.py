@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 import inspector
 from inspector.errors import FormatError, UsageError
+from inspector.models import families
 from tests.formats.split import archived
 from tests.helpers import (
     DATA,
@@ -31,6 +33,7 @@ from tests.helpers import (
     write,
     write_all,
 )
+from tests.operations.converting import few_children  # noqa: F401
 
 TENSORS, CONFIG = tiny_llama(layers=2, hidden=32)
 PROMPT, EMBEDDING, HEAD = torch.tensor([[0, 7, 20, 9]]), "model.embed_tokens.weight", "lm_head.weight"
@@ -195,6 +198,44 @@ def test_a_cast_model_loads_in_its_new_type(tmp_path, dtype):
     out = inspector.convert(source, tmp_path / "out", dtype=dtype).output
     assert loaded(out, dtype="auto").dtype == dtype
     assert_same_logits(out, {name: each.to(dtype) for name, each in TENSORS.items()})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cast_spares_what_transformers_keeps_in_float32(tmp_path, dtype):
+    config = transformers.T5Config(vocab_size=8, d_model=8, d_ff=8, d_kv=4, num_layers=1, num_heads=2)
+    kind = transformers.T5ForConditionalGeneration
+    kind(config).save_pretrained(tmp_path / "in")
+    out = inspector.convert(tmp_path / "in", tmp_path / "out", dtype=dtype).output
+    meant = loaded(tmp_path / "in", kind, dtype).state_dict()
+    assert_all_same(loaded(out, kind, "auto").state_dict(), meant)
+    assert all(each.dtype == meant[name].dtype for name, each in stored(out).items())
+
+
+def test_a_cast_spares_router_biases_and_ids_without_a_config(tmp_path):
+    spared = {"gate.e_score_correction_bias": randn(8), "position_ids": torch.arange(512.0)}
+    source = write(tmp_path / "in.safetensors", spared | {"w": randn(8)})
+    found = stored(inspector.convert(source, tmp_path / "out", dtype="bfloat16").output)
+    assert_all_same(found, spared | {"w": randn(8).bfloat16()})
+
+
+def test_of_the_classes_on_record_only_one_with_a_router_bias_keeps_float32():
+    """A cast does not ask transformers about the others."""
+    for kind in (kind for family in families.FAMILIES for kind in family.blueprints):
+        model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[kind]]
+        kept = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
+        assert not kept or "e_score_correction_bias" in kept, kind
+
+
+def test_a_given_config_names_the_type_of_the_weights(tmp_path):
+    tensors = {name: each.float() * 1.001 for name, each in TENSORS.items()}
+    config = write(tmp_path / "base/config.json", as_json(CONFIG | {"dtype": "bfloat16"}))
+    out = inspector.convert(write(tmp_path / "in.safetensors", tensors), tmp_path / "out", config=config).output
+    assert torch.equal(loaded(out, dtype="auto")(PROMPT).logits, built(tensors)(PROMPT).logits)
+
+
+def test_an_adapter_is_not_sharded(tmp_path):
+    with pytest.raises(UsageError, match="only from one file"):
+        inspector.convert(MERGES / "llama/dora/adapter", tmp_path / "out", shard_size="2KB")
 
 
 @pytest.mark.parametrize("seed", range(4))

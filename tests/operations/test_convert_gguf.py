@@ -11,6 +11,7 @@ import pytest
 
 import inspector
 from tests.helpers import ROOT, write, write_gguf
+from tests.operations.converting import few_children  # noqa: F401
 
 MODEL = ROOT / "tests/data/conversion/llama-q4_k_m.gguf"
 TEMPLATE = "{% for m in messages %}é={{ m.content }}\r\n</s>{% endfor %}\n"
@@ -83,7 +84,7 @@ def test_any_byte_order_alignment_and_length_of_header(tmp_path, seed):
     path = small(tmp_path / "in.gguf", seed, endianess=order)
     keys, tensors = contents(path)
     for step in range(3):
-        name, alignment, numbers = "x" * chance.randrange(300), 1 << chance.randrange(3, 11), [step, -seed]
+        name, alignment, numbers = "x" * chance.randrange(300), 1 << chance.randrange(5, 11), [step, -seed]
         edits = {"general.name": name, "general.alignment": alignment, "some.list": numbers}
         path = inspector.convert(path, tmp_path / f"{step}.gguf", set=edits).output
         new = {"general.name": (["STRING"], name), "general.alignment": (["UINT32"], alignment)}
@@ -122,6 +123,7 @@ def test_a_split_file_keeps_its_parts_or_is_joined(run, tmp_path):
         (["--set", "some.list=[1,"], "JSON"),
         (["--set", 'some.list=["a"]'], "array of i32"),
         (["--set", "general.alignment=48"], "power of two"),
+        (["--set", "general.alignment=16"], "from 32"),
         (["--set", "split.count=2"], "how it is stored"),
         (["--set", "general.name=@/no/such/file"], "@@"),
         (["--set", "general.name"], "--unset"),

@@ -93,9 +93,27 @@ def test_force_replaces_a_model_and_nothing_else(source, tmp_path):
     assert_whole(out)
     inspector.convert(source, out, force=True)
     assert contents(out).keys() == FILES.keys()
-    write(out / "thesis.tex", b"mine")
-    with pytest.raises(OutputError, match="thesis"):
-        inspector.convert(source, out, force=True)
+    for name in ("thesis.tex", "notes.txt", "scripts/train.py"):
+        mine = write(out / name, b"mine")
+        with pytest.raises(OutputError, match=name):
+            inspector.convert(source, out, force=True)
+        mine.unlink()
+
+
+def test_an_output_is_on_disk_before_the_one_that_it_replaces_goes(source, tmp_path, monkeypatch):
+    out, synced = write_all(tmp_path / "out", old := model_files({"old": randn(2)})), {}
+    monkeypatch.setattr(os, "fsync", lambda file: synced.update({os.fstat(file).st_ino: contents(out)}))
+    inspector.convert(source, out, force=True)
+    assert synced == {(out / name).stat().st_ino: old for name in FILES}
+
+
+def test_a_dry_run_refuses_a_place_that_the_real_one_could_not_write(source, tmp_path, monkeypatch):
+    with pytest.raises(OutputError, match="shorter"):
+        inspector.convert(source, tmp_path / ("x" * 300), dry_run=True)
+    # Permissions do not bind root, who often runs the tests.
+    monkeypatch.setattr(os, "access", lambda path, mode: path != tmp_path)
+    with pytest.raises(OutputError, match="cannot be written"):
+        inspector.convert(source, tmp_path / "new/out", dry_run=True)
 
 
 def test_a_dry_run_lists_what_the_real_one_does_and_writes_nothing(run, source, tmp_path):

@@ -1,9 +1,11 @@
 """Which findings show the command that mends them. A rule settles the remedy; the checkpoint must also allow it."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.checkpoint.shard_index import DUPLICATE_TENSOR, MISSING_TENSOR
@@ -52,7 +54,18 @@ def _is_gguf(checkpoint: Checkpoint) -> bool:
 def _command(checkpoint: Checkpoint) -> str:
     # An upload is a file or a folder on the visitor's own machine.
     source = re.sub(r"^upload:\d+/", "./", re.sub(r"^upload:\d+/?$", "./folder", checkpoint.source))
-    return shlex.join(["weight-inspector", "convert", source, "--fix", "-o", "fixed" + _ending(checkpoint)])
+    return shlex.join(["weight-inspector", "convert", source, "--fix", "-o", _output(source, _ending(checkpoint))])
+
+
+def _output(source: str, ending: str) -> str:
+    """In the current folder, unless that would be in the source, which is never written into."""
+    name = f"fixed{ending}"
+    if os.path.isabs(source):
+        place, output = Path(os.path.realpath(source)), Path(os.path.realpath(name))
+        for inner, outer in ((output, place), (place, output)):
+            if inner.is_relative_to(outer):
+                return f"{str(outer).removesuffix(ending)}-{name}"
+    return name
 
 
 def _ending(checkpoint: Checkpoint) -> str:

@@ -111,12 +111,12 @@ def with_tokenizer_of(plan: Plan, adapter: Checkpoint) -> Plan:
     kept = {
         path: data
         for path, data in plan.files.items()
-        if not (has_template and _is_template(path)) and not (_has_vocabulary(theirs) and _is_of_tokenizer(path))
+        if not (has_template and _is_template(path)) and not (has_vocabulary(theirs) and _is_of_tokenizer(path))
     }
     return replace(plan, files=kept | theirs).noting("files", f"Took {words.listed(list(theirs))} from the adapter.")
 
 
-def _has_vocabulary(files: Mapping[str, bytes]) -> bool:
+def has_vocabulary(files: Mapping[str, bytes]) -> bool:
     return any(name in files for name in _VOCABULARIES)
 
 
@@ -135,7 +135,7 @@ def take_given(plan: Plan, options: Options) -> Plan:
     if CONFIG not in given:
         raise UsageError(f"{source.title} has no {CONFIG}. Give --config that file, or a folder or repo that has it.")
     parse_object(source.target or CONFIG, given[CONFIG])
-    has_tokenizer = _has_vocabulary(plan.files)
+    has_tokenizer = has_vocabulary(plan.files)
     taken = {
         path: data
         for path, data in given.items()

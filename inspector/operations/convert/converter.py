@@ -34,14 +34,16 @@ def convert(
         mended = mending.of(source, transformers) if options.fix else Mending(source)
         check: Check | None = None
         if adapter is None and not destination.is_one_file(path) and small_files.suffice(mended, options):
-            destination.refuse_replacing_weights(path)
             files, changes = small_files.changed(mended, options)
-            result = deliver(small_files.draft(source, files, changes), path, sources, options, announce)
+            result = Conversion(source.source, path, changes, (), options.dry_run)
+            if files:
+                destination.refuse_replacing_weights(path)
+                result = deliver(small_files.draft(source, files, changes), path, sources, options, announce)
             result = replace(result, advice=small_files.how_to_use(source, files))
             if not options.dry_run:
                 check = checker.check(mending.overlaid(source, files), transformers)
         else:
-            result = deliver(_draft(mended, path, options, adapter), path, sources, options, announce)
+            result = deliver(_draft(mended, path, options, adapter, transformers), path, sources, options, announce)
             if not options.dry_run:
                 with open_named(path, source.access, job) as written:
                     check = checker.check(written, transformers)
@@ -49,10 +51,12 @@ def convert(
     return replace(result, check=check, left=left, bytes_read=job.bytes_read)
 
 
-def _draft(mended: Mending, path: Path, options: Options, adapter: Checkpoint | None) -> Draft:
+def _draft(
+    mended: Mending, path: Path, options: Options, adapter: Checkpoint | None, transformers: Transformers
+) -> Draft:
     if gguf.is_gguf(mended.checkpoint):
         return gguf.draft(mended.checkpoint, path, options, mended.of_weights)
-    plan = folder.plan_for(mended, options, adapter)
+    plan = folder.plan_for(mended, options, adapter, transformers)
     if destination.is_one_file(path):
         return shards.draft_of_one_file(plan, path.name, options)
     return shards.draft(plan, options)

@@ -26,7 +26,7 @@ def deliver(
     """`sources` are all the checkpoints that it is made from. `announce` is told the size before any is written."""
     stage, job = Stage(path), sources[0].job
     destination.refuse_source(path, *sources)
-    destination.refuse_taken(path, draft.is_folder, options.force)
+    destination.refuse_taken(path, draft, options.force)
     destination.require_room(path, sum(file.nbytes for file in draft.files) - stage.held_bytes())
 
     def outcome(resumed: Collection[str], observed: tuple[Change, ...], verdict: str | None) -> Conversion:
@@ -55,7 +55,7 @@ def deliver(
             source.files.source.confirm_unchanged()
         job.check()
         # Someone else may have taken the name during a long write.
-        destination.refuse_taken(path, draft.is_folder, options.force)
+        destination.refuse_taken(path, draft, options.force)
         stage.publish(None if draft.is_folder else draft.files[0].name)
     return outcome(finished, observed, verdict)
 

@@ -4,6 +4,7 @@ import os
 import posixpath
 import shutil
 from collections.abc import Iterator
+from itertools import filterfalse
 from pathlib import Path
 
 from inspector import formats
@@ -13,10 +14,12 @@ from inspector.core import words
 from inspector.core.atomic import refuse_existing
 from inspector.errors import OutputError
 from inspector.operations.convert.companions import CONFIG, is_companion, is_read_by_loaders
+from inspector.operations.convert.draft import Draft
 from inspector.operations.export.origin import refuse_own_file
 from inspector.sources.local import LocalFile, LocalSource, list_folder
 from inspector.sources.tar.source import MemberFile
 
+_LONGEST_NAME = 255
 _SPARE_BYTES = 64 << 10
 """For the folders, the records of finished files, and the last block of each file."""
 
@@ -71,9 +74,9 @@ def _places(checkpoint: Checkpoint) -> Iterator[Path]:
             yield Path(os.path.realpath(file.path))
 
 
-def refuse_taken(path: Path, is_folder: bool, force: bool) -> None:
+def refuse_taken(path: Path, draft: Draft, force: bool) -> None:
     """An empty folder is free. `force` replaces a file, or a folder that holds one model and nothing more."""
-    if not is_folder:
+    if not draft.is_folder:
         return refuse_existing(path, force)
     if not os.path.lexists(path):
         return None
@@ -85,7 +88,7 @@ def refuse_taken(path: Path, is_folder: bool, force: bool) -> None:
         return None
     if not force:
         raise OutputError(f"{path} already exists. Choose another name, or pass --force to replace it.")
-    return _refuse_foreign(path, children)
+    return _refuse_foreign(path, children, {file.name for file in draft.files})
 
 
 def refuse_replacing_weights(path: Path) -> None:
@@ -97,16 +100,22 @@ def refuse_replacing_weights(path: Path) -> None:
         )
 
 
-def _refuse_foreign(path: Path, children: list[str]) -> None:
+def _refuse_foreign(path: Path, children: list[str], written: set[str]) -> None:
+    """A script or a note may be the user's own, so it goes only if the new output brings one of that name."""
     listing = list_folder(path, "", deep=True)
     sets = [each for each in weight_sets(listing) if not each.folder or "model_index.json" in listing]
     sets = [each for each in sets if each.plain_name.endswith(("model.safetensors", "consolidated.safetensors"))]
     own = {name for each in sets for name in (each.path, *each.files)}
+    own |= {name for name in written if not is_companion(name)}
     held = (Path(folder, name).relative_to(path).as_posix() for folder, _, names in os.walk(path) for name in names)
-    has_model = bool(sets) or all(map(is_read_by_loaders, children))
-    if foreign := next((name for name in held if name not in own and not (has_model and is_companion(name))), None):
+    has_model = bool(sets) or all(name in own or is_read_by_loaders(name) for name in children)
+
+    def is_of_the_model(name: str) -> bool:
+        return name in own or (has_model and (name in written or is_read_by_loaders(name)))
+
+    if foreign := next(filterfalse(is_of_the_model, held), None):
         raise OutputError(
-            f"{path} holds {foreign}, which is no part of a converted model, so not even --force replaces it. "
+            f"{path} holds {foreign}, which is no part of the new output, so not even --force replaces it. "
             "Choose another name, or delete the folder yourself."
         )
 
@@ -115,6 +124,10 @@ def require_room(path: Path, nbytes: int) -> None:
     folder = next(each for each in path.parents if os.path.exists(each))
     if not folder.is_dir():
         raise OutputError(f"{folder} is a file, so nothing can be made inside it. Choose another name.")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise OutputError(f"{folder} cannot be written to. Choose another folder.")
+    if any(len(os.fsencode(part)) > _LONGEST_NAME for part in path.relative_to(folder).parts):
+        raise OutputError(f"A name in {path} is longer than {_LONGEST_NAME} bytes. Choose a shorter one.")
     if (free := shutil.disk_usage(folder).free) < nbytes + _SPARE_BYTES:
         raise OutputError(
             f"The output needs {words.size(nbytes + _SPARE_BYTES)}, and {folder} has {words.size(free)} free. "

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from inspector.checkpoint.checkpoint import Checkpoint
+from inspector.models.authority import Transformers
 from inspector.operations.convert import (
     companions,
     first_plan,
@@ -39,13 +40,14 @@ STEPS: tuple[Step, ...] = (
     mended_tensors.apply,
     ties.store_once,
     real_values.cast,
+    real_values.name_stored_type,
     _unname_weights,
     soundness.require_sound,
 )
 
 
-def plan_for(mended: Mending, options: Options, adapter: Checkpoint | None = None) -> Plan:
-    plan = first_plan.of(mended.checkpoint)
+def plan_for(mended: Mending, options: Options, adapter: Checkpoint | None, transformers: Transformers) -> Plan:
+    plan = replace(first_plan.of(mended.checkpoint), transformers=transformers)
     plan = replace(plan, changes=(*mended.changes, *plan.changes), to_mend=tuple(mended.of_weights))
     plan = companions.take_given(plan, options)
     if adapter is not None:

@@ -16,7 +16,8 @@ from inspector.operations.convert.edits import Edit, shown
 from inspector.operations.convert.plan import Change
 
 ALIGNMENT = "general.alignment"
-_ALIGNMENTS = [1 << power for power in range(3, 21)]
+_ALIGNMENTS = [1 << power for power in range(5, 21)]
+"""The format allows less, but llama.cpp aborts on tensors that are not aligned to 32 bytes."""
 _TEMPLATE = "tokenizer.chat_template"
 _GENERAL_TYPES = {
     **{f"general.sampling.{name}": "i32" for name in ("top_k", "penalty_last_n", "mirostat")},
@@ -90,9 +91,10 @@ def _with(keys: Keys, edit: Edit) -> Keys:
         value = _as(item, value) if item == kind else [_as(item, each) for each in value]
         pair = keys.encoding.pair(key, kind, value)
     except (ValueError, OverflowError, struct.error):
+        fitting = f"a value that fits, an array as JSON, or another type as in {key}:f32=VALUE"
         raise UsageError(
-            f"{key} has the type {kind}, which cannot hold {shown(value)}. Write a value that fits, an array as JSON, "
-            f"or another type as in {key}:f32=VALUE."
+            f"{key} has the type {kind}, which cannot hold {shown(value)}. "
+            f"Write {'true or false' if kind == 'bool' else fitting}."
         ) from None
     if key == ALIGNMENT and (kind != "u32" or value not in _ALIGNMENTS):
         raise UsageError(f"{key} must be a u32 and a power of two, from {_ALIGNMENTS[0]} to {_ALIGNMENTS[-1]:,}.")

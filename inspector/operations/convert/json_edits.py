@@ -6,13 +6,15 @@ from typing import Any
 
 from inspector.core import words
 from inspector.errors import UsageError
-from inspector.operations.convert import edits, json_keys
+from inspector.operations.convert import companions, edits, json_keys
 from inspector.operations.convert.edits import Edit, shown
 from inspector.operations.convert.json_keys import CONFIG, GENERATION, TOKENIZER
 from inspector.operations.convert.options import Options
 from inspector.operations.convert.plan import Plan
 
-_SEARCHED = (CONFIG, "adapter_config.json", GENERATION, TOKENIZER)
+_SEARCHED = (CONFIG, "adapter_config.json", GENERATION, TOKENIZER, "special_tokens_map.json", "chat_template.json")
+_OF_PROCESSORS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+"""These may use a model's key in another sense, so they are searched last."""
 _TEMPLATE_KEY, _TEMPLATE_FILE = "chat_template", "chat_template.jinja"
 _KINDS = {bool: "true or false", int: "a number", float: "a number", str: "text", list: "a list", dict: "an object"}
 
@@ -49,9 +51,15 @@ def _files_for(plan: Plan, edit: Edit, may_be_none: bool) -> list[str]:
     reached = {file: _walk(document, edit.key) for file, document in documents.items()}
     if (having := [file for file, (holder, rest) in reached.items() if _has(holder, rest)]) or may_be_none:
         return having
+    if not edit.file:
+        processors = (name for name in _OF_PROCESSORS if name in plan.files)
+        if having := [name for name in processors if _has(*_walk(plan.document(name), edit.key))]:
+            return having
     inside = [file for file, (_, rest) in reached.items() if rest != edit.key]
     usual = json_keys.home(edit.key)
-    file = edit.file or next(iter(inside), usual if usual in (*files, GENERATION) else files[0])
+    file = edit.file or next(iter(inside), usual if usual in (*files, GENERATION, TOKENIZER) else files[0])
+    if file == TOKENIZER and file not in plan.files and not companions.has_vocabulary(plan.files):
+        raise UsageError(f"{edit.key} is a tokenizer's setting, and there is no tokenizer. Give one with --config.")
     edits.refuse_unknown(edit, file, list(_meant(edit.key, documents, file)))
     return [file]
 
@@ -97,7 +105,8 @@ def _walk(holder: Any, key: str) -> tuple[Any, str]:
 
 
 def _edited(plan: Plan, file: str, edit: Edit) -> Plan:
-    document = plan.document(file) if file in plan.files else json_keys.generation_of(plan.document(CONFIG))
+    starts_from_config = file == GENERATION and file not in plan.files
+    document = json_keys.generation_of(plan.document(CONFIG)) if starts_from_config else plan.document(file)
     holder, rest = _walk(document, edit.key)
     if not _has(holder, rest):
         first, *inner = rest.split(".")

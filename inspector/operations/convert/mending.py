@@ -92,7 +92,7 @@ def _mended_file(mending: Mending, mend: Mend, path: str) -> tuple[bytes, list[C
 
     data = read(mend.file)
     if mend.action == "reparse":
-        message = f"Saved {mend.file} as strict JSON in plain UTF-8; its values are the same."
+        message = f"Rewrote {mend.file} as strict JSON in plain UTF-8; its values are the same."
         return json_repair.repaired(data or b"") or data or b"", [Change("fix", message)]
     if data is None:
         document = json_keys.generation_of(parse_object(json_keys.CONFIG, read(json_keys.CONFIG) or b"{}"))

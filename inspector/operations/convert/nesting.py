@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from inspector.core import words
 from inspector.errors import UsageError
 from inspector.models import anatomy
-from inspector.models.authority import Transformers
 from inspector.operations.check.wrappers import WRAPPERS, unwrapped
 from inspector.operations.convert import loader, steps
 from inspector.operations.convert.options import Options
@@ -72,16 +71,15 @@ def _candidates(tensors: Mapping[str, Planned]) -> list[str]:
 def _by_the_loader(plan: Plan, tensors: Mapping[str, Planned], candidates: list[str]) -> str | None:
     """The prefix under which it misses the fewest tensors. None if it knows the names under none."""
     config, missed = loader.config_of(plan, plan.components[0]), dict[str, int]()
-    with Transformers() as transformers:
-        for prefix in candidates:
-            if any(prefix.startswith(shorter) and not count for shorter, count in missed.items()):
-                continue
-            inner = {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
-            if not (fit := loader.fit(plan, config, inner, transformers)):
-                return None
-            # One stray name, such as a head's, may fit by chance.
-            if len(inner) - len(fit.unexpected) > 1:
-                missed[prefix] = len(fit.missing)
+    for prefix in candidates:
+        if any(prefix.startswith(shorter) and not count for shorter, count in missed.items()):
+            continue
+        inner = {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
+        if not (fit := loader.fit(plan, config, inner)):
+            return None
+        # One stray name, such as a head's, may fit by chance.
+        if len(inner) - len(fit.unexpected) > 1:
+            missed[prefix] = len(fit.missing)
     best = [prefix for prefix, count in missed.items() if count == min(missed.values())]
     apart = [prefix for prefix in best if not any(prefix != other and prefix.startswith(other) for other in best)]
     chosen = [prefix for prefix in apart if _USUAL_KEYS.fullmatch(prefix)] or apart

@@ -12,6 +12,7 @@ from inspector.core import words
 from inspector.core.dtypes import DType
 from inspector.core.findings import Finding
 from inspector.errors import UsageError
+from inspector.models.authority import Transformers
 from inspector.operations.convert.options import Options
 from inspector.sources.documents import parse_object
 
@@ -64,6 +65,8 @@ class Plan:
     """For the headers of the shards, by their component's prefix."""
     to_mend: tuple[Finding, ...] = ()
     """What --fix found, and only new weights can mend."""
+    transformers: Transformers = field(default_factory=Transformers)
+    """One for all steps and the closing check, since each takes seconds to start."""
 
     def tensors_of(self, component: Component) -> dict[str, Planned]:
         prefix = component.prefix

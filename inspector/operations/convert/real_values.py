@@ -12,7 +12,7 @@ from inspector.core.dtypes import DType
 from inspector.core.windows import Transposed
 from inspector.errors import UsageError
 from inspector.models import families
-from inspector.operations.convert import loader, steps
+from inspector.operations.convert import loader, precision, steps
 from inspector.operations.convert.companions import CONFIG
 from inspector.operations.convert.options import Options
 from inspector.operations.convert.plan import Plan, Planned
@@ -76,8 +76,13 @@ def cast(plan: Plan, options: Options) -> Plan:
     """Integers and masks keep their types, as with torch's `to`."""
     if not (dtype := options.dtype):
         return plan
-    changed = {name: each for name, each in plan.tensors.items() if each.dtype.kind == "float" and each.dtype != dtype}
-    if changed:
+    if spared := precision.spared(plan, dtype):
+        tensors = {name: replace(each, dtype=spared.get(name, each.dtype)) for name, each in plan.tensors.items()}
+        message = f"Spared {words.plural(len(spared), 'tensor')} that the model needs in more precision: "
+        details = (f"{name}: {each}" for name, each in spared.items())
+        plan = replace(plan, tensors=tensors).noting("spared", f"{message}{words.some(list(spared), 2)}.", details)
+    floats = {name: each for name, each in plan.tensors.items() if each.dtype.kind == "float" and name not in spared}
+    if changed := {name: each for name, each in floats.items() if each.dtype != dtype}:
         tensors = {**plan.tensors, **{name: replace(each, dtype=dtype) for name, each in changed.items()}}
         details = (f"{name}: {each.dtype} → {dtype}" for name, each in changed.items())
         message = f"Cast {words.plural(len(changed), 'tensor')} to {dtype.torch}."
@@ -92,6 +97,20 @@ def cast(plan: Plan, options: Options) -> Plan:
     for path in [path for path in plan.files if posixpath.basename(path) in _SIDE_CONFIGS]:
         files = {name: data for name, data in plan.files.items() if name != path}
         plan = replace(plan, files=files).noting("files", f"Left behind {path}, which describes the quantisation.")
+    return plan
+
+
+def name_stored_type(plan: Plan, options: Options) -> Plan:
+    """A given config is another model's, and transformers would round these weights to the type that it names."""
+    is_chosen = options.dtype or any(edit.key in _DTYPE_KEYS for edit in options.edits)
+    before = loader.config_of(plan, plan.components[0])
+    stored = {each.dtype for each in plan.tensors.values() if each.dtype.kind == "float"}
+    is_plain = len(stored) == 1 and not plan.source.has_quantised_weights and not before.keys() & _CLAIMS
+    if not options.config or is_chosen or not is_plain or (dtype := stored.pop()).bits < 16:
+        return plan
+    after = _for_real_values(before, dtype)
+    if edits := list(_edits(before, after)):
+        plan = plan.with_document(CONFIG, after).noting("settings", f"In {CONFIG}, {words.listed(edits)} to match.")
     return plan
 
 

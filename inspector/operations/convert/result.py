@@ -46,6 +46,8 @@ class Conversion(Displayed):
 
     @property
     def summary(self) -> str:
+        if not self.files:
+            return "Nothing was written."
         what = f"{words.plural(len(self.files), 'file')} ({words.size(self.nbytes)}) to {self.output}"
         if self.dry_run:
             return f"Would write {what}. Nothing was written."
@@ -59,7 +61,7 @@ class Conversion(Displayed):
     def __repr__(self) -> str:
         lines = [self.summary, *(f"  {change.message}" for change in self.changes)]
         lines += self.remarks()
-        if not self.dry_run:
+        if self.files and not self.dry_run:
             lines.append(f"Comparison: {self.comparison or 'skipped.'}")
         if self.check:
             lines.append(f"Check: {self.check.verdict}")

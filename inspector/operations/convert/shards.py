@@ -26,7 +26,10 @@ def draft(plan: Plan, options: Options) -> Draft:
     shards: list[Shard] = []
     small = dict(plan.files)
     for component in plan.components:
-        own = layout.shards_of(plan, component, options.shard_bytes or SHARD_BYTES)
+        is_adapter = component.stem == "adapter_model"
+        own = layout.shards_of(plan, component, options.shard_bytes or (sys.maxsize if is_adapter else SHARD_BYTES))
+        if is_adapter and len(own) > 1:
+            raise UsageError("PEFT loads an adapter only from one file. Leave out --shard-size.")
         shards += own
         small |= layout.index_of(component, own)
     if len(shards) != len(plan.source.files.shards) and max(len(shards), len(plan.source.files.shards)) > 1:

@@ -76,6 +76,8 @@ class Stage:
         (self.folder / file.name).unlink(missing_ok=True)
 
     def publish(self, only_file: str | None) -> None:
+        if self.destination.is_file() or (self.destination.is_dir() and any(self.destination.iterdir())):
+            self._force_to_disk()
         if only_file:
             (self.folder / only_file).replace(self.destination)
         else:
@@ -106,6 +108,12 @@ class Stage:
                 f"Cannot write {self.destination}: {error.strerror or error}. "
                 f"Free some space or choose another folder.{kept}"
             ) from error
+
+    def _force_to_disk(self) -> None:
+        """Slow, so only where a power cut would otherwise take the new output after the old one is gone."""
+        for path in filter(Path.is_file, self.folder.rglob("*")):
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
 
     def _take(self, lock: BinaryIO) -> None:
         """The system lets go of the lock when the process ends, however it ends."""

@@ -9,7 +9,6 @@ import numpy as np
 from inspector.checkpoint.stored import bytes_of
 from inspector.checkpoint.tensor import Tensor
 from inspector.models import anatomy
-from inspector.models.authority import Transformers
 from inspector.operations.convert import loader
 from inspector.operations.convert.options import Options
 from inspector.operations.convert.plan import Plan, Planned
@@ -29,8 +28,7 @@ def tied_copies(plan: Plan, config: Mapping[str, Any], tensors: Mapping[str, Pla
     plain = {name: each.tensor for name, each in tensors.items() if not each.part_of}
     if not config or not _may_have_ties(plan, config, plain):
         return {}
-    with Transformers() as transformers:
-        fit = loader.fit(plan, config, tensors, transformers)
+    fit = loader.fit(plan, config, tensors)
     embedding, head = anatomy.embedding_and_head(plain)
     by_name = [(head, embedding)] if head and embedding and config.get("tie_word_embeddings") is True else []
     # A repo's own code may tie less than its config says.
