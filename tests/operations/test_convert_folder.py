@@ -154,6 +154,34 @@ def test_shards_have_their_size_index_metadata_and_companions(run, tmp_path):
     assert_all_same(load_file(inspector.convert(out, tmp_path / "one").output / "model.safetensors"), TENSORS)
 
 
+def test_a_processors_subfolder_comes_along_and_others_are_named(tmp_path):
+    below = {"qformer_tokenizer/vocab.txt": b"a", "language_model/5gram.bin": b"b", "runs/1/log.txt": b"c"}
+    result = inspector.convert(write_all(tmp_path / "in", model_files(TENSORS, CONFIG) | below), tmp_path / "out")
+    assert [name for name in below if (result.output / name).exists()] == ["qformer_tokenizer/vocab.txt"]
+    assert [each.details for each in result.changes] == [("language_model/", "runs/")]
+
+
+def test_a_pipelines_files_are_set_by_their_paths_and_an_emptied_part_is_named(tmp_path):
+    files = {
+        "model_index.json": as_json({"_class_name": "P"}),
+        "scheduler/scheduler_config.json": as_json({"steps": 1}),
+    }
+    for part in ("unet", "vae"):
+        files |= {f"{part}/{name}": data for name, data in model_files({"w": randn(3)}, {"size": 1}).items()}
+    source, edits = (
+        write_all(tmp_path / "in", files),
+        {"scheduler/scheduler_config.json:steps": 2, "vae/config.json:size": 3},
+    )
+    result = inspector.convert(source, tmp_path / "a", set=edits)
+    assert {each.name: json.loads((result.output / each.name).read_text()) for each in result.files} == {
+        "scheduler/scheduler_config.json": {"steps": 2},
+        "vae/config.json": {"size": 3},
+    }
+    with pytest.raises(UsageError, match="name a file"):
+        inspector.convert(source, tmp_path / "b", set={"size": 3})
+    assert "without the weights of vae." in repr(inspector.convert(source, tmp_path / "c", only="unet.*"))
+
+
 def test_a_head_that_differs_or_is_not_tied_is_kept(tmp_path):
     cases = {"differs": (TENSORS[EMBEDDING] * 2, True), "untied": (TENSORS[EMBEDDING].clone(), False)}
     for name, (head, is_tied) in cases.items():

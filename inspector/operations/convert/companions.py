@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 
 from inspector.checkpoint.checkpoint import Checkpoint
@@ -29,6 +29,7 @@ _TEMPLATES = "additional_chat_templates"
 _COMPANION = re.compile(
     r".+\.(json|jinja|txt|model(\.v\d\w*)?|tiktoken|md|py|spm|codes|tokenizer)|(LICEN[CS]E|NOTICE|USE_POLICY).*"
 )
+_OF_A_PROCESSOR = re.compile(r"\w*(tokenizer|processor|feature_extractor)\w*/[^/]+")
 _STALE = re.compile(r".+\.index(\..+)?\.json|trainer_state\.json|zero_to_fp32\.py")
 _LARGEST_UNUSUAL = 20_000_000
 _PARALLEL_READS = 8
@@ -58,10 +59,17 @@ def of(checkpoint: Checkpoint, is_pipeline: bool = False) -> tuple[dict[str, byt
     }
     weights = {*files.shards, *files.chosen, *(name for each in files.manifests for name in each.data_files())}
     left = [path for path in sizes if path not in taken and posixpath.join(folder, path) not in weights]
-    # Sentence Transformers keeps its pooling and projections in numbered folders.
-    modules = _listing(source, folder, job, deep=True) if "modules.json" in sizes else {}
-    taken |= {path for path in modules if re.fullmatch(r"\d+_\w+/[^/]+", path)}
+    if source.complete and (CONFIG in sizes or "modules.json" in sizes):
+        below = _listing(source, folder, job, deep=True).keys() - sizes.keys()
+        taken |= _in_subfolders(below, has_modules="modules.json" in sizes)
+        left += {f"{path.partition('/')[0]}/" for path in below - taken if posixpath.join(folder, path) not in weights}
     return _read(source, folder, taken, files.cache, job), sorted(path for path in left if path[0] != ".")
+
+
+def _in_subfolders(paths: Set[str], has_modules: bool) -> set[str]:
+    """Sentence Transformers keeps its pooling in numbered folders, and a processor its second tokenizer in one."""
+    modules = {path for path in paths if has_modules and re.fullmatch(r"\d+_\w+/[^/]+", path)}
+    return modules | {path for path in paths if _OF_A_PROCESSOR.fullmatch(path) and is_companion(path)}
 
 
 def _home(checkpoint: Checkpoint) -> str:

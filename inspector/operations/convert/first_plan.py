@@ -43,6 +43,10 @@ def _tensors(source: Checkpoint) -> Iterator[tuple[str, Planned]]:
             yield info.name, planned(source[info.name])
 
 
+def is_pipeline(source: Checkpoint) -> bool:
+    return bool(next(_components(source)).folder)
+
+
 def _components(source: Checkpoint) -> Iterator[Component]:
     target = source.files.source.target
     if target not in source.files.chosen and source.files.document(posixpath.join(target, "model_index.json")):

@@ -1,13 +1,15 @@
 """An output of only the small files that changed, to be put over the source's."""
 
+import os
 import posixpath
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.operations.check.refusals import LOOKED_FOR
-from inspector.operations.convert import companions, json_edits
+from inspector.operations.convert import companions, first_plan, json_edits
 from inspector.operations.convert.draft import Compared, Draft, OutputFile
 from inspector.operations.convert.mending import Mending
 from inspector.operations.convert.options import Options
@@ -34,15 +36,19 @@ def changed(mending: Mending, options: Options) -> tuple[dict[str, bytes], tuple
     if not options.edits:
         return dict(mending.files), mending.changes
     checkpoint = mending.checkpoint
-    before, _ = companions.of(checkpoint)
+    is_pipeline = first_plan.is_pipeline(checkpoint)
+    before, _ = companions.of(checkpoint, is_pipeline)
+    path_of = partial(posixpath.join, root(checkpoint)) if is_pipeline else checkpoint.files.beside
     plan = json_edits.apply(Plan(checkpoint, {}, before, mending.changes), options)
-    edited = {checkpoint.files.beside(name): data for name, data in plan.files.items() if data is not before.get(name)}
+    edited = {path_of(name): data for name, data in plan.files.items() if data is not before.get(name)}
     return {**mending.files, **edited}, plan.changes
 
 
 def root(source: Checkpoint) -> str:
     """The folder of the source that the output stands for."""
     files = source.files
+    if first_plan.is_pipeline(source):
+        return files.source.target
     return posixpath.commonpath([posixpath.dirname(path) for path in (*files.chosen, files.beside("config.json"))])
 
 
@@ -66,7 +72,8 @@ def how_to_use(source: Checkpoint, files: Mapping[str, bytes]) -> str:
     if not files:
         return "Nothing was found that --fix can mend. --whole writes the model all the same."
     where = source.files.source.address(root(source))
-    put = (
-        f"Upload them to {where}, or put them over a download of it" if source.is_remote else f"Copy them into {where}"
-    )
+    if source.is_remote:
+        put = f"Upload them to {where}, or put them over a download of it"
+    else:
+        put = f"Copy them into {where}" if os.path.isdir(where) else f"Put them over the files of {where}"
     return f"The weights need no change, so these are only the files that do. {put}; --whole writes the complete model."

@@ -38,9 +38,11 @@ def select(plan: Plan, options: Options) -> Plan:
         if not (matches := matches or [listed[name] for name in names.matching(listed, pattern)]):
             raise UsageError(f"No tensor of {plan.source.title} matches `{pattern}`. List the names with `ls`.")
         chosen.update(matches)
-    return leaving_out(
-        plan, "only", [name for name in listed if listed[name] not in chosen], "that --only does not match"
-    )
+    gone = [name for name in listed if listed[name] not in chosen]
+    plan = leaving_out(plan, "only", gone, "that --only does not match")
+    if emptied := [each.folder for each in plan.components if not plan.tensors_of(each)]:
+        plan = plan.noting("caveat", f"The pipeline will not load without the weights of {words.listed(emptied)}.")
+    return plan
 
 
 def leave_out_state(plan: Plan, options: Options) -> Plan:
