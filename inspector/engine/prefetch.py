@@ -59,11 +59,11 @@ def held(tensors: Sequence[Tensor]) -> Iterator[bool]:
         return
     job = tensors[0].job
     gap = 128 if job.is_limited else MERGED_GAP_BYTES
-    wanted = [(file, *merged) for file, found in spans.items() for merged in _merged(found, gap) if merged[2] > 1]
+    wanted = [(file, merged) for file, found in spans.items() for merged in _merged(found, gap) if merged[2] > 1]
     with ExitStack() as stack:
 
-        def hold(request: tuple[ByteFile, int, int, int]) -> int:
-            file, start, stop, count = request
+        def hold(request: tuple[ByteFile, list[int]]) -> int:
+            file, (start, stop, count) = request
             # If this fails, each tensor meets the failure itself, and only those that it concerns.
             with suppress(MissingFileError, BudgetError):
                 stack.enter_context(file.holding(start, stop - start, job))
