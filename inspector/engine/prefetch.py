@@ -14,6 +14,8 @@ from inspector.formats.checks import extent
 
 Item = TypeVar("Item")
 BATCH_BYTES = 4 << 20
+_ROOM_FOR_SCALES = 64 << 10
+"""Four weights of 1 MiB, with their scales, should still make one batch."""
 _MOST_IN_A_BATCH = 512
 
 
@@ -32,7 +34,7 @@ def batches(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list
     batch: list[Item] = []
     total = 0
     for item in items:
-        if batch and (total + size(item) > BATCH_BYTES or len(batch) == _MOST_IN_A_BATCH):
+        if batch and (total + size(item) > BATCH_BYTES + _ROOM_FOR_SCALES or len(batch) == _MOST_IN_A_BATCH):
             yield batch
             batch, total = [], 0
         batch.append(item)

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Generic, NamedTuple
 
 from inspector.core import windows
 from inspector.core.findings import Rule
 from inspector.core.job import Job
+from inspector.core.processor import usable_cores
 from inspector.core.windows import Window
 from inspector.engine import prefetch
 from inspector.engine.reducer import Partial, Planned, Reducer, Result, Subject
@@ -23,6 +24,21 @@ UNREADABLE_TENSOR = Rule(
 )
 
 _MANY, _TURNS = 16, 2
+
+
+class _Turns:
+    """Batches that are in memory are worked through a few at a time.
+
+    If all shared the cores they would finish together, and the link would be idle until they did.
+    """
+
+    def __init__(self) -> None:
+        self._for_large = threading.Semaphore(max(usable_cores(), _TURNS))
+        # Small tensors are mostly Python's work, and with more than two threads passing its lock around is slower.
+        self._for_small = threading.Semaphore(_TURNS)
+
+    def for_batch_of(self, count: int) -> threading.Semaphore:
+        return self._for_small if count > _MANY else self._for_large
 
 
 class _Step(NamedTuple, Generic[Partial, Result]):
@@ -49,7 +65,7 @@ def sweep(
     steps = (_Step(each, window, windows.count_of(window)) for each in reducers for window in each.windows)
     gathered: Partial | InspectorError | None = None
     seen = 0
-    for outcomes in job.map(partial(_run, threading.Semaphore(_TURNS)), prefetch.batches(steps, _weight), workers):
+    for outcomes in job.map(partial(_run, _Turns()), prefetch.batches(steps, _weight), workers):
         for reducer, part, finished in outcomes:
             if finished is not None:
                 yield reducer.number, finished
@@ -72,13 +88,15 @@ def _weight(step: _Step[Partial, Result]) -> int:
 
 
 def _run(
-    turn: AbstractContextManager[object], batch: list[_Step[Partial, Result]]
+    turns: _Turns, batch: list[_Step[Partial, Result]]
 ) -> list[tuple[Reducer[Any, Partial, Result], Partial | InspectorError | None, Result | InspectorError | None]]:
     """For each step its partial result, or if it is its subject's only one, the result."""
     whole = [tensor for step in batch for tensor in step.reducer.tensors if tensor.count == step.values]
     all_whole = len(whole) == sum(len(step.reducer.tensors) for step in batch)
-    # Small tensors are mostly Python's work, and with more than two threads passing its lock around is slower.
-    with prefetch.held(whole) as in_memory, turn if in_memory and all_whole and len(batch) > _MANY else nullcontext():
+    with (
+        prefetch.held(whole) as in_memory,
+        turns.for_batch_of(len(batch)) if in_memory and all_whole else nullcontext(),
+    ):
         parts = ((step.reducer, _examined(step)) for step in batch)
         return [
             (reducer, None, _finished(reducer, part)) if len(reducer.windows) == 1 else (reducer, part, None)
