@@ -130,6 +130,17 @@ def test_any_metadata_gives_a_verdict(tmp_path_factory, changes):
 
 
 @with_llama_cpp
+def test_llama_cpp_agrees_on_a_small_alignment(tmp_path, monkeypatch):
+    monkeypatch.setattr(truth_gguf, "_ALIGNMENT", 8)
+    judged = []
+    for length in range(0, 32, 8):
+        model = sound("llama")
+        model.keys |= {"general.alignment": 8, "general.name": "x" * length}
+        judged.append(truth_gguf.judge(Case("aligned", model), tmp_path / str(length)))
+    assert sorted((each.loads, each.has_error) for each in judged) == [(False, True)] * 3 + [(True, False)]
+
+
+@with_llama_cpp
 def test_llama_cpp_loads_what_each_record_describes(tmp_path):
     for architecture in NEEDS:
         judged = truth_gguf.judge(Case("sound", sound(architecture, optional=True)), tmp_path / architecture)

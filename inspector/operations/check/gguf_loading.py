@@ -47,6 +47,7 @@ SURPLUS_TENSOR = Rule(
 _ARCHITECTURE = "general.architecture"
 _SPLIT_TYPES = {"split.no": "u16", "split.tensors.count": "i32"}
 _UNSOUND_KEYS = "its tensors cannot be judged until its keys are sound"
+_ALIGNED = 32
 _F32_MAX = 3.4e38
 _WITHOUT_TOKENS = ("none", "no_vocab")
 
@@ -79,12 +80,24 @@ def examine(subject: Subject) -> Iterator[Finding | Checked]:
         yield from faults
         yield skipped("loading", _UNSOUND_KEYS)
         return
+    yield from _misaligned(subject)
     yield from _tokenizer(subject, first, metadata)
     if not needs:
         yield skipped("loading", f"its keys were checked, but the tensors of `{architecture}` are not known to us")
         return
     yield from _tensors(architecture, needs, gguf_keys.sizes(metadata, architecture, needs), stored)
     yield examined("loading", f"keys, names and shapes fit llama.cpp's {architecture}, by our record of it")
+
+
+def _misaligned(subject: Subject) -> Iterator[Finding]:
+    """The format allows a smaller alignment, and such a file loads if its data happens to start on a multiple."""
+    for manifest in subject.files.manifests:
+        if manifest.entries and (first := min(manifest.entries, key=lambda entry: entry.offset)).offset % _ALIGNED:
+            yield BAD_KEY.found(
+                f"`general.alignment` puts the tensors of {first.file} at byte {first.offset:,}, and llama.cpp maps "
+                f"them only from a multiple of {_ALIGNED}."
+            )
+            return
 
 
 def _is_known(architecture: str) -> bool:
