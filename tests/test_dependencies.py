@@ -11,6 +11,7 @@ OURS = {"inspector", "tests", "benchmarks", "surface"}
 # Each says in its docstring what its own environment needs.
 RUN_APART = {"make_cases.py", "make_families.py", "make_rslora.py", "adapter_cases.py", "fuzz.py"}
 RUN_APART |= {
+    "make_losses.py",
     "make_megatron.py",
     "make_merges.py",
     "make_meta.py",

@@ -167,6 +167,7 @@ def test_when_a_visit_ends(public, unused, unheard, leaving, ended):
 
 def test_no_message_on_the_page_names_a_flag_or_a_verb():
     never_on_the_page = ("cli", "cluster", "render", "web", "atomic.py", "origin.py", "forward.py", "weights.py")
+    never_on_the_page += ("rules.py", "look.py", "convert")
     excused = (
         "record with --tokens",
         "llama-debug --save-logits",
@@ -175,7 +176,7 @@ def test_no_message_on_the_page_names_a_flag_or_a_verb():
         "A public server keeps no shards",
     )
     for path in (ROOT / "inspector").rglob("*.py"):
-        if not set(path.relative_to(ROOT).parts) & set(never_on_the_page):
+        if path.name == "mending.py" or not set(path.relative_to(ROOT).parts) & set(never_on_the_page):
             tree = ast.parse(path.read_text())
             docstrings = [node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)]
             for node in ast.walk(tree):

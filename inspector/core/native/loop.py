@@ -1,5 +1,6 @@
 """Calls a compiled loop without loading the compiler, which takes half a second and 60 MiB."""
 
+import os
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -10,7 +11,7 @@ import numpy as np
 
 from inspector.core.dtypes import Array
 
-KEEPS_MACHINE_CODE = sys.platform == "linux" and sys.maxsize > 1 << 32
+KEEPS_MACHINE_CODE = sys.platform == "linux" and os.uname().machine == "x86_64" and sys.maxsize > 1 << 32
 """Elsewhere the loops are called through Numba, which has a cache of its own."""
 
 Argument = Array | int | float

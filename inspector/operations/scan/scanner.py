@@ -137,7 +137,8 @@ class Scanner:
                 info.name,
                 info.shape,
                 info.kind,
-                *((each.stats, each.coverage) if (each := finished_profiles.get(info.name)) else (None, 0.0)),
+                each.stats if (each := finished_profiles.get(info.name)) else None,
+                each.coverage if each else 0.0,
                 channels.worst(info, each) if each and info.name in with_channels else None,
             )
             for info in infos
