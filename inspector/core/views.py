@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from inspector.core import windows
+from inspector.core import dtypes, windows
 from inspector.core.dtypes import Array, DType
 from inspector.core.job import Job
 from inspector.core.manifest import Shape
@@ -74,3 +74,8 @@ class Remembered:
 def as_float32(values: Array) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
         return np.asarray(values, np.float32)
+
+
+def as_float64(values: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        return np.asarray(dtypes.to_real(np.asarray(values)), np.float64)

@@ -10,15 +10,10 @@ from inspector.checkpoint.tensor import Tensor
 from inspector.core import dtypes, windows
 from inspector.core.dtypes import Array, DType
 from inspector.core.job import Job
-from inspector.core.views import View, as_float32
+from inspector.core.views import View, as_float32, as_float64
 from inspector.core.windows import Values, Window
 
 _F64 = dtypes.DTYPES["F64"]
-
-
-def _as_float64(values: Array) -> Array:
-    with np.errstate(invalid="ignore"):
-        return np.asarray(dtypes.to_real(np.asarray(values)), np.float64)
 
 
 def _slices(window: Window) -> tuple[slice, ...]:
@@ -40,7 +35,7 @@ class Whole:
     def get(self, job: Job) -> Array:
         with self._lock:
             if self._kept is None:
-                self._kept = _as_float64(self._values.read(windows.whole(self._values.shape), job))
+                self._kept = as_float64(self._values.read(windows.whole(self._values.shape), job))
             return self._kept
 
     def forget(self, user: object = None) -> None:
@@ -58,7 +53,7 @@ class Change(View, ABC):
 
     def read(self, window: Window, job: Job) -> Array:
         with np.errstate(all="ignore"):
-            return self.changed(_as_float64(self.base.read(window, job)), window, job)
+            return self.changed(as_float64(self.base.read(window, job)), window, job)
 
     @abstractmethod
     def changed(self, values: Array, window: Window, job: Job) -> Array: ...

@@ -27,10 +27,6 @@ class State(NamedTuple):
     key: str = ""
     owner: str = ""
 
-    @property
-    def is_numbered(self) -> bool:
-        return self.parameter is not None and self.parameter.isdecimal()
-
 
 _TORCH_KEYS = {
     "exp_avg": Kind.FIRST_MOMENT,

@@ -8,10 +8,11 @@ from inspector.checkpoint.tensor import Tensor, TensorInfo
 from inspector.core import dtypes, words
 from inspector.core.dtypes import Array
 from inspector.core.job import Job
+from inspector.core.views import as_float64
 from inspector.core.windows import Values, Window
 from inspector.errors import LimitError, UsageError
 from inspector.operations.closer import spectrum
-from inspector.operations.diff.operand import Computed, Match, Operand, as_float64
+from inspector.operations.diff.operand import Computed, Match, Operand
 
 _MOST_VALUES = 1 << 27
 """A delta is kept while its singular values are found, and this bounds the copy at 512 MiB."""

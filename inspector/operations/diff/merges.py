@@ -11,6 +11,7 @@ from inspector.checkpoint.catalog import BAD_CONFIG
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
+from inspector.core.views import as_float64
 from inspector.errors import BudgetError, UsageError
 from inspector.models import adapted, adapter_strength, adapters, anatomy, lora_config
 from inspector.models.adapted import Adapted
@@ -19,7 +20,7 @@ from inspector.models.merged_values import MergedTensor
 from inspector.operations.diff.companions import comparer
 from inspector.operations.diff.companions.comparer import Companions
 from inspector.operations.diff.companions.side import ONE_SIDED
-from inspector.operations.diff.operand import Match, Operand, as_float64
+from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.result import Diff, Pair
 from inspector.operations.diff.survival.judgement import Judgement, undecided
 from inspector.operations.diff.survival.measuring import quantisation_error

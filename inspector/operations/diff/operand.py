@@ -12,7 +12,7 @@ from inspector.core.dtypes import Array, DType
 from inspector.core.job import Job
 from inspector.core.manifest import Shape
 from inspector.core.slicing import Selection, SlicedValues
-from inspector.core.views import Mapped, View, as_float32
+from inspector.core.views import Mapped, View, as_float32, as_float64
 from inspector.core.windows import Transposed, Values, Window
 from inspector.quant.weight import observed
 
@@ -117,11 +117,6 @@ class Operand:
 
     def corner(self, job: Job, *lengths: int) -> Array:
         return as_float64(self.values.read(self.corner_window(*lengths), job))
-
-
-def as_float64(values: Array) -> Array:
-    with np.errstate(invalid="ignore"):
-        return np.asarray(dtypes.to_real(np.asarray(values)), np.float64)
 
 
 @dataclass(frozen=True)

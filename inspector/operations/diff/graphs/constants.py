@@ -11,7 +11,7 @@ from inspector.core.dtypes import Array
 from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.core.manifest import Shape
-from inspector.core.views import View
+from inspector.core.views import View, as_float64
 from inspector.core.windows import Pace, Window
 from inspector.models import anatomy
 from inspector.operations.diff.graphs import places
@@ -19,7 +19,7 @@ from inspector.operations.diff.graphs.export import Export
 from inspector.operations.diff.matching.converted import plus_one
 from inspector.operations.diff.matching.side import Side
 from inspector.operations.diff.matching.spellings import AXES_DROPPED
-from inspector.operations.diff.operand import Operand, as_float64
+from inspector.operations.diff.operand import Operand
 
 PRECOMPUTED_WEIGHT = Rule(
     "precomputed-weight",

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from inspector.core import windows
+from inspector.core.views import as_float64
 from inspector.models import anatomy
 from inspector.operations.diff.graphs import constants, places
 from inspector.operations.diff.matching.side import Side
-from inspector.operations.diff.operand import Operand, as_float64
+from inspector.operations.diff.operand import Operand
 
 _MOST_SHOWN, _MOST_VALUES = 8, 1 << 22
 _TINY, _HUGE, _ENDLESS = 2e-7, 1e4, 1e9

@@ -8,8 +8,9 @@ import numpy as np
 from inspector.core import windows
 from inspector.core.dtypes import Array
 from inspector.core.job import Job
+from inspector.core.views import as_float64
 from inspector.core.windows import Window
-from inspector.operations.diff.operand import Operand, as_float64
+from inspector.operations.diff.operand import Operand
 
 FOLDED = "BatchNorm folded in"
 _STEPS = 8

@@ -11,10 +11,11 @@ from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core import windows, words
 from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
+from inspector.core.views import as_float64
 from inspector.errors import BudgetError, FormatError
 from inspector.models import anatomy, vocabulary
 from inspector.models.tokenizer import quoted
-from inspector.operations.diff.operand import Match, Operand, as_float64
+from inspector.operations.diff.operand import Match, Operand
 
 TOKENS_CUT = Rule(
     "tokens-cut",

@@ -8,12 +8,13 @@ import numpy as np
 from inspector.checkpoint.tensor import Tensor
 from inspector.core.dtypes import Array, DType
 from inspector.core.job import Job
+from inspector.core.views import as_float64
 from inspector.core.windows import Window
 from inspector.engine import budget
 from inspector.engine.reducer import Planned, Reducer
 from inspector.errors import BudgetError
 from inspector.models.family import PERMUTATION
-from inspector.operations.diff.operand import Operand, as_float64
+from inspector.operations.diff.operand import Operand
 from inspector.operations.diff.survival.alignment import Triple
 
 _CHUNK_VALUES, _BAND_VALUES = 1 << 20, 1 << 14

@@ -10,8 +10,9 @@ import numpy as np
 from inspector.core.dtypes import Array
 from inspector.core.job import Job
 from inspector.core.manifest import Shape
+from inspector.core.views import as_float64
 from inspector.core.windows import Window
-from inspector.operations.diff.operand import Match, Operand, as_float64
+from inspector.operations.diff.operand import Match, Operand
 
 TRANSFORM = "AWQ's folded scales"
 _BAND = 256

@@ -10,11 +10,12 @@ from inspector.core import words
 from inspector.core.dtypes import Array
 from inspector.core.findings import Rule
 from inspector.core.job import Job
+from inspector.core.views import as_float64
 from inspector.core.windows import Window
 from inspector.errors import BudgetError
 from inspector.models.anatomy import has_stacked_experts
 from inspector.models.family import PERMUTATION
-from inspector.operations.diff.operand import Match, as_float64, rope_order
+from inspector.operations.diff.operand import Match, rope_order
 from inspector.operations.diff.values import places, rounding
 from inspector.operations.diff.values.measure import Sums, ratio
 from inspector.operations.scan.checks.values import NON_FINITE

@@ -10,8 +10,8 @@ from inspector.core import dtypes
 from inspector.core.dtypes import Array
 from inspector.core.manifest import Shape
 from inspector.core.native.loop import Loop
+from inspector.core.views import as_float64
 from inspector.core.windows import Window, unravel
-from inspector.operations.diff.operand import as_float64
 from inspector.operations.diff.values.places import Spot
 
 _COLUMNS = ("aa", "bb", "ab", "d", "dd", "changed", "beyond", "zeros")

@@ -10,9 +10,10 @@ import numpy as np
 
 from inspector.core.dtypes import Array
 from inspector.core.manifest import Shape
+from inspector.core.views import as_float64
 from inspector.errors import BudgetError, FormatError
 from inspector.models.family import PERMUTATION
-from inspector.operations.diff.operand import Match, Operand, Unpermuted, as_float64
+from inspector.operations.diff.operand import Match, Operand, Unpermuted
 from inspector.operations.diff.values import rounding
 from inspector.operations.diff.values.diagnosis import SWAPPED, Cause
 from inspector.operations.diff.values.judgements import Judgements

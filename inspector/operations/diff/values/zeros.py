@@ -9,8 +9,8 @@ import numpy as np
 from inspector.core import words
 from inspector.core.dtypes import Array
 from inspector.core.manifest import Shape
+from inspector.core.views import as_float64
 from inspector.core.windows import Window
-from inspector.operations.diff.operand import as_float64
 from inspector.operations.diff.values import places
 from inspector.operations.diff.values.measure import Sums
 
