@@ -14,8 +14,9 @@ from typing import Any
 import inspector
 from benchmarks.measure import Row
 from inspector.formats.gguf.fields import Metadata
-from inspector.models import families, gguf_keys
-from inspector.models.gguf_needs import GgufNeeds
+from inspector.models import families
+from inspector.models.llama_cpp import gguf_keys
+from inspector.models.llama_cpp.gguf_needs import GgufNeeds
 
 JUDGE = "llama-simple"
 NEEDS = {family.gguf: family.gguf_needs for family in families.FAMILIES if family.gguf and family.gguf_needs}

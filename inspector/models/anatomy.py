@@ -8,8 +8,9 @@ from typing import Any
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.checkpoint.tensor import TensorInfo
 from inspector.core import names
-from inspector.models import families, training_state
+from inspector.models import families
 from inspector.models.family import Family
+from inspector.models.training import training_state
 
 _BUFFER = re.compile(
     r"mask|causal|(attn|attention)\.bias$|inv_freq|rope_f|freqs|_cached?$|(^|[._])(cos|sin)($|[._])|position_ids|_index$"

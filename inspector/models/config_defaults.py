@@ -6,7 +6,7 @@ Each table has every key that the model reads. The tests hold them against trans
 from collections.abc import Mapping
 from typing import Any
 
-from inspector.models.token_lists import member
+from inspector.models.text.token_lists import member
 
 _MOST_LAYERS = 2048
 _SHARED: dict[str, Any] = {"model_type": None, "sliding_window": None, "layer_types": None, "is_causal": True}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from inspector.models import rope
-from inspector.models.token_lists import items
+from inspector.models.text.token_lists import items
 
 _NOISE = re.compile(
     r"^_|version$|dtype|dropout|drop$|drop_(path|prob|rate)|initiali[sz]|^init_|_init$|implementation|^output_"

@@ -6,8 +6,8 @@ from functools import cached_property
 
 from inspector.core import names
 from inspector.models.blueprint import Blueprint
-from inspector.models.gguf_needs import GgufNeeds
-from inspector.models.transforms import Drop, Tower, Transform
+from inspector.models.llama_cpp.gguf_needs import GgufNeeds
+from inspector.models.llama_cpp.transforms import Drop, Tower, Transform
 
 PERMUTATION = "Q/K permutation"
 

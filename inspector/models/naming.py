@@ -9,7 +9,7 @@ from inspector.core.names import counters
 from inspector.errors import UsageError
 from inspector.models import families
 from inspector.models.family import Family
-from inspector.models.transforms import Tower
+from inspector.models.llama_cpp.transforms import Tower
 
 _ANYWHERE = re.compile(r"(^|(?<=\.))(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.")
 _WRAPPERS = re.compile(r"^((module|state_dict|model_state_dict|model|base_model)\.)+")

@@ -19,6 +19,6 @@ def open_named(given: SourceLike, access: Access, job: Job, *, raw: bool = False
         checkpoint = Checkpoint.open(archive, access, job, raw=raw)
     if not any(manifest.parameter_groups for manifest in checkpoint.files.manifests):
         return checkpoint
-    from inspector.models import state_names  # Late, because `ls` of a plain model needs none of it.
+    from inspector.models.training import state_names  # Late, because `ls` of a plain model needs none of it.
 
     return state_names.named(checkpoint)

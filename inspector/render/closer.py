@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from inspector.checkpoint.tensor import Tensor
 from inspector.core import words
-from inspector.models.token_texts import Token
+from inspector.models.text.token_texts import Token
 from inspector.operations.closer.look import Closer
 from inspector.operations.closer.loss import Loss, QuantisationLoss
 from inspector.operations.closer.spectrum import Spectrum

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import inspector
-from inspector.models import adapters
+from inspector.models.adapting import adapters
 from tests.helpers import model_files, randn, tiny_llama, write_all
 
 NAMINGS = {

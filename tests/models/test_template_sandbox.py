@@ -5,8 +5,8 @@ import pytest
 
 from inspector.core.job import Job
 from inspector.errors import CancelledError
-from inspector.models import template_sandbox
-from inspector.models.template_sandbox import TemplateSandbox
+from inspector.models.text import template_sandbox
+from inspector.models.text.template_sandbox import TemplateSandbox
 
 SLOW = "{% set text = 'a' * 10**8 %}{% for i in range(99999) %}{% set found = 'ab' in text %}{% endfor %}"
 HOSTILE = {

@@ -1,7 +1,7 @@
 import pytest
 
-from inspector.models import training_state
-from inspector.models.training_state import Kind
+from inspector.models.training import training_state
+from inspector.models.training.training_state import Kind
 
 
 @pytest.mark.parametrize(

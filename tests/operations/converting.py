@@ -6,7 +6,7 @@ import pytest
 
 from inspector.models import meta_loader
 from inspector.models.authority import Transformers
-from inspector.models.template_sandbox import TemplateSandbox
+from inspector.models.text.template_sandbox import TemplateSandbox
 
 
 @pytest.fixture(scope="module", autouse=True)

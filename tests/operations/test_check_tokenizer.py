@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import inspector
 from inspector.errors import NetworkError
-from inspector.models import template_sandbox, token_lists, tokenizer_files
+from inspector.models.text import template_sandbox, token_lists, tokenizer_files
 from tests.helpers import as_json, model_files, tiny_llama, write_all
 
 SPECIAL = ["<s>", "</s>", "<|turn|>", "<|over|>", "<|user|>"]

@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import inspector
-from inspector.models import authority, meta_loader, word_splitting
+from inspector.models import authority, meta_loader
+from inspector.models.text import word_splitting
 from tests.gguf_editing import changed, read_gguf, write_gguf
 from tests.helpers import DATA, as_json, write_all
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save
 
 import inspector
 from inspector.core.job import Job
-from inspector.models.adapted import Adapted
+from inspector.models.adapting.adapted import Adapted
 from tests.helpers import DATA, as_json, model_files, randn, write_all, write_gguf
 
 MERGES = DATA / "merges"

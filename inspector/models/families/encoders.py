@@ -2,7 +2,7 @@
 
 from inspector.models.families import in_llama_cpp
 from inspector.models.family import Family
-from inspector.models.transforms import Drop, Pick, Sizes, Transform
+from inspector.models.llama_cpp.transforms import Drop, Pick, Sizes, Transform
 
 
 def _after_padding(length: int, sizes: Sizes) -> list[range]:

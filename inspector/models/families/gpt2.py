@@ -2,7 +2,7 @@
 
 from inspector.models.blueprint import Blueprint, Config, Tensors
 from inspector.models.family import Family, Role
-from inspector.models.gguf_needs import GgufNeeds
+from inspector.models.llama_cpp.gguf_needs import GgufNeeds
 
 _ROLES = (
     Role("transformer.h.*.ln_1", "blk.*.attn_norm"),

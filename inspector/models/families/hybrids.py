@@ -2,7 +2,16 @@
 
 from inspector.models.families import in_llama_cpp, towers
 from inspector.models.family import Family
-from inspector.models.transforms import Group, NegatedExp, Part, Pick, Sizes, Transform, divided, from_each_group
+from inspector.models.llama_cpp.transforms import (
+    Group,
+    NegatedExp,
+    Part,
+    Pick,
+    Sizes,
+    Transform,
+    divided,
+    from_each_group,
+)
 
 _MAMBA = (Transform("A = -exp(A_log)", r"\.ssm_a$", (NegatedExp(),)),)
 _MAMBA2 = (*_MAMBA, Transform("norm in groups", r"\.ssm_norm\.weight$", (Group("n_groups"),)))

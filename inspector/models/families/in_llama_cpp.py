@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from inspector.models.gguf_needs import GgufNeeds
+from inspector.models.llama_cpp.gguf_needs import GgufNeeds
 
 _ATTENTION = "attn_q attn_k attn_v attn_output"
 _BASE = f"token_embd output_norm attn_norm {_ATTENTION} ffn_norm"

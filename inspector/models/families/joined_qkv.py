@@ -1,7 +1,7 @@
 """Decoders that store Q, K and V as one matrix."""
 
 from inspector.models.family import Family
-from inspector.models.transforms import Pick, Sizes, Transform, divided, from_each_group
+from inspector.models.llama_cpp.transforms import Pick, Sizes, Transform, divided, from_each_group
 
 
 def _queries_keys_values(length: int, sizes: Sizes) -> list[range]:

@@ -2,7 +2,7 @@
 
 from inspector.models.families import decoders, in_llama_cpp, towers
 from inspector.models.family import Family, Role
-from inspector.models.transforms import Pick, Sizes, Tokens, Transform, divided
+from inspector.models.llama_cpp.transforms import Pick, Sizes, Tokens, Transform, divided
 
 _BASE = (
     Role("model.embed_tokens", "token_embd", ("vocab_size", "hidden_size")),

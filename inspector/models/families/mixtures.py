@@ -2,7 +2,7 @@
 
 from inspector.models.families import decoders, towers
 from inspector.models.family import Family
-from inspector.models.transforms import Drop, Group, Pick, Sizes, Transform, Transpose
+from inspector.models.llama_cpp.transforms import Drop, Group, Pick, Sizes, Transform, Transpose
 
 
 def _before_values(length: int, sizes: Sizes) -> list[range]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from inspector.models.family import PERMUTATION
-from inspector.models.transforms import (
+from inspector.models.llama_cpp.transforms import (
     AddOne,
     Drop,
     Index,

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from inspector.models import gguf_keys
 from inspector.models.kv_cache.layers import Layer, UnknownCacheError, depth, size
+from inspector.models.llama_cpp import gguf_keys
 
 _PADDING, _BATCH = 256, 512
 _UNWINDOWED = """

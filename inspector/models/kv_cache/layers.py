@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from inspector.models.gguf_keys import MOST_LAYERS
+from inspector.models.llama_cpp.gguf_keys import MOST_LAYERS
 
 Kind = Literal["full attention", "sliding window", "latent attention", "recurrent", "no cache of its own"]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from inspector.core.job import Job
 from inspector.errors import NoWeightsError
-from inspector.models import adapters
+from inspector.models.adapting import adapters
 from inspector.models.live import arrays, buffers, saved_names
 from inspector.sources.in_memory import ArrayFile, LiveArray, MemorySource
 

@@ -8,7 +8,8 @@ from typing import Any
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core.manifest import Shape
 from inspector.errors import ChangedError, InspectorError, SourceError, is_damage
-from inspector.models import base_source, families
+from inspector.models import families
+from inspector.models.adapting import base_source
 from inspector.models.fit import Fit, Undecided
 from inspector.operations.check.subject import Subject
 

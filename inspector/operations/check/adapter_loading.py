@@ -8,8 +8,9 @@ from inspector.checkpoint.shard_index import MISSING_TENSOR
 from inspector.core import names, words
 from inspector.core.findings import Finding
 from inspector.core.manifest import Shape
-from inspector.models import adapters, anatomy, lora_config
-from inspector.models.adapter_rules import ADAPTER_BASE, ADAPTER_CONFIG, ADAPTER_RANK, ADAPTER_TARGETS, labels
+from inspector.models import anatomy
+from inspector.models.adapting import adapters, lora_config
+from inspector.models.adapting.adapter_rules import ADAPTER_BASE, ADAPTER_CONFIG, ADAPTER_RANK, ADAPTER_TARGETS, labels
 from inspector.models.fit import Refusal, Undecided
 from inspector.operations.check import adapter_base
 from inspector.operations.check.adapter_base import BaseModel

@@ -11,9 +11,10 @@ from inspector.core.manifest import Manifest, Shape
 from inspector.core.mends import Mend
 from inspector.formats.checks import MISSING_SHARD
 from inspector.formats.gguf.fields import Fields, Metadata
-from inspector.models import families, gguf_keys
-from inspector.models.gguf_keys import MERGES, TOKEN_TYPE_COUNT, TOKENIZER, TOKENS
-from inspector.models.gguf_needs import GgufNeeds
+from inspector.models import families
+from inspector.models.llama_cpp import gguf_keys
+from inspector.models.llama_cpp.gguf_keys import MERGES, TOKEN_TYPE_COUNT, TOKENIZER, TOKENS
+from inspector.models.llama_cpp.gguf_needs import GgufNeeds
 from inspector.operations.check import misfits
 from inspector.operations.check.result import Checked, examined, skipped
 from inspector.operations.check.subject import Subject

@@ -2,7 +2,7 @@
 
 from inspector.core.mends import Mend
 from inspector.models import anatomy
-from inspector.models.tokenizer import Tokenizer
+from inspector.models.text.tokenizer import Tokenizer
 from inspector.operations.check.subject import Subject
 
 _GENERATION = "generation_config.json"

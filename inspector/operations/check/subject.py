@@ -9,8 +9,10 @@ from typing import Any
 from inspector.checkpoint.binding import MISSING_SCALE, QUANTISATION
 from inspector.checkpoint.checkpoint import Checkpoint, TensorList
 from inspector.core.findings import Finding
-from inspector.models import adapters, anatomy, training_state
+from inspector.models import anatomy
+from inspector.models.adapting import adapters
 from inspector.models.authority import Transformers
+from inspector.models.training import training_state
 from inspector.operations.check.result import Checked
 
 _USUAL_NAME = re.compile(r"(model|pytorch_model|adapter_model|diffusion_pytorch_model|consolidated)[.-].+")

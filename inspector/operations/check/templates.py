@@ -7,8 +7,8 @@ from typing import Any
 from inspector.core import words
 from inspector.core.findings import Finding, Rule
 from inspector.core.mends import Mend
-from inspector.models.template_sandbox import Rendering, Request, TemplateSandbox
-from inspector.models.tokenizer import Tokenizer, quoted
+from inspector.models.text.template_sandbox import Rendering, Request, TemplateSandbox
+from inspector.models.text.tokenizer import Tokenizer, quoted
 from inspector.operations.check import stop_tokens, tokens
 from inspector.operations.check.result import Checked, examined, skipped
 from inspector.operations.check.subject import Subject

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from inspector.core.findings import Finding, Rule
 from inspector.errors import BudgetError, FormatError, LimitError, MissingFileError
-from inspector.models import tokenizer_files
-from inspector.models.template_sandbox import TemplateSandbox
+from inspector.models.text import tokenizer_files
+from inspector.models.text.template_sandbox import TemplateSandbox
 from inspector.operations.check import templates, tokens
 from inspector.operations.check.result import Checked, skipped
 from inspector.operations.check.subject import Subject

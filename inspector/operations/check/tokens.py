@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from inspector.core import words
 from inspector.core.findings import Finding, Rule
-from inspector.models import anatomy, tokenizer_files
-from inspector.models.tokenizer import Tokenizer, quoted
-from inspector.models.vocabulary import Vocabulary
+from inspector.models import anatomy
+from inspector.models.text import tokenizer_files
+from inspector.models.text.tokenizer import Tokenizer, quoted
+from inspector.models.text.vocabulary import Vocabulary
 from inspector.operations.check.result import Checked, examined, skipped
 from inspector.operations.check.subject import Subject
 

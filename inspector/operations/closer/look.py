@@ -6,7 +6,7 @@ from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.checkpoint.kept import bytes_to_fetch, kept
 from inspector.checkpoint.tensor import Tensor
 from inspector.errors import UsageError
-from inspector.models.token_texts import Token
+from inspector.models.text.token_texts import Token
 from inspector.operations.closer import loss, spectrum, tokens
 from inspector.operations.closer.single import named
 from inspector.operations.closer.tokens import Neighbour, TokenRows

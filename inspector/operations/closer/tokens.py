@@ -12,8 +12,9 @@ from inspector.core import dtypes
 from inspector.core.dtypes import Array
 from inspector.core.windows import Window
 from inspector.errors import FormatError, LimitError, SourceError, UsageError
-from inspector.models import anatomy, tokenizer_files
-from inspector.models.token_texts import Token, TokenTexts
+from inspector.models import anatomy
+from inspector.models.text import tokenizer_files
+from inspector.models.text.token_texts import Token, TokenTexts
 from inspector.operations.closer.single import OfOneTensor, Plain, reduced
 
 _MOST_NEAREST, _PIECE = 1000, 1 << 16

@@ -10,7 +10,8 @@ import numpy as np
 from inspector.errors import UsageError
 from inspector.formats.gguf.fields import Metadata
 from inspector.formats.gguf.header import ARRAY_OF, SCALAR_TYPES, Encoding
-from inspector.models import families, gguf_keys
+from inspector.models import families
+from inspector.models.llama_cpp import gguf_keys
 from inspector.operations.convert import edits
 from inspector.operations.convert.edits import Edit, shown
 from inspector.operations.convert.plan import Change

@@ -10,9 +10,9 @@ from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.checkpoint.tensor import Tensor
 from inspector.core import words
 from inspector.errors import UsageError
-from inspector.models import adapted, adapter_strength
-from inspector.models.adapted import Adapted
-from inspector.models.merged_values import MergedTensor
+from inspector.models.adapting import adapted, adapter_strength
+from inspector.models.adapting.adapted import Adapted
+from inspector.models.adapting.merged_values import MergedTensor
 from inspector.operations.convert import companions, first_plan, loader, soundness, steps, ties
 from inspector.operations.convert.companions import CONFIG
 from inspector.operations.convert.options import Options

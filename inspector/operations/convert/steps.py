@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from inspector.core import names, words
 from inspector.errors import UsageError
-from inspector.models import training_state
+from inspector.models.training import training_state
 from inspector.operations.convert.options import Options
 from inspector.operations.convert.plan import Plan
 

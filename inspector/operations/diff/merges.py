@@ -13,10 +13,11 @@ from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.core.views import as_float64
 from inspector.errors import BudgetError, UsageError
-from inspector.models import adapted, adapter_strength, adapters, anatomy, lora_config
-from inspector.models.adapted import Adapted
+from inspector.models import anatomy
+from inspector.models.adapting import adapted, adapter_strength, adapters, lora_config
+from inspector.models.adapting.adapted import Adapted
+from inspector.models.adapting.merged_values import MergedTensor
 from inspector.models.authority import Transformers
-from inspector.models.merged_values import MergedTensor
 from inspector.operations.diff.companions import comparer
 from inspector.operations.diff.companions.comparer import Companions
 from inspector.operations.diff.companions.side import ONE_SIDED

@@ -13,7 +13,8 @@ from inspector.checkpoint.tensor import Tensor
 from inspector.core import names
 from inspector.core.job import Job
 from inspector.errors import FormatError
-from inspector.models import anatomy, training_state
+from inspector.models import anatomy
+from inspector.models.training import training_state
 from inspector.operations.history import identity
 from inspector.operations.history.snapshot import Weight
 from inspector.operations.history.steps import Step

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core.names import is_auxiliary
-from inspector.models.training_state import is_state
+from inspector.models.training.training_state import is_state
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,12 @@ from inspector.checkpoint.tensor import TensorInfo
 from inspector.core import names, words
 from inspector.core.displayed import Displayed
 from inspector.errors import UsageError
-from inspector.models import adapters, anatomy, gguf_settings, training_state
+from inspector.models import anatomy
+from inspector.models.adapting import adapters
 from inspector.models.kv_cache import in_llama_cpp, in_transformers
 from inspector.models.kv_cache.layers import Layer, UnknownCacheError
+from inspector.models.llama_cpp import gguf_settings
+from inspector.models.training import training_state
 
 _LONGEST_CONTEXT = 1 << 30
 _USUAL_CONTEXT = 8192

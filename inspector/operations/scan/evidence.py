@@ -8,9 +8,10 @@ from typing import Any
 from inspector.checkpoint.tensor import TensorInfo
 from inspector.core.findings import Finding
 from inspector.core.manifest import ParameterGroup
-from inspector.models import anatomy, training_state
-from inspector.models.optimiser_settings import Setting
-from inspector.models.vocabulary import Vocabulary
+from inspector.models import anatomy
+from inspector.models.text.vocabulary import Vocabulary
+from inspector.models.training import training_state
+from inspector.models.training.optimiser_settings import Setting
 from inspector.operations.scan.profile import Profile
 
 

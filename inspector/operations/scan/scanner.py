@@ -12,8 +12,10 @@ from inspector.engine import budget
 from inspector.engine.driver import Driver
 from inspector.engine.sweep import UNREADABLE_TENSOR
 from inspector.errors import BudgetError, InspectorError, TensorNotFoundError
-from inspector.models import anatomy, optimiser_settings, vocabulary
+from inspector.models import anatomy
 from inspector.models.authority import Transformers
+from inspector.models.text import vocabulary
+from inspector.models.training import optimiser_settings
 from inspector.operations.check import checker, offers
 from inspector.operations.check.result import Check, Checked, examined, skipped
 from inspector.operations.scan import archives, channels, positions

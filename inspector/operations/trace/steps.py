@@ -15,8 +15,8 @@ from inspector.core.dtypes import Array
 from inspector.core.views import as_float64
 from inspector.models import families
 from inspector.models.family import Family
+from inspector.models.llama_cpp.transforms import Pick
 from inspector.models.naming import gguf_namer
-from inspector.models.transforms import Pick
 from inspector.operations.diff.operand import rope_order
 from inspector.operations.diff.values.measure import ratio
 from inspector.operations.trace.log import Log, Node, corners

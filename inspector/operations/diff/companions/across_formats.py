@@ -7,9 +7,10 @@ from typing import Any
 
 from inspector.core import dtypes, words
 from inspector.errors import FormatError
-from inspector.models import config_defaults, config_settings, families, gguf_particulars, gguf_settings, rope
-from inspector.models.gguf_settings import GgufSettings
-from inspector.models.token_lists import items
+from inspector.models import config_defaults, config_settings, families, rope
+from inspector.models.llama_cpp import gguf_particulars, gguf_settings
+from inspector.models.llama_cpp.gguf_settings import GgufSettings
+from inspector.models.text.token_lists import items
 from inspector.operations.check.result import Checked, examined, skipped
 from inspector.operations.diff.companions import values
 from inspector.operations.diff.companions.configs import Completer, Config

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from inspector.models import adapters, config_settings, lora_config
+from inspector.models import config_settings
+from inspector.models.adapting import adapters, lora_config
 from inspector.operations.check.result import examined, skipped
 from inspector.operations.diff.companions import values
 from inspector.operations.diff.companions.side import ADAPTER_CONFIG, Side

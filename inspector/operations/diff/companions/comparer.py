@@ -12,7 +12,7 @@ from inspector.core.job import Job
 from inspector.errors import BudgetError, LimitError, MissingFileError, OfflineError
 from inspector.models.authority import Transformers
 from inspector.models.fit import Refusal, Undecided
-from inspector.models.template_sandbox import TemplateSandbox
+from inspector.models.text.template_sandbox import TemplateSandbox
 from inspector.operations.check.result import Checked, absent, skipped
 from inspector.operations.diff.companions import (
     generation,

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from inspector.core.findings import Rule
-from inspector.models import config_defaults, config_settings, tokenizer_files
-from inspector.models.token_lists import items
+from inspector.models import config_defaults, config_settings
+from inspector.models.text import tokenizer_files
+from inspector.models.text.token_lists import items
 from inspector.operations.diff.companions import values
 from inspector.operations.diff.companions.side import CONFIG, Side, only_in
 from inspector.operations.diff.companions.values import Outcome, Settings

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from inspector.core.findings import Finding
 from inspector.formats.gguf.fields import Metadata
-from inspector.models import families, gguf_keys
+from inspector.models import families
 from inspector.models.authority import Transformers
+from inspector.models.llama_cpp import gguf_keys
 from inspector.operations.diff.companions.side import Side
 
 

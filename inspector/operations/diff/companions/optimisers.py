@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core import words
 from inspector.core.findings import Finding, Rule
-from inspector.models import optimiser_settings, training_state
-from inspector.models.optimiser_settings import Setting
+from inspector.models.training import optimiser_settings, training_state
+from inspector.models.training.optimiser_settings import Setting
 
 OPTIMISER_SETTINGS = Rule(
     "optimiser-settings",

@@ -5,7 +5,7 @@ from typing import Any
 
 from inspector.errors import FormatError
 from inspector.models import config_settings
-from inspector.models.token_lists import items, member
+from inspector.models.text.token_lists import items, member
 from inspector.operations.diff.companions import values
 from inspector.operations.diff.companions.side import DamagedCompanionError, Side, only_in
 from inspector.operations.diff.companions.values import Outcome, Settings

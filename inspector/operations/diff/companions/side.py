@@ -10,7 +10,7 @@ from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core.findings import Aspect, Finding, Rule
 from inspector.core.manifest import Manifest
 from inspector.errors import FormatError
-from inspector.models import adapters
+from inspector.models.adapting import adapters
 from inspector.operations.check.result import Checked, absent, skipped
 from inspector.sources.documents import parse_object
 from inspector.sources.in_memory import MemorySource

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator, Mapping
 from inspector.core import words
 from inspector.core.findings import Finding, Rule
 from inspector.formats.gguf.tokenizer import ENDING_TEXTS
-from inspector.models import vocabulary
-from inspector.models.token_lists import items
-from inspector.models.tokenizer import quoted
-from inspector.models.tokenizer_files import templates_by_name
+from inspector.models.text import vocabulary
+from inspector.models.text.token_lists import items
+from inspector.models.text.tokenizer import quoted
+from inspector.models.text.tokenizer_files import templates_by_name
 from inspector.operations.diff.companions.side import Side
 from inspector.operations.diff.companions.tokenizer_profile import SETTINGS, Profile, lacks_role, roles_of
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from inspector.core import words
 from inspector.core.findings import Finding, Rule
-from inspector.models import token_lists, word_splitting
 from inspector.models.fit import Refusal, Undecided
-from inspector.models.token_lists import items, member
-from inspector.models.tokenizer import quoted
+from inspector.models.text import token_lists, word_splitting
+from inspector.models.text.token_lists import items, member
+from inspector.models.text.tokenizer import quoted
 from inspector.operations.check.result import Checked, skipped
 from inspector.operations.diff.companions import tokenizer_profile
 from inspector.operations.diff.companions.side import CONFIG

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from inspector.core import words
 from inspector.core.findings import Finding, Rule
 from inspector.errors import FormatError
-from inspector.models import tokenizer_files
-from inspector.models.template_sandbox import Rendering, TemplateSandbox, Trial
-from inspector.models.tokenizer import quoted
+from inspector.models.text import tokenizer_files
+from inspector.models.text.template_sandbox import Rendering, TemplateSandbox, Trial
+from inspector.models.text.tokenizer import quoted
 from inspector.operations.check.result import Checked, examined, skipped
 from inspector.operations.diff.companions import conversations, tokenizers
 from inspector.operations.diff.companions.side import DamagedCompanionError, Side, only_in, without_a_partner

@@ -6,9 +6,9 @@ from typing import Any
 
 from inspector.errors import FormatError
 from inspector.formats.gguf import tokenizer as gguf_tokenizer
-from inspector.models import sentence_pieces, token_lists, tokenizer_files, word_splitting
-from inspector.models.token_lists import TokenList, items, member
-from inspector.models.tokenizer import Tokenizer
+from inspector.models.text import sentence_pieces, token_lists, tokenizer_files, word_splitting
+from inspector.models.text.token_lists import TokenList, items, member
+from inspector.models.text.tokenizer import Tokenizer
 from inspector.operations.diff.companions.side import CONFIG, DamagedCompanionError, Side
 
 SETTINGS = "tokenizer_config.json"

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from inspector.core.findings import Finding
 from inspector.errors import FormatError
 from inspector.formats.gguf.fields import Metadata
-from inspector.models import gguf_keys, token_lists, tokenizer_files
-from inspector.models.token_lists import TokenList, items, member
+from inspector.models.llama_cpp import gguf_keys
+from inspector.models.text import token_lists, tokenizer_files
+from inspector.models.text.token_lists import TokenList, items, member
 from inspector.operations.check.result import Checked, examined, skipped
 from inspector.operations.check.tokenizer import BAD_TOKENIZER
 from inspector.operations.diff.companions import batching, special_tokens, splitting, tokenizer_profile, tokens

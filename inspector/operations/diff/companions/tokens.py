@@ -5,8 +5,9 @@ from itertools import pairwise
 
 from inspector.core import words
 from inspector.core.findings import Finding, Rule
-from inspector.models import anatomy, config_settings, vocabulary, word_splitting
-from inspector.models.tokenizer import quoted
+from inspector.models import anatomy, config_settings
+from inspector.models.text import vocabulary, word_splitting
+from inspector.models.text.tokenizer import quoted
 from inspector.operations.check.result import Checked, skipped
 from inspector.operations.diff.companions import values
 from inspector.operations.diff.companions.side import CONFIG

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from inspector.models import rope
-from inspector.models.token_lists import items
+from inspector.models.text.token_lists import items
 from inspector.operations.check.result import examined
 from inspector.operations.diff.companions import processing, values
 from inspector.operations.diff.companions.side import CONFIG, Side

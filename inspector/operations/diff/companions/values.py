@@ -8,7 +8,7 @@ from typing import Any
 from inspector.core import words
 from inspector.core.findings import Finding, Rule
 from inspector.models import rope
-from inspector.models.tokenizer import quoted
+from inspector.models.text.tokenizer import quoted
 from inspector.operations.check.result import Checked, skipped
 from inspector.operations.diff.result import ConfigChange
 

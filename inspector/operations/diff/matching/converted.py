@@ -15,8 +15,8 @@ from inspector.core.job import Job
 from inspector.core.views import as_float32
 from inspector.core.windows import Values, Window
 from inspector.errors import SliceError
-from inspector.models import transforms
-from inspector.models.transforms import Drop, Sizes, Step, Transform
+from inspector.models.llama_cpp import transforms
+from inspector.models.llama_cpp.transforms import Drop, Sizes, Step, Transform
 from inspector.operations.diff.matching.side import Side
 from inspector.operations.diff.operand import Operand
 from inspector.operations.diff.values.rearranged import Grouped, Picked

@@ -8,8 +8,9 @@ from typing import Any
 
 from inspector.core.findings import Finding, Rule
 from inspector.errors import FormatError
-from inspector.models import anatomy, families, naming, tokenizer_files
+from inspector.models import anatomy, families, naming
 from inspector.models.family import PERMUTATION, Family
+from inspector.models.text import tokenizer_files
 from inspector.operations.diff.matching import converted, fused, mlx, mmproj, mtp_layers
 from inspector.operations.diff.matching.side import Side
 from inspector.operations.diff.operand import Operand, Unpermuted

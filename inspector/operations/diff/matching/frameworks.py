@@ -12,7 +12,7 @@ from inspector.core.job import Job
 from inspector.core.manifest import Shape
 from inspector.core.views import View
 from inspector.core.windows import Pace, Window
-from inspector.models import training_state
+from inspector.models.training import training_state
 from inspector.operations.diff.matching.kernel_axes import Reordered
 from inspector.operations.diff.matching.side import Side
 from inspector.operations.diff.operand import Operand

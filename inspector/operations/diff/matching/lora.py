@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from inspector.checkpoint.tensor import Tensor
 from inspector.core.findings import Finding
-from inspector.models import adapters, merge
-from inspector.models.merged_values import MergedTensor
+from inspector.models.adapting import adapters, merge
+from inspector.models.adapting.merged_values import MergedTensor
 from inspector.operations.diff.matching import lora_strengths
 from inspector.operations.diff.matching.side import Side
 from inspector.operations.diff.operand import Match, Operand

@@ -13,10 +13,10 @@ from inspector.core import words
 from inspector.core.dtypes import Array
 from inspector.core.findings import Finding, Rule
 from inspector.errors import BudgetError
-from inspector.models import adapter_strength, adapters
-from inspector.models.adapter_names import flattened
-from inspector.models.adapter_rules import labels
-from inspector.models.adapter_strength import Strengths
+from inspector.models.adapting import adapter_strength, adapters
+from inspector.models.adapting.adapter_names import flattened
+from inspector.models.adapting.adapter_rules import labels
+from inspector.models.adapting.adapter_strength import Strengths
 from inspector.operations.diff.matching.side import Side
 
 ADAPTER_STRENGTH = Rule(

@@ -17,7 +17,7 @@ from inspector.core.findings import Finding, Rule
 from inspector.errors import FormatError, InspectorError, MissingFileError, is_damage
 from inspector.models import anatomy, families, naming
 from inspector.models.family import PERMUTATION
-from inspector.models.transforms import Tower
+from inspector.models.llama_cpp.transforms import Tower
 from inspector.operations.diff.matching import converted
 from inspector.operations.diff.matching.side import Side
 from inspector.operations.diff.operand import Operand

@@ -13,8 +13,9 @@ from inspector.core.findings import Finding, Rule
 from inspector.core.job import Job
 from inspector.core.views import as_float64
 from inspector.errors import BudgetError, FormatError
-from inspector.models import anatomy, vocabulary
-from inspector.models.tokenizer import quoted
+from inspector.models import anatomy
+from inspector.models.text import vocabulary
+from inspector.models.text.tokenizer import quoted
 from inspector.operations.diff.operand import Match, Operand
 
 TOKENS_CUT = Rule(

@@ -5,8 +5,9 @@ from functools import partial
 
 from inspector.core import names, words
 from inspector.core.findings import Finding, Rule
-from inspector.models import naming, training_state
-from inspector.models.training_state import Kind, State
+from inspector.models import naming
+from inspector.models.training import training_state
+from inspector.models.training.training_state import Kind, State
 from inspector.operations.diff.matching.side import Side
 
 STATE_LEFT_OUT = Rule(

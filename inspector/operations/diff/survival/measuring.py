@@ -13,9 +13,9 @@ from inspector.core.findings import Finding, Rule
 from inspector.engine.driver import Driver
 from inspector.engine.sweep import UNREADABLE_TENSOR
 from inspector.errors import InspectorError, UsageError, is_damage
-from inspector.models.adapted import Adapted
-from inspector.models.adapter_rules import labels
-from inspector.models.merged_values import MergedTensor
+from inspector.models.adapting.adapted import Adapted
+from inspector.models.adapting.adapter_rules import labels
+from inspector.models.adapting.merged_values import MergedTensor
 from inspector.operations.diff.matching import pairing
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.result import Pair

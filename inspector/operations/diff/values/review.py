@@ -6,7 +6,8 @@ from typing import Any
 
 from inspector.core.findings import Finding
 from inspector.core.job import Job
-from inspector.models import anatomy, training_state
+from inspector.models import anatomy
+from inspector.models.training import training_state
 from inspector.operations.diff.operand import Match
 from inspector.operations.diff.result import Pair
 from inspector.operations.diff.values import awq_rescaling, awq_roles, calibration, detours, extent, swaps

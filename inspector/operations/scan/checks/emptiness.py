@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from inspector.core import words
 from inspector.core.findings import Finding, Rule
-from inspector.models import adapters, anatomy, families
+from inspector.models import anatomy, families
+from inspector.models.adapting import adapters
 from inspector.operations.scan.evidence import Evidence
 from inspector.operations.scan.profile import Profile, Runs
 

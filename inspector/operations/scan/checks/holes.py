@@ -7,7 +7,8 @@ from typing import NamedTuple
 from inspector.checkpoint.tensor import TensorInfo
 from inspector.core import words
 from inspector.core.findings import Finding, Rule
-from inspector.models import adapters, anatomy, heads
+from inspector.models import anatomy, heads
+from inspector.models.adapting import adapters
 from inspector.operations.scan.checks.emptiness import LONG_RUN, ZERO_WEIGHT, beyond_chance, is_zero
 from inspector.operations.scan.checks.experts import named
 from inspector.operations.scan.evidence import Evidence

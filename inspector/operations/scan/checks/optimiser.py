@@ -11,8 +11,8 @@ from inspector.core import names, words
 from inspector.core.findings import Finding, Rule, Severity
 from inspector.core.manifest import ParameterGroup
 from inspector.models import anatomy, naming
-from inspector.models.state_names import NUMBERED_STATE, STATE_SHAPE
-from inspector.models.training_state import Kind
+from inspector.models.training.state_names import NUMBERED_STATE, STATE_SHAPE
+from inspector.models.training.training_state import Kind
 from inspector.operations.scan.checks.emptiness import beyond_chance, is_zero
 from inspector.operations.scan.evidence import Evidence
 from inspector.operations.scan.profile import Profile

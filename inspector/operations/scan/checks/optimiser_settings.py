@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from inspector.core import words
 from inspector.core.findings import Finding, Rule, Severity
-from inspector.models import training_state
+from inspector.models.training import training_state
 from inspector.operations.scan.evidence import Evidence
 
 BAD_OPTIMISER_SETTING = Rule(

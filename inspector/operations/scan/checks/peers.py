@@ -9,7 +9,8 @@ from typing import NamedTuple
 from inspector.checkpoint.tensor import TensorInfo
 from inspector.core import names, words
 from inspector.core.findings import Finding, Rule
-from inspector.models import adapters, anatomy
+from inspector.models import anatomy
+from inspector.models.adapting import adapters
 from inspector.operations.scan.checks import experts
 from inspector.operations.scan.checks.values import bulk, is_quantised
 from inspector.operations.scan.evidence import Evidence

@@ -10,7 +10,7 @@ from inspector.core.findings import Finding, Rule, Severity
 from inspector.core.mends import ROUND
 from inspector.core.slicing import around
 from inspector.models import anatomy
-from inspector.models.training_state import Kind
+from inspector.models.training.training_state import Kind
 from inspector.operations.scan.checks import experts
 from inspector.operations.scan.evidence import Evidence
 from inspector.operations.scan.profile import Profile

@@ -10,9 +10,9 @@ from inspector.checkpoint.graph_names import GraphNames, Stored
 from inspector.core import words
 from inspector.core.findings import Finding, Rule
 from inspector.core.manifest import Manifest, ParameterGroup, Shape
-from inspector.models import state_order, state_owners
 from inspector.models.fit import Undecided
-from inspector.models.state_owners import Owners
+from inspector.models.training import state_order, state_owners
+from inspector.models.training.state_owners import Owners
 
 NUMBERED_STATE = Rule(
     "numbered-state",

@@ -11,9 +11,10 @@ from inspector import formats
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.core.manifest import Entry, Shape
 from inspector.errors import FormatError, InspectorError, SourceError, is_damage
-from inspector.models import base_source, training_state
+from inspector.models.adapting import base_source
 from inspector.models.authority import Transformers
 from inspector.models.fit import Refusal, Undecided
+from inspector.models.training import training_state
 from inspector.sources.documents import parse_object, read_document
 
 _NEVER_TRAINED = re.compile(r"(^|[._])ema($|[._])|(^|\.)(running_(mean|var)|num_batches_tracked)$", re.IGNORECASE)

@@ -9,8 +9,8 @@ from typing import Any
 
 from inspector.checkpoint.files import CheckpointFiles
 from inspector.errors import FormatError
-from inspector.models import sentence_pieces
-from inspector.models.tokenizer import quoted
+from inspector.models.text import sentence_pieces
+from inspector.models.text.tokenizer import quoted
 
 FULL_FILE = "tokenizer.json"
 PIECE_FILES = ("tokenizer.model", "spiece.model")

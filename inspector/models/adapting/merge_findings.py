@@ -8,11 +8,12 @@ from inspector.checkpoint.tensor import Tensor
 from inspector.core import names, words
 from inspector.core.findings import Finding, Severity
 from inspector.core.manifest import Shape
-from inspector.models import adapter_rules as rules
-from inspector.models import adapters, anatomy, lora_config, patterns
-from inspector.models.adapter_names import Target
-from inspector.models.adapter_rules import labels
-from inspector.models.adapter_strength import Strengths
+from inspector.models import anatomy, patterns
+from inspector.models.adapting import adapter_rules as rules
+from inspector.models.adapting import adapters, lora_config
+from inspector.models.adapting.adapter_names import Target
+from inspector.models.adapting.adapter_rules import labels
+from inspector.models.adapting.adapter_strength import Strengths
 from inspector.models.fit import Refusal, Undecided
 
 _WITH_A_HEAD = re.compile("For[A-Z]|Head")

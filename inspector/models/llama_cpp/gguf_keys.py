@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from inspector.formats.gguf.fields import FoldedArray, Metadata
-from inspector.models.gguf_needs import GgufNeeds
+from inspector.models.llama_cpp.gguf_needs import GgufNeeds
 
 MOST_LAYERS = 512
 TOKENS, MERGES, TOKENIZER = "tokenizer.ggml.tokens", "tokenizer.ggml.merges", "tokenizer.ggml.model"

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from inspector.models.token_lists import items, member
+from inspector.models.text.token_lists import items, member
 
 TRIALS = (
     "The quick brown fox jumps over the lazy dog.",

@@ -6,7 +6,7 @@ from itertools import count, takewhile
 from typing import Any
 
 from inspector.core.manifest import Shape
-from inspector.models import lora_config
+from inspector.models.adapting import lora_config
 
 _WRAPPED = ".base_layer"
 _STORED_APART = {

@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from inspector.checkpoint.checkpoint import Checkpoint
-from inspector.models import adapters, families, naming
+from inspector.models import families, naming
+from inspector.models.adapting import adapters
 from inspector.models.authority import Transformers
 from inspector.models.fit import Fit
 

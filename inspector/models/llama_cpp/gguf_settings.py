@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from inspector.models import config_defaults, gguf_keys, gguf_particulars, rope
+from inspector.models import config_defaults, rope
+from inspector.models.llama_cpp import gguf_keys, gguf_particulars
 
 _KEYS = {
     "num_hidden_layers": "block_count",

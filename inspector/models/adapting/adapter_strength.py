@@ -7,7 +7,7 @@ from typing import Any
 
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.checkpoint.tensor import Tensor
-from inspector.models import adapters, lora_config
+from inspector.models.adapting import adapters, lora_config
 from inspector.models.fit import Refusal, Undecided
 
 

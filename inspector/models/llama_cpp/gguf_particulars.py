@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from inspector.models import gguf_keys, rope
-from inspector.models.token_lists import items
+from inspector.models import rope
+from inspector.models.llama_cpp import gguf_keys
+from inspector.models.text.token_lists import items
 
 _KEYS = {
     "attention.q_lora_rank": "q_lora_rank",

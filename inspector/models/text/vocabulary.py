@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from inspector.checkpoint.checkpoint import Checkpoint
 from inspector.errors import FormatError, LimitError
-from inspector.models import tokenizer_files
+from inspector.models.text import tokenizer_files
 
 _SPARE = re.compile(
     r"[<\[].*(unused|reserved|extra_|placeholder|dummy|pad|special_?\d|control_\d).*[>\]]|madeupword\d+", re.IGNORECASE

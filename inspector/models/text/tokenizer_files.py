@@ -7,9 +7,9 @@ from typing import Any
 
 from inspector.checkpoint.files import CheckpointFiles
 from inspector.errors import FormatError
-from inspector.models import token_lists
-from inspector.models.token_lists import TokenList, items, member
-from inspector.models.tokenizer import Tokenizer, quoted
+from inspector.models.text import token_lists
+from inspector.models.text.token_lists import TokenList, items, member
+from inspector.models.text.tokenizer import Tokenizer, quoted
 
 _SETTINGS, _ROLES, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 _CONFIG, _GENERATION = "config.json", "generation_config.json"

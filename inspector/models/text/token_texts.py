@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
-from inspector.models.tokenizer import Tokenizer
-from inspector.models.word_splitting import BYTES, SYMBOLS
+from inspector.models.text.tokenizer import Tokenizer
+from inspector.models.text.word_splitting import BYTES, SYMBOLS
 
 _ALPHABET = frozenset(BYTES)
 _ONE_BYTE = re.compile("<0x([0-9A-F]{2})>")

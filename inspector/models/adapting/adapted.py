@@ -12,8 +12,9 @@ from inspector.checkpoint.files import CheckpointFiles
 from inspector.checkpoint.tensor import Tensor, TensorInfo
 from inspector.core.findings import Finding
 from inspector.errors import FormatError, MissingFileError
-from inspector.models import adapter_rules, adapter_strength, adapters, anatomy, merge
-from inspector.models.merged_values import MergedTensor
+from inspector.models import anatomy
+from inspector.models.adapting import adapter_rules, adapter_strength, adapters, merge
+from inspector.models.adapting.merged_values import MergedTensor
 
 _WITHOUT_THE_BASES_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
 _PRETRAINING_HEAD = re.compile(

@@ -11,12 +11,13 @@ from inspector.core import words
 from inspector.core.findings import Finding
 from inspector.core.manifest import Shape
 from inspector.core.windows import Transposed
-from inspector.models import adapter_strength, adapters, anatomy, expert_updates, merge_findings
-from inspector.models import merged_values as lazy
-from inspector.models.adapter_names import Targets
-from inspector.models.adapter_strength import Strengths
-from inspector.models.expert_updates import Parameter
-from inspector.models.merged_values import MergedTensor, Whole
+from inspector.models import anatomy
+from inspector.models.adapting import adapter_strength, adapters, expert_updates, merge_findings
+from inspector.models.adapting import merged_values as lazy
+from inspector.models.adapting.adapter_names import Targets
+from inspector.models.adapting.adapter_strength import Strengths
+from inspector.models.adapting.expert_updates import Parameter
+from inspector.models.adapting.merged_values import MergedTensor, Whole
 
 _COPY = re.compile(r"\.(modules_to_save(\.default)?|token_adapter|base_layer)(?=\.)")
 _STORES_IN_BY_OUT = ("gpt2", "openai-gpt", "imagegpt")
