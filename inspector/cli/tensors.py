@@ -54,6 +54,7 @@ def show(
     values: Values = None,
     spectrum: closer.Spectrum = None,
     quantisation_loss: closer.Loss = False,
+    along: closer.Along = None,
     token: closer.Token = None,
     nearest: closer.Nearest = None,
     tokens: closer.Tokens = None,
@@ -63,7 +64,7 @@ def show(
     with running() as job:
         checkpoint = open_checkpoint(source, job, raw)
         labels = False if tokens is None and (as_json or style == "ggml") else tokens
-        look = closer.Look(checkpoint, tensor, part, spectrum, quantisation_loss, token, nearest, labels)
+        look = closer.Look(checkpoint, tensor, part, spectrum, quantisation_loss, token, nearest, labels, along)
         chosen = look.tensor
         if whole_shard:
             checkpoint.keep_offline(chosen)

@@ -128,3 +128,12 @@ def test_a_remote_answer_is_fetched_once_and_then_cached(publish):
         results.append(inspector.quantisation_loss(tensor))
         assert tensor.job.bytes_read - before == expected
     assert results[0] == results[1]
+
+
+def test_the_command_line_groups_along_columns(tmp_path, run):
+    values = np.random.default_rng(0).standard_normal((64, 96), np.float32) * np.geomspace(1, 99, 96, dtype=np.float32)
+    (path := tmp_path / "w.safetensors").write_bytes(save({"w": values}))
+    found = run("show", path, "w", "--quantisation-loss", "--along", "columns", "--json").json["quantisation_loss"]
+    turned = np.ascontiguousarray(values.T)
+    errors = {each["format"]: each["rel_error"] for each in found["formats"]}
+    assert errors["q4_0"] == pytest.approx(figures(turned, by_gguf(turned, "q4_0"))["rel_error"])
