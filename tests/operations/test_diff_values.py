@@ -387,3 +387,16 @@ def test_a_cast_may_not_grow_unless_its_values_are_all_of_one_size(compare):
     weight, signs = randn(192, 256), 1.07 * randn(192, 256).sign()
     assert faults(compare({"w": weight}, {"w": (1.05 * weight).to(torch.float8_e4m3fn)})) == {"w": "scaled"}
     assert not faults(compare({"w": signs}, {"w": signs.to(torch.float8_e4m3fn)}))
+
+
+def test_a_quantised_fine_tune_is_not_blamed_for_its_own_changes_but_is_for_damage(tmp_path):
+    base = {f"w{number}": 0.2 * randn(64, 256, seed=number) for number in range(10)}
+    tuned = {name: each + 0.03 * randn(64, 256, seed=50 + seed) for seed, (name, each) in enumerate(base.items())}
+    tuned["w0"] = edited(base["w0"], (3, 5), lambda value: value + 0.06)
+    tuned["w1"] = edited(base["w1"], (3, 5), lambda value: value + 2)
+    tuned["w2"] = edited(base["w2"], np.s_[7:8], lambda _: 0)
+    quantised = write_gguf(tmp_path / "b", {name: blocks(each, "Q8_0") for name, each in tuned.items()})
+    result = inspector.diff(write(tmp_path / "a", base), quantised, weights_only=True)
+    assert faults(result) == dict.fromkeys(base, "changed") | {"w1": "damaged", "w2": "zeroed"}
+    assert "other-origin" in codes(result)
+    assert faults(inspector.diff(tmp_path / "a", quantised, "w0")) == {"w0": "damaged"}

@@ -10,7 +10,7 @@ from inspector.models import anatomy
 from inspector.models.training import training_state
 from inspector.operations.diff.operand import Match
 from inspector.operations.diff.result import Pair
-from inspector.operations.diff.values import awq_rescaling, awq_roles, calibration, detours, extent, swaps
+from inspector.operations.diff.values import awq_rescaling, awq_roles, calibration, detours, extent, other_origin, swaps
 from inspector.operations.diff.values.judgements import Judgements
 from inspector.operations.diff.values.measure import Sums, ratio
 
@@ -32,6 +32,7 @@ def review(
     notes = awq_rescaling.unfold(judged, awq_roles.head_counts(config))
     swaps.find(judged)
     notes += calibration.withdraw_excuses(judged)
+    notes += other_origin.findings(judged)
     return [*found.values(), *notes, *extent.findings(judged)]
 
 
