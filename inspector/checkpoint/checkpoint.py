@@ -168,7 +168,8 @@ class Checkpoint(Mapping[str, Tensor], Displayed):
             return rank.listing(pattern)
         self._load_matches(pattern)
         chosen = names.natural_sorted(self._matching(pattern))
-        if self.graph_names.stored or (not self.raw and self.binder.all_bound()):
+        # A subclass, such as a base with its adapter, has tensors that the catalog does not know.
+        if type(self) is not Checkpoint or self.graph_names.stored or (not self.raw and self.binder.all_bound()):
             infos = tuple(filter(None, map(self.known_info, chosen)))
         else:
             infos = tuple(map(_describe, self.catalog.all_loaded(chosen)))
