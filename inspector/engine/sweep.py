@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple
 from inspector.core import windows
 from inspector.core.findings import Rule
 from inspector.core.job import Job
-from inspector.core.processor import usable_cores
+from inspector.core.processor import keep_freed_memory, usable_cores
 from inspector.core.windows import Window
 from inspector.engine import prefetch
 from inspector.engine.reducer import Partial, Planned, Reducer, Result, Subject
@@ -59,6 +59,8 @@ def sweep(
 
     One that is damaged or over budget has the error for its result. Any other failure ends the sweep.
     """
+    if workers <= usable_cores():  # A network's many threads would each keep their own.
+        keep_freed_memory()
     empty = {each.number for each in plan if not each.subject.count}
     yield from ((number, kind.result()) for number in sorted(empty))
     reducers = (kind(each, job, among, compiled) for each in plan if each.number not in empty)
