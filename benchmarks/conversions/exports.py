@@ -1,4 +1,4 @@
-"""ONNX exports judged by onnxruntime against torch, and ports and token tables judged by torch.
+"""ONNX exports judged by onnxruntime against torch and against each other, and ports and token tables judged by torch.
 
 Needs torch, transformers, onnx, onnxscript and onnxruntime.
 """
@@ -6,6 +6,7 @@ Needs torch, transformers, onnx, onnxscript and onnxruntime.
 import re
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from safetensors.torch import save_file
 
 import inspector
-from benchmarks.conversions import export_models
+from benchmarks.conversions import export_models, graph_edits
 from benchmarks.conversions.export_models import FirstOutput, Inputs
 from benchmarks.conversions.outcome import Outcome
 
@@ -65,6 +66,8 @@ def _fails(original: Path, converted: Path) -> bool:
 
 
 def _has_moved(output: Any, expected: Any, limit: float = _MOVED) -> bool:
+    if np.shape(output) != np.shape(expected):
+        return True
     return not np.linalg.norm(np.asarray(output) - np.asarray(expected)) <= limit * np.linalg.norm(expected)
 
 
@@ -82,11 +85,12 @@ def _exports(name: str, model: torch.nn.Module, inputs: Inputs, original: Path) 
             f"{name}, {label}", _has_moved(session.run(None, feed)[0], expected, limit), _fails(original, path)
         )
 
+    exported = {}
     # torch.export cannot trace T5.
     for exporter in ("TorchScript",) if name.startswith("T5") else ("TorchScript", "dynamo"):
         options = {"dynamo": exporter == "dynamo", "input_names": list(inputs), "external_data": False}
         torch.onnx.export(wrapped, tuple(inputs.values()), path, verbose=False, **options)
-        sound = onnx.load(path)
+        exported[exporter] = sound = onnx.load(path)
         graphs = {exporter: sound}
         if exporter == "TorchScript":
             graphs["unnamed nodes"] = export_models.without_node_names(sound)
@@ -97,6 +101,43 @@ def _exports(name: str, model: torch.nn.Module, inputs: Inputs, original: Path) 
         for kind, graph in graphs.items():
             yield judged(kind, graph)
             yield from (judged(f"{kind}, {fault}", each) for fault, each in export_models.faults(graph, random))
+    yield from _two_graphs(name, wrapped, inputs, exported, path)
+
+
+def _two_graphs(
+    name: str, model: torch.nn.Module, inputs: Inputs, exported: dict[str, onnx.ModelProto], path: Path
+) -> Iterator[Outcome]:
+    """A warning that the graphs differ counts as failing, for sound and spoilt alike."""
+    first, random = path.with_name("first.onnx"), np.random.default_rng(0)
+
+    def judged(label: str, limit: float = _MOVED, given: Inputs = inputs) -> Outcome:
+        session = onnxruntime.InferenceSession(path)
+        output = session.run(None, {each.name: given[each.name].numpy() for each in session.get_inputs()})[0]
+        with torch.no_grad():
+            moved = _has_moved(output, model(*given.values()).numpy(), limit)
+        result = inspector.diff(first, path)
+        failed = not result.passes or any(each.check == "graph-differs" for each in result.findings)
+        return Outcome(f"{name}, two graphs, {label}", moved, failed)
+
+    for exporter, sound in exported.items():
+        onnx.save(sound, first)
+        for label, is_rounded in graph_edits.save_copies(first, path):
+            yield judged(f"{exporter}, {label}", _MOVED_WHEN_ROUNDED if is_rounded else _MOVED)
+        for label, graph in graph_edits.faults(sound, random):
+            onnx.save(graph, path)
+            # An edit counts if it runs and moves the output. One that this input does not show is not thereby sound.
+            with suppress(*graph_edits.REFUSALS):
+                if (outcome := judged(f"{exporter}, {label}")).spoilt:
+                    yield outcome
+    onnx.save(exported["TorchScript"], first)
+    if "dynamo" in exported:
+        onnx.save(exported["dynamo"], path)
+        yield judged("both exporters")
+    larger = {key: torch.cat([each, each]) if each.ndim > 2 else each.repeat(2, 2) for key, each in inputs.items()}
+    for label, given, opset in (("opset 14", inputs, 14), ("opset 17", inputs, 17), ("larger inputs", larger, None)):
+        options = {"dynamo": False, "input_names": list(inputs), "opset_version": opset}
+        torch.onnx.export(model, tuple(given.values()), path, **options)
+        yield judged(label, given=given)
 
 
 def _ports(model: torch.nn.Module, inputs: Inputs, original: Path) -> Iterator[Outcome]:

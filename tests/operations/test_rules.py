@@ -1,14 +1,22 @@
 import ast
 import json
+import re
+from functools import cache
 
 import inspector
 from inspector.operations import rules
 from tests.helpers import ROOT
 
 
+@cache
+def calls_and_imports(path):
+    kinds = (ast.Call, ast.Import, ast.ImportFrom)
+    return [node for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))) if isinstance(node, kinds)]
+
+
 def calls_of(name):
     for path in (ROOT / "inspector").rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in calls_and_imports(path):
             if isinstance(node, ast.Call) and getattr(node.func, "id", None) == name:
                 yield path.name, node
 
@@ -19,6 +27,26 @@ def test_every_rule_is_registered_once_and_every_finding_comes_from_one():
     assert {code.value for code in defined if isinstance(code, ast.Constant)} <= {r.code for r in inspector.rules()}
     assert len({rule.code for rule in inspector.rules()}) == len(inspector.rules())
     assert [file for file, _ in calls_of("Finding")] == ["findings.py"]
+
+
+def imported_by(path):
+    for node in calls_and_imports(path):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+
+
+def test_every_rule_lives_in_a_module_that_another_imports():
+    """The registry finds rules by itself, so it would list one that can never be raised."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "inspector").rglob("*.py")
+    }
+    imported = {other for name, path in paths.items() for other in imported_by(path) if other != name}
+    homes = {name for name, path in paths.items() if re.search(rb"\bRule\(", path.read_bytes())}
+    assert homes
+    assert homes - imported == set()
 
 
 def test_the_manual_is_made_from_the_registry():

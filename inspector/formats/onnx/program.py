@@ -36,7 +36,7 @@ def program(model: Any, graphs: Sequence[Graph], stored: Sequence[Mapping[str, E
             attributes = dict(_defaults(node, opsets)) | {text(each.name): _value(each) for each in node.attribute}
             nodes.append(Node(text(node.name), operator, attributes, tuple(inputs)))
     inputs_ = {text(each.name): _shape(each) for each in model.graph.input if text(each.name) not in stored[0]}
-    maker = (text(model.producer_name), text(model.producer_version), *sorted(opsets.items()))
+    maker = (text(model.producer_name), text(model.producer_version), model.ir_version, *sorted(opsets.items()))
     return Program(tuple(nodes), inputs_, results[0], maker)
 
 

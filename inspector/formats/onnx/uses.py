@@ -50,7 +50,8 @@ def wiring(graphs: Sequence[Graph], stored: Sequence[Mapping[str, Entry]]) -> Wi
     modules: list[str] = []
     for graph, entries, nodes in zip(graphs, stored, _live_nodes(graphs), strict=True):
         known.append(ChainMap() if graph.outer is None else known[graph.outer].new_child())
-        for node in nodes:
+        # A converter to float16 lists its casts last, after the nodes that take them.
+        for node in sorted(nodes, key=lambda each: not _casts_one_of(entries, each)):
             inputs = [_constant(text(value), known[-1], entries) for value in node.input]
             if handed := _handed_on(node, inputs):
                 known[-1][text(node.output[0])] = handed
@@ -86,6 +87,10 @@ def _live_nodes(graphs: Sequence[Graph]) -> list[list[Any]]:
                 todo += filter(None, graph.node[number].input)
         live[place] = [graph.node[number] for number in sorted(numbers)]
     return live
+
+
+def _casts_one_of(entries: Mapping[str, Entry], node: Any) -> bool:
+    return node.op_type == "Cast" and any(text(value) in entries for value in node.input)
 
 
 def _constant(value: str, known: Mapping[str, _Constant], entries: Mapping[str, Entry]) -> _Constant | None:

@@ -14,7 +14,8 @@ from inspector.errors import BudgetError
 from inspector.models import anatomy
 from inspector.models.authority import Transformers
 from inspector.operations.diff import delta, error_limit, lineage, merges, same_memory
-from inspector.operations.diff.companions import optimisers
+from inspector.operations.diff.companions import comparer, optimisers
+from inspector.operations.diff.graphs.programs import Programs
 from inspector.operations.diff.matching import pairing, undecoded
 from inspector.operations.diff.operand import Match, Operand
 from inspector.operations.diff.result import Diff, Pair
@@ -105,6 +106,7 @@ class Comparison:
         companions = merges.companions(*sides, self._weights_only, self._pattern, self._transformers)
         of_training = [] if self._weights_only or self._pattern else list(optimisers.compare(*sides))
         paired = pairing.pair(*sides, self._pattern, self._renames)
+        graphs = Programs() if comparer.is_about_tensors(*sides, self._weights_only, self._pattern) else paired.graphs
         self.matches = sorted(paired.matches, key=lambda match: names.natural_key(f"{match.a.name} {match.a.part}"))
         unread = {number for number, match in enumerate(self.matches) if self._has_equal_hashes(match)}
         pairs = self._pairs(unread, announce, scheduler)
@@ -132,12 +134,12 @@ class Comparison:
             expected=tuple(paired.expected),
             rel_error=review.overall_error(pairs, self._sums),
             coverage=coverage,
-            findings=worst_first([*companions.findings, *of_training, *findings]),
+            findings=worst_first([*companions.findings, *graphs.findings, *of_training, *findings]),
             config=companions.changes,
             bytes_read=self._job.bytes_read,
             unchecked=coverage < 1 and not saw_values,
             pattern=self._pattern,
-            statements=companions.statements,
+            statements=(*graphs.statements, *companions.statements),
             template_diff=companions.template_diff,
             max_error=self._max_error,
             base=None if base is None else base.source,

@@ -50,7 +50,7 @@ def compare(
     """A `pattern` asks about some tensors, so it implies `weights_only`. The settings' changes are still listed."""
     sides = Side("A", a), Side("B", b)
     with _leaving_bytes_for_values(a.job):
-        if weights_only or pattern or any(len(each) == 1 for each in (a, b) if len(a) != len(b)):
+        if is_about_tensors(a, b, weights_only, pattern):
             return _unjudged(*sides, "only the tensors were to be compared")
         with nullcontext(transformers) if transformers else Transformers() as authority:
             outcomes = list(_outcomes(*sides, authority))
@@ -61,6 +61,10 @@ def compare(
         tuple(each for each in outcomes if isinstance(each, ConfigChange)),
         "".join(each.text for each in outcomes if isinstance(each, TextDiff)),
     )
+
+
+def is_about_tensors(a: Checkpoint, b: Checkpoint, weights_only: bool, pattern: str | None) -> bool:
+    return bool(weights_only or pattern) or (1 in (len(a), len(b)) and len(a) != len(b))
 
 
 def _unjudged(a: Side, b: Side, reason: str) -> Companions:

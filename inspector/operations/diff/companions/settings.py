@@ -36,8 +36,6 @@ def compare(a: Side, b: Side, complete: Completer) -> Iterator[Outcome]:
         yield from across_formats.with_params(a, b, complete)
     else:
         yield from configs.compare(a, b, a.document(a.config_file), b.document(b.config_file), complete)
-    if len(holders) == 2 and any(side.is_graph for side in holders):
-        yield skipped("settings", "the configs were compared, but not the settings that are built into the graph")
 
 
 def _has_settings(side: Side) -> bool:

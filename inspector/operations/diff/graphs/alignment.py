@@ -16,11 +16,12 @@ class Flow:
 
     def __init__(self, program: Program, rounded: bool) -> None:
         self.program = program
-        self._rounded = rounded
+        self.rounded = rounded
         self._sources: dict[int, Value] = {}
         self._prints: dict[int, int] = {}
         self.nodes: dict[int, Node] = {}
-        for number, node in enumerate(program.nodes):
+        for number in _in_order(program):
+            node = program.nodes[number]
             node = node._replace(inputs=tuple(map(self.source, node.inputs)))
             if handed := self._handed_on(node):
                 self._sources[number] = handed
@@ -34,7 +35,7 @@ class Flow:
         return self._sources.get(value.node, value) if value.kind == "node" and not value.output else value
 
     def node(self, value: Value) -> Node:
-        """A subgraph's nodes come after the node that takes their results, so those are resolved late."""
+        """A Constant that holds no tensor is only in the program."""
         return self.nodes.get(value.node) or self.program.nodes[value.node]
 
     def fingerprint(self, value: Value) -> int:
@@ -50,7 +51,7 @@ class Flow:
             return None
         if node.operator == "Identity":
             return node.inputs[0]
-        if not self._rounded:
+        if not self.rounded:
             return None
         if node.operator in ("DequantizeLinear", "DynamicQuantizeLinear"):
             return node.inputs[0]
@@ -65,6 +66,20 @@ class Flow:
     def _is_scale(self, value: Value) -> bool:
         factors = self.node(value).inputs if value.kind == "node" else ()
         return any(each.kind == "node" and self.node(each).operator == "DynamicQuantizeLinear" for each in factors)
+
+
+def _in_order(program: Program) -> Iterator[int]:
+    """Each node after those that feed it. A subgraph's come later in the file, as do a converter's casts."""
+    entered: set[int] = set()
+    todo = [(number, False) for number in reversed(range(len(program.nodes)))]
+    while todo:
+        number, is_fed = todo.pop()
+        if is_fed:
+            yield number
+        elif number not in entered:
+            entered.add(number)
+            todo.append((number, True))
+            todo += ((each.node, False) for each in program.nodes[number].inputs if each.kind == "node")
 
 
 def _unquantised(node: Node) -> Node:
@@ -84,11 +99,10 @@ class Alignment:
 
 
 def align(a: Flow, b: Flow) -> Alignment | None:
-    """None unless the two are wired alike throughout."""
+    """None unless the two are wired alike, from every output that both have."""
     first, second = a.program, b.program
-    if len(first.outputs) != len(second.outputs):
+    if not (outputs := _counterparts(list(first.outputs), list(second.outputs))):
         return None
-    outputs = _counterparts(list(first.outputs), list(second.outputs))
     inputs = _counterparts(list(first.inputs), list(second.inputs))
     todo: list[tuple[Value, Value, Node | None]] = [
         (first.outputs[ours], second.outputs[theirs], None) for ours, theirs in outputs.items()
@@ -115,8 +129,10 @@ def align(a: Flow, b: Flow) -> Alignment | None:
 
 
 def _counterparts(ours: list[str], theirs: list[str]) -> dict[str, str]:
-    """By name if the names are the same, and else by position."""
-    return dict(zip(ours, ours if set(ours) == set(theirs) else theirs, strict=False))
+    """By position if there are as many under other names, and else by name."""
+    if len(ours) == len(theirs) and set(ours) != set(theirs):
+        return dict(zip(ours, theirs, strict=True))
+    return {name: name for name in ours if name in theirs}
 
 
 def _inputs(one: Node, two: Node, a: Flow, b: Flow) -> Iterator[tuple[Value, Value]]:

@@ -13,7 +13,7 @@ from inspector.core.windows import Window
 from inspector.operations.diff.operand import Operand
 
 FOLDED = "BatchNorm folded in"
-_STEPS = 8
+STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Norm:
                 theirs = as_float64(exported.values.read(window, job))
                 is_narrow = exported.values.dtype == self.mean.values.dtype and exported.values.dtype.bits == 16
                 limits = ml_dtypes.finfo(exported.values.dtype.numpy if is_narrow else np.float32)
-                slack = _STEPS * (float(limits.eps) * size + float(limits.smallest_subnormal))
+                slack = STEPS * (float(limits.eps) * size + float(limits.smallest_subnormal))
                 exact = np.where(np.abs(theirs - exact) <= slack, theirs, exact)
             return exact.astype(np.float32)
 

@@ -10,7 +10,17 @@ from inspector.core import names, words
 from inspector.core.findings import Finding, Rule
 from inspector.errors import FormatError, MissingFileError, TensorNotFoundError
 from inspector.models import naming
-from inspector.operations.diff.graphs import batch_norms, constants, integer_biases, order, orientation, places, unused
+from inspector.operations.diff.graphs import (
+    batch_norms,
+    constants,
+    integer_biases,
+    order,
+    orientation,
+    places,
+    programs,
+    two_exports,
+    unused,
+)
 from inspector.operations.diff.graphs.export import Export
 from inspector.operations.diff.matching import (
     buffers,
@@ -58,11 +68,13 @@ class Pairing:
     expected: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     ran_out: bool = False
+    graphs: programs.Programs = field(default_factory=programs.Programs)
 
 
 def pair(a: Checkpoint, b: Checkpoint, pattern: str | None, renames: Sequence[tuple[str, str]]) -> Pairing:
     singles = [list(each.names) if len(each) == 1 else names.matching(each.names, pattern) for each in (a, b)]
-    if 1 in (len(a), len(b)) and len(singles[0]) == len(singles[1]) == 1:
+    are_whole_graphs = not pattern and all(len(each) == len(each.graph_names.uses) == 1 for each in (a, b))
+    if 1 in (len(a), len(b)) and len(singles[0]) == len(singles[1]) == 1 and not are_whole_graphs:
         picked = Match(Operand.of(a[singles[0][0]]), Operand.of(b[singles[1][0]]))
         match, findings = _aligned(undecoded.unless_comparable(picked), (a, b))
         return Pairing([match], findings=[*findings, *undecoded.findings([match])])
@@ -95,11 +107,15 @@ class _Pairer:
         a, b = self._sides
         left_out = list(run_state.leave_out(self._sides, self._pattern))
         frameworks.to_torch(self._sides)
-        for number, side in self._graphs:
+        for _, side in self._graphs:
             integer_biases.decode(side)
+        graphs = programs.compare(self._sides)
+        for number, side in self._graphs:
             places.take_places(side, self._sides[1 - number])
         matches, findings = lora.apply(self._sides)
-        self._result = Pairing(matches, findings=left_out + findings + dialects.translate(self._sides))
+        matches += graphs.matches
+        findings += graphs.of_tensors + dialects.translate(self._sides)
+        self._result = Pairing(matches, findings=left_out + findings, graphs=graphs)
         self._chosen = set(names.matching(a.all.keys() | b.all.keys(), self._pattern))
         if self._pattern and not self._chosen:
             message = f"No tensor of either checkpoint matches `{self._pattern}`. List the names with `ls`."
@@ -195,6 +211,10 @@ class _Pairer:
             unused.set_aside(export)
             constants.set_aside_precomputed(export)
             constants.drop_zero_biases(export)
+        if self._result.graphs.by_two_tools:
+            matches = self._result.matches
+            two_exports.pair_leftovers(self._sides, matches)
+            matches[:] = [two_exports.allow_for_folding(self._sides, match) for match in matches]
         for _, side in self._graphs:
             self._result.findings += constants.set_aside(side)
 
@@ -213,7 +233,7 @@ class _Pairer:
         if ran_out and (left := only_a + only_b):
             message = f"The budget ran out while partners were sought for {words.plural(len(left), 'tensor')}"
             findings.append(PAIRING_OUT_OF_BUDGET.found(f"{message}: {words.some(left)}."))
-        return Pairing(matches, only_a, only_b, expected, findings, ran_out)
+        return Pairing(matches, only_a, only_b, expected, findings, ran_out, self._result.graphs)
 
 
 def _concerns(finding: Finding, chosen: set[str], sides: Sequence[Side]) -> bool:
