@@ -159,6 +159,18 @@ def test_a_converter_that_skips_or_doubles_the_permutation(tmp_path, times, mess
     assert (result.findings[0].check, message in result.findings[0].message) == ("permuted", True)
 
 
+def test_a_permuted_bias_that_is_quantised(tmp_path):
+    bias, kind = randn(64), gguf.GGMLQuantizationType.Q8_0
+    stored = permuted(bias[:, None], 4).numpy().ravel()
+    blocks = gguf.quantize(stored, kind)
+    tensors, config = tiny_llama(layers=1)
+    original = write_all(tmp_path / "a", model_files(tensors | {"model.layers.0.self_attn.q_proj.bias": bias}, config))
+    quantised = write_gguf(tmp_path / "b", {"blk.0.attn_q.bias": (blocks, kind), "x": np.ones(3, np.float32)})
+    result = inspector.diff(original, quantised, "*q_proj.bias", weights_only=True)
+    error = gguf.dequantize(blocks, kind).astype(np.float64) - stored
+    assert result.passes and [pair.max_abs for pair in result.pairs] == [abs(error).max()]
+
+
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "state_dict.module.", "bert."])
 def test_wrapper_prefixes_and_gamma(compare, prefix):
     tensors, _ = tiny_llama(layers=2)

@@ -166,7 +166,9 @@ def read(operand: Operand, window: Window, job: Job) -> Reading:
     values = _over(operand.values, keep).read(window, job)
     if operand.values is stored:
         return kept[window]
-    if isinstance(operand.values, Unpermuted) and operand.values.base is stored and len(kept) == 1:
+    # Whole rows take their runs with them. In a vector, it is the values of a run that move.
+    moves_rows = isinstance(operand.values, Unpermuted) and operand.values.base is stored and len(window) > 1
+    if moves_rows and len(kept) == 1:
         (part,) = kept.values()
         return _reading(values, through_views(lambda reading: reading.steps), part.run)
     if _only_moves(operand.values):
