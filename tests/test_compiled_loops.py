@@ -9,6 +9,7 @@ import pytest
 
 import inspector
 from inspector.core import processor
+from inspector.core.job import Job
 from inspector.core.native import loop
 from inspector.core.native.loop import Loop
 from inspector.formats.gguf.blocks import COMPILED
@@ -61,6 +62,20 @@ def test_every_loop_runs_without_numba_once_compiled():
     compile_kernels()
     script = "import sys, inspector.operations.warmup as w; w.compile_kernels(); print('numba' in sys.modules)"
     assert python(script).stdout == "False\n"
+
+
+@keeps_machine_code
+def test_loops_compile_where_numba_is_switched_off_and_leave_it_so():
+    script = """
+import numba, numpy as np
+from inspector.core.native.loop import Loop
+out = np.empty((1, 32), np.float32)
+Loop("inspector.formats.gguf.kernels", "q8_0")(np.array([[0, 0x40, *range(32)]], np.uint8), out)
+print(out[0, :3].tolist(), numba.config.DISABLE_JIT)
+"""
+    # Without this, the loop would be found already compiled.
+    script = "import inspector.core.native.machine_code as kept; kept._folders = tuple" + script
+    assert python(script, env={**os.environ, "NUMBA_DISABLE_JIT": "1"}).stdout == "[0.0, 2.0, 4.0] 1\n"
 
 
 def test_an_array_with_gaps_is_refused():
@@ -139,6 +154,18 @@ def test_statistics_do_not_depend_on_the_size_of_the_processors_cache(kind, tmp_
     assert found[0] == found[1] == found[2]
     assert (found[1].min, found[1].max, found[1].zeros) == (real.min(), real.max(), (real == 0).sum())
     assert (found[1].mean, found[1].std) == pytest.approx((real.mean(), real.std(ddof=1)), rel=1e-11)
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float16])
+def test_a_large_tensor_with_nan_counts_once_towards_a_servers_limit(kind, tmp_path):
+    values = np.ones((4099, 1056), kind)
+    values[::700, 5] = np.nan
+    path, job = write_gguf(tmp_path / "w.gguf", {"w": values}), Job()
+    tensor = inspector.open(path)["w"].using(job)
+    job.ceiling = values.nbytes
+    stats = tensor.stats()
+    assert stats.nan_at == tuple(map(tuple, np.argwhere(np.isnan(values))))
+    assert (stats.nan, stats.mean, job.bytes_read) == (6, 1, values.nbytes)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -42,6 +42,9 @@ class Values(Protocol):
 
 @runtime_checkable
 class Flowing(Protocol):
+    def read(self, window: Window, job: Job) -> Array:
+        """As `Values.read`."""
+
     def flow(self, window: Window, job: Job) -> Iterator[Array] | None:
         """The window as flat pieces that stay in the core's cache, or None where it has to be read whole.
 

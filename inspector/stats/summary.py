@@ -57,16 +57,19 @@ class Summary:
 
     @classmethod
     def flowed(cls, values: Flowing, numpy: np.dtype[Any], window: Window, total: int, job: Job) -> "Summary | None":
-        """The same as `of`, but quicker. None where that is needed: for a small tensor, or to locate NaN and Inf."""
+        """The same as `of`, but quicker. None, with nothing read, for a small tensor or values that cannot flow."""
         if total <= EXACT_VALUES or (numpy.itemsize > 2 and numpy != np.float32):
             return None
         if (pieces := values.flow(window, job)) is None:
             return None
         if numpy == np.float32:
-            sketch = Sketch.of_pieces(pieces, sample_step(total))
-            return cls(sketch) if sketch else None
-        counts = CodeCounts.of_pieces(pieces, numpy, count_of(window))
-        return None if counts.nan or counts.inf else cls(counts)
+            tally: Sketch | CodeCounts | None = Sketch.of_pieces(pieces, sample_step(total))
+        else:
+            tally = CodeCounts.of_pieces(pieces, numpy, count_of(window))
+        if tally and not tally.nan and not tally.inf:
+            return cls(tally)
+        # Locating NaN and Inf takes the whole window. Its bytes must not count twice towards progress or a limit.
+        return cls.of(values.read(window, Job()), window, total)
 
     def merge(self, other: "Summary") -> None:
         self.tally.merge(other.tally)

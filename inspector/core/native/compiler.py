@@ -1,6 +1,7 @@
 """Compiles loops with Numba. Only a loop's first use on a machine imports this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from importlib import import_module
 from types import MappingProxyType
@@ -14,6 +15,7 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from inspector.core.native import machine_code
 from inspector.core.native.loop import KEEPS_MACHINE_CODE, Kind
+from inspector.errors import UsageError
 
 _IN_THE_C_LIBRARY = ("llvm.", "memcpy", "memmove", "memset")
 _ONLY_INLINED = MappingProxyType({"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True})
@@ -28,6 +30,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def _compiled(function: Function, **options: Any) -> Function:
     """Without Numba's runtime it cannot allocate, and needs nothing of Numba's when it runs."""
+    if vars(numba.config)["DISABLE_JIT"]:
+        raise UsageError("NUMBA_DISABLE_JIT is set, and large tensors need compiled loops. Unset it.")
     plain: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
     return cast(Function, numba.njit(**plain, **options)(function))
 
@@ -49,8 +53,8 @@ def summing_part(function: Function) -> Function:
 
 def object_code(module: str, name: str, kinds: tuple[Kind, ...]) -> bytes:
     """Empty if this version of Numba passes arguments in another way, or the loop calls into its runtime."""
-    dispatcher, signature = getattr(import_module(module), name), tuple(map(_numba_type, kinds))
-    with global_compiler_lock:
+    with global_compiler_lock, _compiling_enabled():
+        dispatcher, signature = getattr(import_module(module), name), tuple(map(_numba_type, kinds))
         dispatcher.compile(signature)
         code = llvm.parse_assembly(dispatcher.inspect_llvm(signature))
         inner = code.get_function(dispatcher.overloads[signature].fndesc.mangled_name)
@@ -64,6 +68,17 @@ def object_code(module: str, name: str, kinds: tuple[Kind, ...]) -> bytes:
         if not all(each.startswith(_IN_THE_C_LIBRARY) for each in needed):
             return b""
         return bytes(machine.emit_object(code))
+
+
+@contextmanager
+def _compiling_enabled() -> Iterator[None]:
+    """NUMBA_DISABLE_JIT is set for the sake of other libraries. These loops cannot run as plain Python."""
+    settings = vars(numba.config)
+    before, settings["DISABLE_JIT"] = settings["DISABLE_JIT"], 0
+    try:
+        yield
+    finally:
+        settings["DISABLE_JIT"] = before
 
 
 def _numba_type(kind: Kind) -> Any:
