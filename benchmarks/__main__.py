@@ -10,6 +10,7 @@ from pathlib import Path
 SUITES = (
     "reading",
     "statistics",
+    "gguf_speed",
     "channels",
     "spectrum",
     "formats",
