@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from inspector.core.job import Job
-from inspector.core.processor import usable_cores
+from inspector.core.processor import MOST_READERS, usable_cores
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Link:
         return self.workers * (2 if sampled and self.waits else 1)
 
 
-LOCAL_LINK = Link(workers=min(usable_cores(), 8), chunk_bytes=4 << 20)
+LOCAL_LINK = Link(workers=min(usable_cores(), MOST_READERS), chunk_bytes=4 << 20)
 REMOTE_LINK = Link(workers=16, chunk_bytes=4 << 20, waits=True)
 
 

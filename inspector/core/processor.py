@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-_USUAL_PIECE, _SMALLEST_PIECE, _LARGEST_PIECE = 256 << 10, 128 << 10, 1 << 20
+MOST_READERS = 8
+_SMALLEST_PIECE, _USUAL_PIECE, _LARGEST_PIECE = 512 << 10, 1 << 20, 2 << 20
 
 
 def usable_cores() -> int:
@@ -16,19 +17,25 @@ def usable_cores() -> int:
     return min(cores, max(int(share), 1)) if share.isdecimal() else cores
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(workers: int) -> None:
     """Has glibc reuse the memory of one window for the next, where it would hand it back and fault it in again.
 
     It keeps up to twice the largest block that was ever freed. Without this, a comparison spends half its time so.
     """
-    np.empty(16 << 20, np.uint8)
+    if workers <= usable_cores():  # A network's many threads would each keep their own.
+        np.empty(16 << 20, np.uint8)
 
 
 @cache
 def piece_bytes() -> int:
-    """A power of two that fills at most half of a core's second-level cache. Only Linux says how large that is."""
+    """A power of two, of which all cores together fill a quarter of the last cache. Only Linux says how large that is.
+
+    Pieces that fit the second-level cache are read no faster, and cost more in Python.
+    """
+    caches = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     try:
-        kibibytes = int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K"))
+        largest = max(int(each.read_text().strip().removesuffix("K")) << 10 for each in caches)
     except (OSError, ValueError):
         return _USUAL_PIECE
-    return min(max(256 << kibibytes.bit_length(), _SMALLEST_PIECE), _LARGEST_PIECE)
+    share = largest // 4 // min(usable_cores(), MOST_READERS)
+    return min(max(1 << share.bit_length() >> 1, _SMALLEST_PIECE), _LARGEST_PIECE)

@@ -46,7 +46,7 @@ class Flowing(Protocol):
         """As `Values.read`."""
 
     def flow(self, window: Window, job: Job) -> Iterator[Array] | None:
-        """The window as flat pieces that stay in the core's cache, or None where it has to be read whole.
+        """The window as flat pieces that stay in the processor's cache, or None where it has to be read whole.
 
         Each is overwritten by the next. All but the last hold a power of two of values.
         """

@@ -59,8 +59,7 @@ def sweep(
 
     One that is damaged or over budget has the error for its result. Any other failure ends the sweep.
     """
-    if workers <= usable_cores():  # A network's many threads would each keep their own.
-        keep_freed_memory()
+    keep_freed_memory(workers)
     empty = {each.number for each in plan if not each.subject.count}
     yield from ((number, kind.result()) for number in sorted(empty))
     reducers = (kind(each, job, among, compiled) for each in plan if each.number not in empty)

@@ -7,6 +7,7 @@ from itertools import islice
 from inspector.core import windows
 from inspector.core.dtypes import Array
 from inspector.core.job import Job
+from inspector.core.processor import keep_freed_memory
 from inspector.core.windows import Flowing, Values, Window
 from inspector.stats.heatmap import Grid, Heatmap, stronger
 from inspector.stats.result import Stats
@@ -33,6 +34,7 @@ def survey(values: Values, job: Job, *, picture: bool = False) -> tuple[Stats, H
     if not total:
         values.read(windows.whole(values.shape), job)  # A damaged entry must fail, not pass for an empty one.
         return Stats(0, l2=0.0), None
+    keep_freed_memory(pace.workers)
     # Handing a result to another thread costs a third as much as counting a chunk, so each takes several in a row.
     run_length = min(max(total // pace.chunk_values // (4 * pace.workers), 1), _LONGEST_RUN)
     chunks = windows.chunks(values)

@@ -41,6 +41,7 @@ def _describe_block(block: Array, buckets: Array, shift: float) -> tuple[Any, An
     Counting keeps the processor's integer units busy and the sums its vector units, so one loop does both.
     """
     words, bulk = block.view(np.uint32), block.size // 8 * 8
+    pairs = block[:bulk].view(np.uint64)
     first = second = third = fourth = filled(0.0, 8)
     lows = highs = filled(block[0], 8)
     for start in range(0, bulk, 8):
@@ -50,8 +51,10 @@ def _describe_block(block: Array, buckets: Array, shift: float) -> tuple[Any, An
         square = deviation * deviation
         first, second = first + deviation, second + square
         third, fourth = multiply_add(square, deviation, third), multiply_add(square, square, fourth)
-        for lane in range(8):
-            buckets[words[np.uint64(start + lane)] >> np.uint32(16)] += 1
+        for place in range(4):
+            pair = pairs[np.uint64((start >> 1) + place)]
+            buckets[np.uint32(pair) >> np.uint32(16)] += 1
+            buckets[pair >> np.uint64(48)] += 1
     powers, low, high = (total(first), total(second), total(third), total(fourth)), smallest(lows), largest(highs)
     for place in range(bulk, block.size):
         buckets[words[place] >> np.uint32(16)] += 1

@@ -20,15 +20,18 @@ def _word(bits: Array, place: int) -> Any:
 
 
 @summing_part
+def _added(sums: tuple[Any, Any, Any], row: Array, place: int, origin: Any) -> tuple[Any, Any, Any]:
+    word = np.int32(_word(row, place))
+    deviation = np.float64(word.view(np.float32)) - origin
+    return sums[0] + deviation, sums[1] + deviation * deviation, max(sums[2], np.int32(word & _MAGNITUDE))
+
+
+@summing_part
 def _sums_of(row: Array) -> tuple[Any, Any, Any, Any]:
     origin = np.float64(np.int32(_word(row, 0)).view(np.float32))
     total, square, peak = 0.0, 0.0, np.int32(0)
     for place in range(row.size):
-        word = np.int32(_word(row, place))
-        deviation = np.float64(word.view(np.float32)) - origin
-        total += deviation
-        square += deviation * deviation
-        peak = max(peak, np.int32(word & _MAGNITUDE))
+        total, square, peak = _added((total, square, peak), row, place, origin)
     return origin, total, square, peak
 
 
@@ -43,11 +46,16 @@ def column_sums(bits: Array, origins: Array, totals: Array, squares: Array, peak
     """The arrays start at zero."""
     for place in range(bits.shape[1]):
         origins[place] = np.int32(_word(bits[0], place)).view(np.float32)
-    for number in range(bits.shape[0]):
-        row = bits[number]
-        for place in range(row.size):
-            word = np.int32(_word(row, place))
-            deviation = np.float64(word.view(np.float32)) - origins[place]
-            totals[place] += deviation
-            squares[place] += deviation * deviation
-            peaks[place] = max(peaks[place], np.int32(word & _MAGNITUDE))
+    bulk = bits.shape[0] // 4 * 4
+    # Four rows at a time, so that the sums are loaded and stored a quarter as often.
+    for number in range(0, bulk, 4):
+        rows = bits[number], bits[number + 1], bits[number + 2], bits[number + 3]
+        for place in range(bits.shape[1]):
+            origin, sums = origins[place], (totals[place], squares[place], peaks[place])
+            sums = _added(_added(sums, rows[0], place, origin), rows[1], place, origin)
+            sums = _added(_added(sums, rows[2], place, origin), rows[3], place, origin)
+            totals[place], squares[place], peaks[place] = sums
+    for number in range(bulk, bits.shape[0]):
+        for place in range(bits.shape[1]):
+            sums = totals[place], squares[place], peaks[place]
+            totals[place], squares[place], peaks[place] = _added(sums, bits[number], place, origins[place])

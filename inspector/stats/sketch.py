@@ -92,7 +92,7 @@ class Sketch:
             return Stats(self.nan + self.inf, nan=self.nan, inf=self.inf)
         lower, upper, counts = self._ordered_buckets()
         before = np.concatenate([[0], np.cumsum(counts)])
-        sample = np.sort(np.concatenate(self.samples).astype(np.float64))
+        sample = np.sort(np.concatenate(self.samples)).astype(np.float64)
 
         def at_rank(rank: int) -> float:
             bucket = np.searchsorted(before, rank, side="right") - 1

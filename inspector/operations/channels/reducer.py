@@ -2,7 +2,7 @@
 
 import base64
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from inspector.stats.lines import Lines
 from inspector.stats.summary import EXACT_VALUES
 
 MOST_LINES = 1 << 22
+_MOST_WAITING = 1 << 16
 
 Axes = tuple[int, ...]
 """Ascending. A line is one index of these axes, with all of the others."""
@@ -71,15 +72,22 @@ class _Side:
     length: int
     places: Array | None
     found: Lines
+    waiting: list[Lines] = field(default_factory=list)
+    """Windows that have a part of every line. Pooling several at once takes a third of the time."""
 
     def whole(self) -> Lines:
         if self.places is not None:
             fields = np.zeros((len(self.found), self.length))
             fields[:, self.places] = self.found
             self.places, self.found = None, Lines(*fields)
+        if self.waiting:
+            self.found, self.waiting = Lines(*map(np.stack, zip(self.found, *self.waiting, strict=True))).pooled(), []
         return self.found
 
     def merge(self, other: "_Side") -> None:
+        if other.places is None and len(self.waiting) * self.length < _MOST_WAITING:
+            self.waiting.append(other.whole())
+            return
         own, added = self.whole(), other.found
         places = slice(None) if other.places is None else other.places
         if own.finite[places].any():
