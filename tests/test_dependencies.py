@@ -22,6 +22,7 @@ RUN_APART |= {
     "quantisers.py",
     "merges.py",
     "exports.py",
+    "graph_edits.py",
     "export_models.py",
 }
 PLAIN = by_name(PROJECT["dependencies"])

@@ -34,7 +34,8 @@ def survey(values: Values, job: Job, *, picture: bool = False) -> tuple[Stats, H
     if not total:
         values.read(windows.whole(values.shape), job)  # A damaged entry must fail, not pass for an empty one.
         return Stats(0, l2=0.0), None
-    keep_freed_memory(pace.workers)
+    if total > pace.chunk_values:
+        keep_freed_memory(pace.workers)
     # Handing a result to another thread costs a third as much as counting a chunk, so each takes several in a row.
     run_length = min(max(total // pace.chunk_values // (4 * pace.workers), 1), _LONGEST_RUN)
     chunks = windows.chunks(values)
