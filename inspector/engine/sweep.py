@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Generic, NamedTuple
 
 from inspector.core import windows
@@ -14,6 +14,7 @@ from inspector.core.windows import Window
 from inspector.engine import prefetch
 from inspector.engine.reducer import Partial, Planned, Reducer, Result, Subject
 from inspector.errors import BudgetError, InspectorError, is_damage
+from inspector.stats.summary import EXACT_VALUES
 
 UNREADABLE_TENSOR = Rule(
     "unreadable-tensor",
@@ -43,7 +44,7 @@ class _Turns:
 
 class _Step(NamedTuple, Generic[Partial, Result]):
     reducer: Reducer[Any, Partial, Result]
-    window: Window
+    windows: Sequence[Window]
     values: int
 
 
@@ -63,7 +64,7 @@ def sweep(
     empty = {each.number for each in plan if not each.subject.count}
     yield from ((number, kind.result()) for number in sorted(empty))
     reducers = (kind(each, job, among, compiled) for each in plan if each.number not in empty)
-    steps = (_Step(each, window, windows.count_of(window)) for each in reducers for window in each.windows)
+    steps = (step for each in reducers for step in _steps(each, is_local=workers <= usable_cores()))
     gathered: Partial | InspectorError | None = None
     seen = 0
     for outcomes in job.map(partial(_run, _Turns()), prefetch.batches(steps, _weight), workers):
@@ -71,13 +72,25 @@ def sweep(
             if finished is not None:
                 yield reducer.number, finished
                 continue
-            if gathered is None or isinstance(part, InspectorError):
-                gathered = part
-            elif part is not None and not isinstance(gathered, InspectorError):
-                gathered.merge(part)
+            if part is not None:
+                gathered = part if gathered is None else _merged(gathered, part)
             if (seen := seen + 1) == len(reducer.windows) and gathered is not None:
                 yield reducer.number, _finished(reducer, gathered)
                 gathered, seen = None, 0
+
+
+def _steps(reducer: Reducer[Any, Partial, Result], is_local: bool) -> Iterator[_Step[Partial, Result]]:
+    """Exact percentiles are most of a small subject's cost. As one step it is finished on a thread, not in turn."""
+    together = [reducer.windows] if is_local and reducer.count <= EXACT_VALUES else zip(reducer.windows)
+    return (_Step(reducer, each, sum(map(windows.count_of, each))) for each in together if each)
+
+
+def _merged(first: Partial | InspectorError, second: Partial | InspectorError) -> Partial | InspectorError:
+    if isinstance(second, InspectorError):
+        return second
+    if not isinstance(first, InspectorError):
+        first.merge(second)
+    return first
 
 
 def _weight(step: _Step[Partial, Result]) -> int:
@@ -98,16 +111,16 @@ def _run(
         prefetch.held(whole) as in_memory,
         turns.for_batch_of(len(batch)) if in_memory and all_whole else nullcontext(),
     ):
-        parts = ((step.reducer, _examined(step)) for step in batch)
+        parts = ((step, reduce(_merged, (_examined(step.reducer, each) for each in step.windows))) for step in batch)
         return [
-            (reducer, None, _finished(reducer, part)) if len(reducer.windows) == 1 else (reducer, part, None)
-            for reducer, part in parts
+            (reducer, None, _finished(reducer, part)) if len(own) == len(reducer.windows) else (reducer, part, None)
+            for (reducer, own, _), part in parts
         ]
 
 
-def _examined(step: _Step[Partial, Result]) -> Partial | InspectorError:
+def _examined(reducer: Reducer[Any, Partial, Result], window: Window) -> Partial | InspectorError:
     try:
-        return step.reducer.examine(step.window)
+        return reducer.examine(window)
     except InspectorError as error:
         if is_damage(error) or isinstance(error, BudgetError):
             return error
