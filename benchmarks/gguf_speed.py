@@ -113,7 +113,7 @@ def both_ggufs(model: Path, folder: Path) -> tuple[Path, Path]:
 def whole_models(folder: Path) -> Iterator[Row]:
     for repo, title in ((SMOLLM, "SmolLM2-135M"), (LARGE, "SmolLM2-1.7B")):
         files = both_ggufs(model := snapshot(repo), folder)
-        for work, verb in ((f"Scan {title}", ["scan"]), (f"Compare {title} with itself", ["diff", model])):
+        for work, verb in ((f"Scan {title}", ["scan"]), (f"Compare the original with {title}", ["diff", model])):
             small, plain = typical(*(partial(process, [*INSPECTOR, *verb, file]) for file in files))
             ratio = small.seconds / plain.seconds
             measured = f"{ratio:.2f} × the time of its BF16 GGUF ({small.seconds:.2f} s, {plain.seconds:.2f} s)"
