@@ -1,4 +1,5 @@
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import gradio as gr
 import pytest
@@ -12,7 +13,8 @@ def sent(kind, updates):
         outputs = [gr.HTML(), gr.Textbox(), gr.Button(), gr.Radio(["a", "b"])]
         blocks.load(lambda: None, None, outputs)
     prediction = {outputs[number]: value() for number, value in updates.items()}
-    data = asyncio.run(blocks.postprocess_data(blocks.fns[0], prediction, None))
+    with ThreadPoolExecutor(1) as pool:  # After a browser test, Playwright's loop runs in this thread.
+        data = pool.submit(asyncio.run, blocks.postprocess_data(blocks.fns[0], prediction, None)).result()
     # Gradio takes the marker of a skipped HTML component for a property of it.
     return [gr.skip() if each == gr.skip() | {"props": gr.skip()} else each for each in data]
 
