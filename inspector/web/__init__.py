@@ -45,7 +45,7 @@ def _head() -> str:
     # Given as `css`, the rules would be rewritten, and those inside media queries lost.
     style = html.static("views.css") + page.static("app.css")
     script = f"const settings = {json.dumps({'parameters': PARAMETERS})};\n{page.static('visit.js')}"
-    script += page.static("panel.js")
+    script += page.static("panel.js") + page.static("stream.js")
     return f"<style>{style}</style><script>{{{script}}}</script>"
 
 

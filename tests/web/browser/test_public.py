@@ -278,3 +278,18 @@ def test_a_new_user_gets_a_real_tensor_over_a_shaky_network(visit, tmp_path, rea
         space.relay.cut()
         window(page).wait_for_timeout(8000)
         assert_same(torch.load(download(page, "Download .pt").path(), weights_only=True), expected)
+
+
+def test_an_event_that_joins_as_the_last_one_ends_is_answered(visit, space, publish):
+    page = visit(space)
+    enter(page, "source", publish(model_files({f"w{number}": torch.ones(4) for number in range(12)})))
+    pick(page, "w0")
+    two_events = """async ([name, delay]) => {
+        weightInspector.send("check");
+        await new Promise((resolve) => setTimeout(resolve, delay));
+        weightInspector.send("tensor", JSON.stringify(name));
+    }"""
+    for number in range(1, 12):
+        page.evaluate(two_events, [f"w{number}", 5 * number])
+        expect(page.locator("#heading h2")).to_have_text(f"w{number}")
+        page.wait_for_timeout(200)
