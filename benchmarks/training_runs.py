@@ -52,6 +52,17 @@ RUNS = (
     Run("resumed from an old checkpoint", fault="rollback"),
     Run("a layer is initialised again", fault="reset"),
 )
+FURTHER_RUNS = (
+    Run("pure BF16, cosine to zero", dtype=torch.bfloat16),
+    Run("pure BF16, step decay", "steps", dtype=torch.bfloat16),
+    Run("SGD, cosine to zero", sgd=True),
+    Run("LoRA, cosine to zero", tuning="lora"),
+    Run("step decay", "steps"),
+    Run("a long warm-up", "long warm-up"),
+    Run("a layer's gradient is zero, under momentum", fault="zero"),
+    Run("resumed without its weights", fault="fresh"),
+    Run("one of four ranks loads an old shard", fault="stale"),
+)
 
 
 class Adapted(nn.Module):
@@ -129,6 +140,15 @@ def _prepare(run: Run, model: Model) -> None:
             block.qkv, block.up = Adapted(block.qkv), Adapted(block.up)
 
 
+def _replace_weights(fault: str | None, model: Model, old: dict[str, torch.Tensor]) -> None:
+    if fault == "rollback":
+        model.load_state_dict(old)
+    if fault in ("reset", "fresh"):
+        (model if fault == "fresh" else model.layers[1]).apply(_initialise)
+    for name, values in model.state_dict().items() if fault == "stale" else ():
+        values.chunk(4)[1].copy_(old[name].chunk(4)[1])
+
+
 def train(run: Run, setting: Setting, folder: Path) -> Path:
     """Writes `checkpoint-N/` as transformers' Trainer does. A fault strikes at the step `setting.onset`."""
     torch.manual_seed(setting.seed)
@@ -147,10 +167,8 @@ def train(run: Run, setting: Setting, folder: Path) -> Path:
         fault = run.fault if step >= setting.onset else None
         if step == 2 * setting.every:
             old = copy.deepcopy(model.state_dict())
-        if step == setting.onset and fault == "rollback":
-            model.load_state_dict(old)
-        if step == setting.onset and fault == "reset":
-            model.layers[1].apply(_initialise)
+        if step == setting.onset:
+            _replace_weights(fault, model, old)
         if step == setting.onset and run.tuning == "unfreeze":
             model.requires_grad_(True)
         if step:
@@ -159,8 +177,8 @@ def train(run: Run, setting: Setting, folder: Path) -> Path:
             optimiser.zero_grad()
             # A loss that is summed where it was averaged is a common way to diverge.
             (loss * (_BATCH * _CONTEXT if fault == "diverge" else 1)).backward()
-            for parameter in model.layers[1].parameters() if fault == "cut" else ():
-                parameter.grad = None
+            for parameter in model.layers[1].parameters() if fault in ("cut", "zero") else ():
+                parameter.grad = None if fault == "cut" else torch.zeros_like(parameter)
             norm = nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
             now = optimiser.param_groups[0]["lr"] = rate * schedule(step - 1) * (40 if fault == "rate" else 1)
             optimiser.step()

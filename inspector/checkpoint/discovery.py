@@ -102,6 +102,11 @@ def choose(source: Source, job: Job) -> Choice:
         )
     chosen = _pipeline(found, listing, target) or _natural(_at_latest(found, listing, source, job), target)
     others = _alternatives(source, listing, (other for other in found if other.path not in {s.path for s in chosen}))
+    if not chosen and not others:
+        raise NoWeightsError(
+            f"{source.address(target)} holds no weights, only a trainer's state: "
+            f"{words.some([each.path for each in found], 5)}. Name a folder with the model, or one of those files."
+        )
     if not chosen:
         lines = "".join(f"\n  {other.source}  ({words.size(other.size)})" for other in others[:50])
         more = f"\n  and {len(others) - 50:,} more" if len(others) > 50 else ""

@@ -58,6 +58,10 @@ class Source(ABC):
     @abstractmethod
     def _open(self, path: str) -> ByteFile: ...
 
+    def subfolders(self, folder: str) -> list[str]:
+        """Their names, where a folder can exist without a file in it and so be absent from the listing."""
+        return []
+
     def known_size(self, path: str) -> int | None:
         """The size, if it takes no request to tell."""
         return None

@@ -147,6 +147,9 @@ class LocalSource(Source):
     def listing(self, folder: str, *, deep: bool = False) -> Listing:
         return list_folder(self._root, folder, deep=deep)
 
+    def subfolders(self, folder: str) -> list[str]:
+        return next(os.walk(self._root / folder), ("", list[str]()))[1]
+
     def has(self, path: str, job: Job) -> bool:
         """As it was when first asked, so that a file that vanishes later is a change and not a missing shard."""
         return self._open(path).was_there

@@ -224,14 +224,17 @@ def test_a_budget_below_the_headers_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(("lost", "status"), [(300, 1), (600, 0)])
-@pytest.mark.parametrize("kept", [None, 0, 5000])
+@pytest.mark.parametrize("kept", [None, 0, 5000, "nothing", "state"])
 def test_an_unreadable_step_is_named_and_passed_over(tmp_path, run, lost, status, kept):
     states = walk(6)
     path = saved(tmp_path, states) / f"checkpoint-{lost}/model.safetensors"
-    path.rename(path.with_name("config.json")) if kept is None else os.truncate(path, kept)
+    os.truncate(path, kept) if isinstance(kept, int) else path.unlink()
+    left = {None: ["config.json"], "state": ["optimizer.pt", "training_args.bin"]}.get(kept, [])
+    write_all(path.parent, dict.fromkeys(left, torch_bytes({})))
     outcome = run("history", tmp_path, "--json")
     assert (outcome.status, outcome.json["first_anomaly"]) == (status, None)
     assert f"checkpoint-{lost} could not be read" in outcome.json["verdict"]
+    assert isinstance(kept, int) or "holds no weights" in outcome.json["findings"][0]["message"]
     track = next(each for each in outcome.json["tensors"] if each["name"] == UP)
     assert track["norm"][lost // 100 - 1] is None
     assert track["update"][3] == pytest.approx((states[3][UP] - states[1 if lost == 300 else 2][UP]).norm().item())

@@ -12,7 +12,8 @@ from inspector.operations.history import ends, growth, jumps, stalls
 from inspector.operations.history.course import Course, Sign
 from inspector.operations.history.steps import Step
 
-_PRECEDENCE = (growth.TURNS_NON_FINITE, jumps.JUMPS_BACK, growth.LEAVES_TREND, growth.UPDATE_SURGE, stalls.STOPS_MOVING)
+_REPLACEMENTS = (jumps.JUMPS_BACK, jumps.STRAY_STEP, growth.STARTS_OVER)
+_PRECEDENCE = (growth.TURNS_NON_FINITE, *_REPLACEMENTS, growth.LEAVES_TREND, growth.UPDATE_SURGE, stalls.STOPS_MOVING)
 """Where a tensor shows several signs at once, the first explains the rest."""
 
 
@@ -45,19 +46,31 @@ def find(course: Course) -> tuple[Anomaly, ...]:
     trend = course.up_to(placed)
     with np.errstate(all="ignore"):
         signs = [*growth.non_finite(course), *jumps.jumps(trend), *growth.departures(trend), *stalls.stalls(trend)]
-        signs += ends.departures(course, placed)
+        signs += [*jumps.partial_jumps(trend), *ends.departures(course, placed)]
     groups = defaultdict(list)
-    for sign in _onsets(signs):
+    for sign in _onsets(_without_returns(signs)):
         groups[sign.step, sign.rule].append(sign)
     return tuple(_anomaly(course, group) for group in groups.values())
 
 
+def _without_returns(signs: list[Sign]) -> list[Sign]:
+    """The way back from a stray step is no fault of the step that it leads to."""
+    returns = {(sign.tensor, sign.step + 1) for sign in signs if sign.rule is jumps.STRAY_STEP}
+    steps = {step for _, step in returns}
+    return [
+        sign
+        for sign in signs
+        if not (sign.step in steps and sign.rule in (jumps.JUMPS_BACK, growth.UPDATE_SURGE))
+        if not ((sign.tensor, sign.step) in returns and sign.rule is growth.LEAVES_TREND)
+    ]
+
+
 def _onsets(signs: list[Sign]) -> Iterator[Sign]:
     seen: set[tuple[int, object]] = set()
-    gone_back = {sign.step for sign in signs if sign.rule is jumps.JUMPS_BACK}
+    replaced = {sign.step for sign in signs if sign.rule in _REPLACEMENTS}
     for sign in sorted(signs, key=lambda each: (each.step, _PRECEDENCE.index(each.rule), -each.strength)):
         keys = {(sign.tensor, sign.step), (sign.tensor, sign.rule)}
-        if seen.isdisjoint(keys) and not (sign.rule is growth.UPDATE_SURGE and sign.step in gone_back):
+        if seen.isdisjoint(keys) and not (sign.rule is growth.UPDATE_SURGE and sign.step in replaced):
             yield sign
         seen |= keys
 

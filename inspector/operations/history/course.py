@@ -90,6 +90,18 @@ class Course:
                 rates[place] = np.mean(known) if known else np.nan
         return rates
 
+    @cached_property
+    def paces(self) -> Array:
+        """At each step, the median of the moving matrices' updates over their updates the step before."""
+        update = self["update"][self.is_matrix]
+        ratios = update[:, 1:] / np.where(update > 0, update, np.nan)[:, :-1]
+        return np.array([np.nan, *(median(each[each > 0]) for each in ratios.T)])
+
+    def stretch(self, step: int, earlier: int) -> float:
+        """How many times further one pace could carry a tensor in the interval of `step` than in that of `earlier`."""
+        longer = self.intervals[step] / self.intervals[earlier]
+        return float(max(longer, np.sqrt(longer)))
+
     def of_peers(self, values: Array) -> Array:
         """For each tensor, the median of the positive `values` of the matrices if it is one, else of the vectors."""
         groups = self.is_matrix, self.is_trained & ~self.is_matrix

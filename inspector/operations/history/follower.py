@@ -30,8 +30,16 @@ TENSORS_CHANGE = Rule(
     "tensors-change",
     "warning",
     "files",
-    "From one step of a run to the next, tensors disappear or change their shape. An error if they are left empty.",
+    "From one step of a run to the next, tensors disappear or change their shape. "
+    "An error if they are left empty, and a note if they only grow along one axis.",
     "Their updates cannot be measured there, and the steps may not be of one run.",
+)
+UNREADABLE_LOG = Rule(
+    "unreadable-log",
+    "note",
+    "files",
+    "The `trainer_state.json` of a run's newest step cannot be read.",
+    "The loss is not shown for that step, and the learning rate cannot explain its updates.",
 )
 NOT_A_STEP = Rule(
     "not-a-step",
@@ -49,7 +57,8 @@ def follow(
     sources: Sequence[str], revisions: str | None, commits: bool, options: Options, access: Access, job: Job
 ) -> History:
     series = steps.find(sources, revisions, commits, access, job)
-    log = trainer_log.read(series.steps, options.limit and options.limit // _LOG_SHARE_OF_BUDGET, access, job)
+    most_bytes = options.limit and options.limit // _LOG_SHARE_OF_BUDGET
+    log, lost_logs = trainer_log.read(series.steps, most_bytes, access, job)
     readings = list(Reader(series, options, access, job).readings())
     _refuse_several_models(readings)
     course = _course(readings, log)
@@ -58,7 +67,7 @@ def follow(
     total = sum(weight.nbytes or weight.numel for each in readings if each.snapshot for weight in each.snapshot.weights)
     is_whole = all(each.snapshot.is_whole for each in readings if each.snapshot)
     coverage = 1.0 if is_whole else min(float((course.rows["coverage"] * sizes).sum() / total), math.nextafter(1, 0))
-    found = [*_unreadable(readings), *_changes(readings)]
+    found = [*_unreadable(readings), *_changes(readings), *map(UNREADABLE_LOG.found, lost_logs[:1])]
     if series.left_out:
         found.append(NOT_A_STEP.found(f"Not read, as no step of this run: {words.some(series.left_out, 5)}."))
     summaries = tuple(_summaries(readings, log))
@@ -185,7 +194,14 @@ def _change(
         fact = f"{step.label} holds no values for {words.some(emptied)}, unlike {earlier.label}."
         remedy = "Gather sharded parameters before saving."
         yield TENSORS_CHANGE.found(fact, emptied[0], others=emptied[1:], severity="error", remedy=remedy)
-    if lost := [each.name for key, each in gone.items() if key not in empty]:
+    grown = {key: each for key, each in gone.items() if pairing.has_grown(each.shape, shapes.get(key, ()))}
+    if grown:
+        (key, first), *others = grown.items()
+        more = f", and {words.plural(len(others), 'more tensor')} too" if others else ""
+        fact = f"At {step.label}, {first.name} has grown from {words.shape(first.shape)} to {words.shape(shapes[key])}"
+        fact += f"{more}. The update is that of the part that {earlier.label} has."
+        yield TENSORS_CHANGE.found(fact, first.name, others=[each.name for _, each in others], severity="note")
+    if lost := [each.name for key, each in gone.items() if key not in empty and key not in grown]:
         fact = f"{step.label} lacks {words.some(lost)} of {earlier.label}, or has another shape there."
         # An export may leave out an average or a tied head, or have its adapter merged.
         is_export = step.is_found and shapes.keys().isdisjoint(gone)
@@ -199,7 +215,7 @@ def _of_files(readings: Sequence[Reading]) -> Checked:
         return skipped("files", f"only a part of the model is in {words.some(pieces)}")
     if unread := list(dict.fromkeys(path for each in readings for path in each.unread)):
         return skipped("files", f"the steps also hold {words.some(unread)}, which is read only if named in each")
-    return examined("files", "the weight files of every step open")
+    return examined("files", "the weight files of every step open; only `scan` verifies their checksums")
 
 
 def _unpaired(course: Course) -> Iterator[str]:
@@ -219,7 +235,9 @@ def _of_values(course: Course, coverage: float) -> Checked:
     elif not updates:
         gaps.append("no tensor was read at two steps in a row")
     elif updates + 1 < STEPS_FOR_A_TREND:
-        gaps.append(f"a trend takes {STEPS_FOR_A_TREND} steps, and there are {updates + 1}")
+        copies = [step.label for step in course.steps if step.is_copy]
+        besides = f" besides {words.some(copies)}" if copies else ""
+        gaps.append(f"a trend takes {STEPS_FOR_A_TREND} steps, and there are {updates + 1}{besides}")
     elif not (course.rows["changed"][:, placed] > 0).any():
         gaps.append("no weight changes from the first step to the last, so there is no trend")
     if updates and (unpaired := list(_unpaired(course))):

@@ -34,6 +34,14 @@ UPDATE_SURGE = Rule(
     "A leap of the learning rate, a bad batch or a layer that was initialised again undoes what was learnt.",
     "Look at the learning rate and the data in between, and at what was loaded if the run was resumed.",
 )
+STARTS_OVER = Rule(
+    "starts-over",
+    "error",
+    "values",
+    "In a run, most of the matrices that move have nothing in common with their values at the step before.",
+    "The run was resumed without loading its weights, or the step is of another run.",
+    "Check what was loaded, and resume from the step before.",
+)
 
 _STEEPEST_POWER = 4
 """From zero, under a rising learning rate, a norm grows with the square of the time, and an adapter's faster still."""
@@ -59,6 +67,7 @@ def non_finite(course: Course) -> Iterator[Sign]:
 def departures(course: Course) -> Iterator[Sign]:
     trend = _Trend(course)
     for step in range(1, len(course.steps)):
+        yield from trend.fresh_starts(step)
         yield from trend.sizes(step)
         yield from trend.surges(step)
 
@@ -73,6 +82,7 @@ class _Trend:
         self._course = course
         self._norm, self._before, self._update = course["norm"], course["norm_before"], course["update"]
         self._peak, self._basis = course["max_abs"], course["basis"]
+        self._cosine = (self._norm**2 + self._before**2 - self._update**2) / (2 * self._norm * self._before)
         self._leeway = np.where(course.is_matrix, 1, _VECTORS_LEEWAY)
         # A tensor's clock starts when it first moves, which for an unfrozen layer is late.
         last_still = np.maximum(np.argmax(self._update > 0, axis=1) - 1, 0)
@@ -102,7 +112,10 @@ class _Trend:
         bound = np.minimum(10 * np.fmax(self._of_like(step), 1), np.maximum(explained, 5))
         alone = np.isnan(surge) & (before > 0) & course.is_matrix & (growth > bound)
         alone |= np.isnan(surge) & self._outgrow_their_start(step)
-        grown = has_trend & speeds_up & is_record & (growth > 1.3 * self._leeway) & (surge > 1.3) | alone
+        # Under a rising learning rate, a sound matrix may once grow by a third while gathering a little speed.
+        has_grown_before = self._norm[:, step - 1] > 1.3 * self._before[:, step - 1]
+        is_marked = (surge > 2) | (growth > 1.6 * self._leeway) | has_grown_before
+        grown = has_trend & speeds_up & is_record & is_marked & (growth > 1.3 * self._leeway) & (surge > 1.3) | alone
         earlier_fall = largest(self._before[:, :step] / self._norm[:, :step]) ** self._stretch(step)
         fallen = (growth < 0.5 / self._leeway**2) & (1 / growth > 1.5 * earlier_fall) | (norm == 0) & (before > 0)
         for tensor in np.flatnonzero((grown | fallen) & course.is_trained).tolist():
@@ -156,9 +169,12 @@ class _Trend:
         has_trend = (self._update[:, :step] > 0).sum(axis=1) > 1
         alone = has_trend & (lately > _LONE_SURGE * self._leeway * np.fmax(course.of_peers(lately), 0.7))
         alone &= each_value > 2 * self._leeway * course.of_peers(each_value)
-        for tensor in np.flatnonzero((together | alone | self._replaced(step)) & course.is_trained).tolist():
+        replaced = self._replaced(step)
+        for tensor in np.flatnonzero((together | alone | replaced) & course.is_trained).tolist():
             fact = f"moved by {figure(update[tensor])}, after {figure(self._update[tensor, step - 1])} the step before"
             peers = "; most matrices surged" if together[tensor] else "; its peers kept their pace"
+            if replaced[tensor]:
+                peers = ", and has little in common with its earlier values"
             strength = np.nan_to_num(lately[tensor], nan=np.inf) * course.is_matrix[tensor]
             yield Sign(
                 UPDATE_SURGE,
@@ -168,14 +184,33 @@ class _Trend:
                 fact + (peers if course.is_matrix.sum() > 1 else ""),
             )
 
+    def fresh_starts(self, step: int) -> Iterator[Sign]:
+        course, unrelated = self._course, self._unrelated(step)
+        if course.is_timed and 2 * unrelated.sum() > max((self._update[course.is_matrix, step] > 0).sum(), 2):
+            earlier, cosine = self._cosine[:, step - 1], self._cosine[:, step]
+            for tensor in np.flatnonzero(unrelated).tolist():
+                fact = (
+                    f"has nothing in common with its values of {course.steps[step - 1].label}: "
+                    f"their cosine is {cosine[tensor]:.2f}, after {earlier[tensor]:.2f} the step before"
+                )
+                yield Sign(STARTS_OVER, tensor, step, float(course.counts[tensor]), fact)
+
+    def _unrelated(self, step: int) -> Array:
+        """Matrices as far from what they were as a new random draw, which no longer or faster interval explains."""
+        course = self._course
+        least = self._cosine[:, step - 1] ** (max(course.stretch(step, step - 1), 1) * self._warm_up(step) ** 2)
+        is_random = abs(self._cosine[:, step]) < 0.05 + 3 / np.sqrt(course.counts)
+        return np.asarray(is_random & (least > 0.3) & (self._cosine[:, step - 1] > 0) & self._kept_their_size(step))
+
     def _replaced(self, step: int) -> Array:
-        """Matrices that have nothing in common with what they were, unlike the others and unlike before."""
-        course, recent = self._course, slice(step - 1, step + 1)
-        norm, before, update = self._norm[:, recent], self._before[:, recent], self._update[:, recent]
-        earlier, cosine = ((norm**2 + before**2 - update**2) / (2 * norm * before)).T
-        # One that was tiny soon outgrows its start.
-        is_new = (cosine < 0.3) & (earlier > 0.8) & (norm[:, 1] < 2 * before[:, 1])
-        return np.asarray(course.is_matrix & is_new & (median(cosine[course.is_matrix]) > 0.8))
+        """Matrices that have little in common with what they were, unlike before."""
+        earlier, cosine = self._cosine[:, step - 1], self._cosine[:, step]
+        is_new = (cosine < 0.3) & (earlier > 0.8) & self._kept_their_size(step)
+        return np.asarray(is_new & (median(cosine[self._course.is_matrix]) > 0.8) | self._unrelated(step))
+
+    def _kept_their_size(self, step: int) -> Array:
+        """Of matrices. One that was tiny soon outgrows its start."""
+        return np.asarray(self._course.is_matrix & (self._norm[:, step] < 2 * self._before[:, step]))
 
     def _is_steady(self, step: int) -> bool:
         """Not if the intervals are unknown, or if the updates have died down and no log rules out a restart."""

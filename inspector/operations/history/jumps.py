@@ -6,7 +6,7 @@ import numpy as np
 
 from inspector.core.dtypes import Array
 from inspector.core.findings import Rule
-from inspector.operations.history.course import Course, Sign
+from inspector.operations.history.course import Course, Sign, figure, median
 
 JUMPS_BACK = Rule(
     "jumps-back",
@@ -16,10 +16,20 @@ JUMPS_BACK = Rule(
     "The run was resumed from an old checkpoint, or an old file was saved in a new one's place.",
     "Check which checkpoint was loaded or copied.",
 )
+STRAY_STEP = Rule(
+    "stray-step",
+    "error",
+    "values",
+    "In a run, a tensor leaps away at one step, and at the next is back near the step before the leap.",
+    "Training went on from other values, so that checkpoint is damaged, foreign or was abandoned.",
+    "Do not resume from it. `scan` shows whether its files are damaged.",
+)
 
 _MODEL_NEARER, _TENSOR_NEARER, _SAME = 0.7, 0.2, 1e-4
 """Distances from the older step, as shares of that from the step before."""
 _LEAST_CHANGES, _LEAST_MATRIX = 16, 1024
+_LEAP = 1.5
+"""Times the update before."""
 
 
 def jumps(course: Course) -> Iterator[Sign]:
@@ -46,6 +56,32 @@ def jumps(course: Course) -> Iterator[Sign]:
                 yield _sign(course, tensor, step, older, share)
 
 
+def partial_jumps(course: Course) -> Iterator[Sign]:
+    """A step at which the matrices leap, and yet end up nearer to an older step. Training does not do both."""
+    update, rows = course["update"], course.rows
+    for step in range(3, len(course.steps)):
+        leap = update[:, step] / update[:, step - 1] / course.stretch(step, step - 1)
+        chosen = np.flatnonzero(course.is_matrix & (leap > 0) & np.isfinite(leap))
+        chosen = chosen[(rows["basis"][chosen, : step + 1] == rows["basis"][chosen, step, None]).all(axis=1)]
+        if len(chosen) < 4 or median(leap[chosen]) < _LEAP:
+            continue
+        sketches = rows["sketch"][chosen, : step + 1].astype(np.float64)
+        ways = (sketches - sketches[:, -2:-1]) / update[chosen, step, None, None]
+        moves, back = ways[:, -1], ways[:, :-2]
+        # The share of each move that points to an older step: 1 if a part is replaced by that step's, 1/2 for noise.
+        along = np.einsum("tb,tsb->ts", moves, back) / np.einsum("tb,tb->t", moves, moves)[:, None]
+        surely = along.mean(axis=0) - 3 * along.std(axis=0) / np.sqrt(len(chosen) - 1)
+        if (is_back := surely > 0.5).any():
+            cosines = (along / np.linalg.norm(back, axis=2)).mean(axis=0)
+            older = int(np.where(is_back, cosines, 0).argmax())
+            for tensor in chosen[(along[:, older] > 0.5) & (leap[chosen] > _LEAP)].tolist():
+                fact = (
+                    f"has partly gone back, as if one rank's shard were from about {course.steps[older].label}: "
+                    f"it moved by {figure(update[tensor, step])}, after {figure(update[tensor, step - 1])}"
+                )
+                yield Sign(JUMPS_BACK, tensor, step, -1 / leap[tensor], fact)
+
+
 def _shares(rows: Array, norm: Array, update: Array) -> Array:
     """For each step, its distance from each step before its predecessor, over its update. Infinite where unknown."""
     sketches = rows["sketch"].astype(np.float64)
@@ -62,9 +98,16 @@ def _shares(rows: Array, norm: Array, update: Array) -> Array:
 
 def _sign(course: Course, tensor: int, step: int, older: int, share: float) -> Sign:
     label, before = course.steps[older].label, course.steps[step - 1].label
+    strength, (earlier, leap) = float(course.is_matrix[tensor] - share), course.rows["update"][tensor, step - 2 : step]
+    if older == step - 2 and leap > _LEAP * earlier * min(course.stretch(step - 1, older), course.paces[step - 1]):
+        fact = (
+            f"moved by {figure(leap)}, after {figure(earlier)} the step before, "
+            f"and at {course.steps[step].label} is back near its values of {label}"
+        )
+        return Sign(STRAY_STEP, tensor, step - 1, strength, fact)
     fact = (
         f"is back at its values of {label}"
         if share < _SAME
         else f"has gone back: it is about {1 / share:.2g} times nearer to {label} than to {before}"
     )
-    return Sign(JUMPS_BACK, tensor, step, float(course.is_matrix[tensor] - share), fact)
+    return Sign(JUMPS_BACK, tensor, step, strength, fact)

@@ -98,17 +98,33 @@ class Tracker(Reducer[Pair, Motion, Motion]):
         return (subject.now, subject.before) if subject.before else (subject.now,)
 
     def examine(self, window: Window) -> Motion:
-        now, *before = (dtypes.widen(each.values.read(window, self.job)).reshape(-1) for each in self.tensors)
+        own = dtypes.widen(self.subject.now.values.read(window, self.job))
+        now, before = own.reshape(-1), self._earlier(window, own)
         shape, motion = self.subject.now.shape, Motion()
         first, last = (int(np.dot([axis[end] for axis in window], _strides(shape))) for end in (0, -1))
         scattered = None if last - first + 1 == len(now) else windows.flat_positions(window, shape)
         with np.errstate(over="ignore", invalid="ignore"):
             for start in range(0, len(now), _BLOCK):
                 block = slice(start, start + _BLOCK)
-                part, values = _measure(now[block], before[0][block] if before else None)
+                part, values = _measure(now[block], None if before is None else before[block])
                 part.sketch = _folded(values, first + start) if scattered is None else _binned(values, scattered[block])
                 motion.merge(part)
         return motion
+
+    def _earlier(self, window: Window, now: Array) -> Array | None:
+        """Where the tensor has grown, the new values stand in for themselves and so add nothing to the update."""
+        if (before := self.subject.before) is None:
+            return None
+        shared = tuple(
+            range(axis.start, min(axis.stop, length), axis.step)
+            for axis, length in zip(window, before.shape, strict=True)
+        )
+        if shared == window:
+            return dtypes.widen(before.values.read(window, self.job)).reshape(-1)
+        padded = now.astype(np.float64)
+        if all(shared):
+            padded[tuple(slice(len(axis)) for axis in shared)] = dtypes.widen(before.values.read(shared, self.job))
+        return padded.reshape(-1)
 
     def finish(self, merged: Motion) -> Motion:
         return replace(merged, basis=self._basis)

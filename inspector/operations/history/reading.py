@@ -29,7 +29,7 @@ from inspector.operations.history.snapshot import Snapshot
 from inspector.operations.history.steps import Series, Step
 from inspector.sources.access import Access
 
-_TOPIC = f"history 2 {RESULTS_VERSION}"
+_TOPIC = f"history 3 {RESULTS_VERSION}"
 _HEADER_MARGIN = 1.1
 
 
@@ -210,7 +210,9 @@ def _of_several_models(step: Step, error: AmbiguousSourceError) -> Reading:
 
 
 def _comparable(before: Tensor | None, now: Tensor) -> Tensor | None:
-    return before if before is not None and before.shape == now.shape and not before.info.problem else None
+    if before is None or before.info.problem:
+        return None
+    return before if before.shape == now.shape or pairing.has_grown(before.shape, now.shape) else None
 
 
 def _is_repeat(snapshot: Snapshot) -> bool:

@@ -110,6 +110,7 @@ def _in_folder(source: Source, job: Job) -> Series:
     best = min(ranks, key=lambda key: (ranks[key], key))
     folder, members = best[0], found[best]
     _refuse_several_runs(source, {key[0] for key, rank in ranks.items() if rank[:3] == ranks[best][:3]})
+    members |= {name for name in source.subfolders(folder) if labels.template(name) == best[1]}
     members |= _later(members, {posixpath.basename(path) for path in holders if posixpath.dirname(path) == folder})
     steps = tuple(
         Step(member, source.address(posixpath.join(folder, member)), labels.number(member))

@@ -26,18 +26,21 @@ class Logged:
     learning_rate: float | None
 
 
-def read(steps: Sequence[Step], most_bytes: int | None, access: Access, job: Job) -> tuple[Logged, ...]:
-    """Each file holds the whole log so far, so the newest that can be read is enough."""
-    numbered = [step for step in steps if step.number is not None]
+def read(
+    steps: Sequence[Step], most_bytes: int | None, access: Access, job: Job
+) -> tuple[tuple[Logged, ...], list[str]]:
+    """Each file holds the whole log so far, so the newest that can be read is enough. Also says why others were not."""
+    numbered, problems = [step for step in steps if step.number is not None], list[str]()
     for step in numbered[::-1][:_NEWEST_TRIED]:
         try:
             if log := _beside(step, most_bytes, access, job):
-                return log
+                return log, problems
         except InspectorError as error:
             if not is_damage(error) and not isinstance(error, NotFoundError):
                 raise
-            job.log(f"The log of {step.label} is left out: {error}")
-    return ()
+            if is_damage(error):
+                problems.append(f"The log of {step.label} is left out: {error}")
+    return (), problems
 
 
 def _beside(step: Step, most_bytes: int | None, access: Access, job: Job) -> tuple[Logged, ...]:

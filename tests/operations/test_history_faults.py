@@ -1,0 +1,119 @@
+"""Faults that show only across several steps or tensors, beside the sound runs that resemble them."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import inspector
+from inspector.operations.history import motion
+from tests.helpers import randn, write
+from tests.operations.test_history import UP, onset, saved, walk
+
+
+def checks(result):
+    return [(each.label, each.finding.check) for each in result.anomalies]
+
+
+@pytest.mark.parametrize(("share", "code"), [(1, "starts-over"), (0.5, "update-surge")])
+def test_new_random_weights_are_named_even_if_no_norm_changes(tmp_path, share, code):
+    states, fresh = walk(paces=[4] * 7), walk(paces=[4] * 7, seed=1)
+    names = [name for name in states[0] if int(name.split(".")[1]) < 4 * share]
+    for at in range(4, 7):
+        states[at] |= {name: fresh[at][name] for name in names}
+    assert checks(inspector.history(saved(tmp_path, states))) == [("checkpoint-500", code)]
+
+
+def test_a_far_later_step_may_have_nothing_in_common(tmp_path):
+    saved(tmp_path, walk(paces=[4] * 4))
+    assert inspector.history(saved(tmp_path, walk(1, seed=1), first=1000)).first_anomaly is None
+
+
+def trained(zero_from, decay, dtype, names=(UP,), rate=lambda step: 1, every=15):
+    """AdamW on random gradients, which are zero for `names` from some step on."""
+    generator, state = torch.Generator().manual_seed(0), walk(1)[0]
+    optimiser, states = torch.optim.AdamW(state.values(), 1e-3, weight_decay=decay), []
+    for step in range(1, 9 * every + 1):
+        for name, values in state.items():
+            values.grad = torch.randn(values.shape, generator=generator) * (step < zero_from or name not in names)
+        optimiser.param_groups[0]["lr"] = 1e-3 * rate(step)
+        optimiser.step()
+        if step % every == 0:
+            states.append({name: values.to(dtype, copy=True) for name, values in state.items()})
+    return states
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("decay", [0, 0.1, 1])
+@pytest.mark.parametrize("zero_from", [61, 68, 74])
+def test_a_gradient_of_zero_is_named_although_momentum_carries_on(tmp_path, zero_from, decay, dtype):
+    label, *rest = onset(inspector.history(saved(tmp_path, trained(zero_from, decay, dtype))))
+    assert label in ("checkpoint-600", "checkpoint-700")
+    assert rest == [UP, "stops-moving"]
+
+
+@pytest.mark.parametrize("fault", [True, False])
+def test_the_log_tells_lost_gradients_from_a_falling_learning_rate(tmp_path, fault):
+    def rate(step):
+        return 1 if fault else 0.9 ** max(step - 60, 0)
+
+    saved(tmp_path, trained(61 if fault else math.inf, 0, torch.float32, walk(1)[0], rate))
+    log = [{"step": step * 100 // 15, "loss": 1, "learning_rate": rate(step)} for step in range(1, 136)]
+    write(tmp_path / "checkpoint-900/trainer_state.json", json.dumps({"log_history": log}).encode())
+    assert {code for _, code in checks(inspector.history(tmp_path))} == ({"stops-moving"} if fault else set())
+
+
+@pytest.mark.parametrize("paces", [[0.01] * 5, [0.55, 0.24, 0.11, 0.13, 0.035]], ids=["rate drops", "LoRA settles"])
+def test_a_matrix_may_slow_down_alone(tmp_path, paces):
+    states, slowed = walk(9), walk(paces=[1] * 4 + paces)
+    assert inspector.history(saved(tmp_path, [a | {UP: b[UP]} for a, b in zip(states, slowed, strict=True)])).is_clear
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_shard_from_an_older_step_is_named(tmp_path, ranks):
+    states = walk(paces=[1, 1, 2, 2, 2, 2, 1.5, 1, 1])
+    for name, values in states[-1].items():
+        values.chunk(ranks)[1].copy_(states[1][name].chunk(ranks)[1])
+    result = inspector.history(saved(tmp_path, states))
+    assert checks(result) == [("checkpoint-900", "jumps-back")]
+    assert "partly gone back" in result.first_anomaly.message
+
+
+def test_a_damaged_step_is_blamed_and_not_the_sound_one_after_it(tmp_path):
+    states = walk(paces=[6] * 4 + [0.3] * 4)
+    states[4][UP] = states[4][UP].clone()
+    states[4][UP][:6] = 0
+    assert checks(inspector.history(saved(tmp_path, states))) == [("checkpoint-500", "stray-step")]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("is_wiped", [False, True])
+def test_a_tensor_that_grows_is_compared_where_it_was(tmp_path, monkeypatch, axis, is_wiped):
+    monkeypatch.setattr(motion, "_CHUNK_VALUES", 200)
+    states, added = walk(), randn(48, 48, seed=3).narrow(axis, 0, 7) * 0.03
+    old = [state[UP] for state in (*states[:4], *(walk(seed=1) if is_wiped else states)[4:])]
+    for state, values in zip(states[4:], old[4:], strict=True):
+        state[UP] = torch.cat([values, added], axis)
+    result = inspector.history(saved(tmp_path, states))
+    update = next(track.update for track in result.tensors if track.name == UP)
+    np.testing.assert_allclose(update[1:], torch.stack(old).double().diff(dim=0).norm(dim=(1, 2)), rtol=1e-12)
+    assert onset(result) == (("checkpoint-500", UP, "update-surge") if is_wiped else None)
+    assert result.is_clear != is_wiped
+    assert "has grown from [48, 48]" in result.findings[-1].message
+
+
+def test_a_damaged_log_is_noted(tmp_path):
+    write(saved(tmp_path, walk(4)) / "checkpoint-400/trainer_state.json", b'{"log_history": [')
+    assert [(each.check, each.severity) for each in inspector.history(tmp_path).findings] == [
+        ("unreadable-log", "note")
+    ]
+
+
+@pytest.mark.parametrize(("norms", "label"), [((2.4, 3.2), None), ((2.4, 3.2, 4.4), "checkpoint-1300")])
+def test_growing_by_a_third_is_sound_once_but_not_twice(tmp_path, norms, label):
+    norms, direction = [*np.linspace(1, 1.85, 10), *norms], randn(48, 48) / 48
+    states = [state | {UP: direction * norm} for state, norm in zip(walk(len(norms)), norms, strict=True)]
+    errors = [each.label for each in inspector.history(saved(tmp_path, states)).anomalies if "trend" in each.message]
+    assert errors == ([label] if label else [])
