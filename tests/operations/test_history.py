@@ -224,13 +224,13 @@ def test_a_budget_below_the_headers_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(("lost", "status"), [(300, 1), (600, 0)])
-@pytest.mark.parametrize("kept", [None, 0, 5000, "nothing", "state"])
+@pytest.mark.parametrize("kept", [None, 0, 5000, "nothing", "state", "arguments"])
 def test_an_unreadable_step_is_named_and_passed_over(tmp_path, run, lost, status, kept):
     states = walk(6)
     path = saved(tmp_path, states) / f"checkpoint-{lost}/model.safetensors"
     os.truncate(path, kept) if isinstance(kept, int) else path.unlink()
-    left = {None: ["config.json"], "state": ["optimizer.pt", "training_args.bin"]}.get(kept, [])
-    write_all(path.parent, dict.fromkeys(left, torch_bytes({})))
+    left = {None: ["config.json"], "state": ["optimizer.pt", "training_args.bin"], "arguments": ["training_args.bin"]}
+    write_all(path.parent, dict.fromkeys(left.get(kept, []), torch_bytes({})))
     outcome = run("history", tmp_path, "--json")
     assert (outcome.status, outcome.json["first_anomaly"]) == (status, None)
     assert f"checkpoint-{lost} could not be read" in outcome.json["verdict"]

@@ -54,15 +54,20 @@ def test_a_gradient_of_zero_is_named_although_momentum_carries_on(tmp_path, zero
     assert rest == [UP, "stops-moving"]
 
 
-@pytest.mark.parametrize("fault", [True, False])
-def test_the_log_tells_lost_gradients_from_a_falling_learning_rate(tmp_path, fault):
-    def rate(step):
-        return 1 if fault else 0.9 ** max(step - 60, 0)
+@pytest.mark.parametrize("cause", ["lost gradients", "schedule", "fitted"])
+def test_the_log_tells_why_the_whole_model_slows(tmp_path, cause):
+    def fall(step, of):
+        return 0.9 ** max(step - 60, 0) if cause == of else 1
 
-    saved(tmp_path, trained(61 if fault else math.inf, 0, torch.float32, walk(1)[0], rate))
-    log = [{"step": step * 100 // 15, "loss": 1, "learning_rate": rate(step)} for step in range(1, 136)]
+    zero_from = math.inf if cause == "schedule" else 61
+    saved(tmp_path, trained(zero_from, 0, torch.float32, walk(1)[0], lambda step: fall(step, "schedule")))
+    log = [
+        {"step": step * 100 // 15, "loss": fall(step, "fitted"), "learning_rate": fall(step, "schedule")}
+        for step in range(1, 136)
+    ]
     write(tmp_path / "checkpoint-900/trainer_state.json", json.dumps({"log_history": log}).encode())
-    assert {code for _, code in checks(inspector.history(tmp_path))} == ({"stops-moving"} if fault else set())
+    found = {code for _, code in checks(inspector.history(tmp_path))}
+    assert found == ({"stops-moving"} if cause == "lost gradients" else set())
 
 
 @pytest.mark.parametrize("paces", [[0.01] * 5, [0.55, 0.24, 0.11, 0.13, 0.035]], ids=["rate drops", "LoRA settles"])
@@ -81,6 +86,19 @@ def test_a_shard_from_an_older_step_is_named(tmp_path, ranks):
     assert "partly gone back" in result.first_anomaly.message
 
 
+def test_a_restart_that_is_mostly_weight_decay_is_no_stale_shard(tmp_path):
+    start, sizes = walk(paces=[1, 1, 1, 1, 0.1, 0.1]), (1, 1.3, 1.6, 1.8, 1.8, 1.72)
+    states = [{name: each * size for name, each in state.items()} for state, size in zip(start, sizes, strict=True)]
+    assert "jumps-back" not in dict(checks(inspector.history(saved(tmp_path, states)))).values()
+
+
+@pytest.mark.parametrize("at", [1, 3])
+def test_a_step_of_another_run_is_the_only_one_blamed(tmp_path, at):
+    states = walk()
+    states[at] = walk(1, seed=1)[0]
+    assert {label for label, _ in checks(inspector.history(saved(tmp_path, states)))} == {f"checkpoint-{at + 1}00"}
+
+
 def test_a_damaged_step_is_blamed_and_not_the_sound_one_after_it(tmp_path):
     states = walk(paces=[6] * 4 + [0.3] * 4)
     states[4][UP] = states[4][UP].clone()
@@ -88,17 +106,19 @@ def test_a_damaged_step_is_blamed_and_not_the_sound_one_after_it(tmp_path):
     assert checks(inspector.history(saved(tmp_path, states))) == [("checkpoint-500", "stray-step")]
 
 
-@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(("axis", "more"), [(0, 7), (1, 7), (0, 300)])
 @pytest.mark.parametrize("is_wiped", [False, True])
-def test_a_tensor_that_grows_is_compared_where_it_was(tmp_path, monkeypatch, axis, is_wiped):
+def test_a_tensor_that_grows_is_compared_where_it_was(tmp_path, monkeypatch, axis, more, is_wiped):
     monkeypatch.setattr(motion, "_CHUNK_VALUES", 200)
-    states, added = walk(), randn(48, 48, seed=3).narrow(axis, 0, 7) * 0.03
+    states, added = walk(), randn(more, 48, seed=3).movedim(0, axis) * 0.03
     old = [state[UP] for state in (*states[:4], *(walk(seed=1) if is_wiped else states)[4:])]
     for state, values in zip(states[4:], old[4:], strict=True):
         state[UP] = torch.cat([values, added], axis)
     result = inspector.history(saved(tmp_path, states))
-    update = next(track.update for track in result.tensors if track.name == UP)
-    np.testing.assert_allclose(update[1:], torch.stack(old).double().diff(dim=0).norm(dim=(1, 2)), rtol=1e-12)
+    track = next(each for each in result.tensors if each.name == UP)
+    updates = torch.stack(old).double().diff(dim=0).norm(dim=(1, 2))
+    np.testing.assert_allclose(track.update[1:], updates, rtol=1e-12)
+    assert track.relative_update[4] == pytest.approx((updates[3] / old[3].double().norm()).item())
     assert onset(result) == (("checkpoint-500", UP, "update-surge") if is_wiped else None)
     assert result.is_clear != is_wiped
     assert "has grown from [48, 48]" in result.findings[-1].message

@@ -12,7 +12,7 @@ from inspector.operations.history import ends, growth, jumps, stalls
 from inspector.operations.history.course import Course, Sign
 from inspector.operations.history.steps import Step
 
-_REPLACEMENTS = (jumps.JUMPS_BACK, jumps.STRAY_STEP, growth.STARTS_OVER)
+_REPLACEMENTS = (growth.STARTS_OVER, jumps.JUMPS_BACK, jumps.STRAY_STEP)
 _PRECEDENCE = (growth.TURNS_NON_FINITE, *_REPLACEMENTS, growth.LEAVES_TREND, growth.UPDATE_SURGE, stalls.STOPS_MOVING)
 """Where a tensor shows several signs at once, the first explains the rest."""
 
@@ -54,13 +54,14 @@ def find(course: Course) -> tuple[Anomaly, ...]:
 
 
 def _without_returns(signs: list[Sign]) -> list[Sign]:
-    """The way back from a stray step is no fault of the step that it leads to."""
+    """The way back from a stray step is no fault of the step that it leads to, nor a pace that the next must keep."""
     returns = {(sign.tensor, sign.step + 1) for sign in signs if sign.rule is jumps.STRAY_STEP}
     steps = {step for _, step in returns}
     return [
         sign
         for sign in signs
-        if not (sign.step in steps and sign.rule in (jumps.JUMPS_BACK, growth.UPDATE_SURGE))
+        if not (sign.step in steps and sign.rule in (jumps.JUMPS_BACK, growth.STARTS_OVER, growth.UPDATE_SURGE))
+        if not (sign.step - 1 in steps and sign.rule is stalls.STOPS_MOVING)
         if not ((sign.tensor, sign.step) in returns and sign.rule is growth.LEAVES_TREND)
     ]
 

@@ -91,6 +91,22 @@ class Course:
         return rates
 
     @cached_property
+    def cosines(self) -> Array:
+        """Of each step's values with those of the step before, without a part that was added since."""
+        now, before = (self[key] ** 2 - self["added"] ** 2 for key in ("norm", "norm_before"))
+        return np.asarray((now + before - self["update"] ** 2) / (2 * np.sqrt(now * before)))
+
+    @cached_property
+    def loss_left(self) -> Array:
+        """The last that was logged up to each step, over the largest."""
+        found = np.full(len(self.steps), np.nan)
+        for place, step in enumerate(self.steps):
+            logged = trainer_log.between(self.log, None, step.number) if not np.isnan(self.rates[place]) else ()
+            if known := [each.loss for each in logged if each.loss is not None]:
+                found[place] = known[-1] / largest(np.array(known))
+        return found
+
+    @cached_property
     def paces(self) -> Array:
         """At each step, the median of the moving matrices' updates over their updates the step before."""
         update = self["update"][self.is_matrix]

@@ -125,7 +125,7 @@ def _tracks(course: Course, was_read: Array) -> tuple[Track, ...]:
     norm, max_abs, update = (np.where(is_lost, np.nan, rows[key]) for key in ("norm", "max_abs", "update"))
     update[:, 1:][is_lost[:, :-1]] = np.nan
     with np.errstate(all="ignore"):
-        relative = np.where(update == 0, 0, update / rows["norm_before"])
+        relative = np.where(update == 0, 0, update / snapshot.earlier_norms(rows))
     figures = (norm, max_abs, update, relative, rows["non_finite"])
     tables = (*map(spread, figures), spread(rows["coverage"], 0))
     return tuple(Track(weight.name, weight.shape, *own) for weight, *own in zip(course.weights, *tables, strict=True))
@@ -137,7 +137,8 @@ def _summaries(readings: Sequence[Reading], log: Sequence[Logged]) -> Iterator[H
         step, norm, update = reading.step, None, None
         if reading.snapshot and (rows := _of_weights(reading.snapshot))["coverage"].any():
             with np.errstate(all="ignore"):
-                norm, moved, before = (np.sqrt(np.nansum(rows[key] ** 2)) for key in ("norm", "update", "norm_before"))
+                norms_of_each = rows["norm"], rows["update"], snapshot.earlier_norms(rows)
+                norm, moved, before = (np.sqrt(np.nansum(each**2)) for each in norms_of_each)
                 update = None if np.isnan(rows["update"]).all() else float(moved and moved / before)
             if (rows["non_finite"] > 0).any():
                 norm, update = math.nan, None if update is None else math.nan

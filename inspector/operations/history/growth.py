@@ -82,7 +82,7 @@ class _Trend:
         self._course = course
         self._norm, self._before, self._update = course["norm"], course["norm_before"], course["update"]
         self._peak, self._basis = course["max_abs"], course["basis"]
-        self._cosine = (self._norm**2 + self._before**2 - self._update**2) / (2 * self._norm * self._before)
+        self._cosine = course.cosines
         self._leeway = np.where(course.is_matrix, 1, _VECTORS_LEEWAY)
         # A tensor's clock starts when it first moves, which for an unfrozen layer is late.
         last_still = np.maximum(np.argmax(self._update > 0, axis=1) - 1, 0)

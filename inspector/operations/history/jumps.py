@@ -28,6 +28,7 @@ STRAY_STEP = Rule(
 _MODEL_NEARER, _TENSOR_NEARER, _SAME = 0.7, 0.2, 1e-4
 """Distances from the older step, as shares of that from the step before."""
 _LEAST_CHANGES, _LEAST_MATRIX = 16, 1024
+_UNRELATED = 0.2
 _LEAP = 1.5
 """Times the update before."""
 
@@ -57,22 +58,24 @@ def jumps(course: Course) -> Iterator[Sign]:
 
 
 def partial_jumps(course: Course) -> Iterator[Sign]:
-    """A step at which the matrices leap, and yet end up nearer to an older step. Training does not do both."""
-    update, rows = course["update"], course.rows
+    """A step at which the matrices leap, and yet turn towards an older step. Training does not do both."""
+    update, norm, rows = course["update"], course["norm"], course.rows
     for step in range(3, len(course.steps)):
-        leap = update[:, step] / update[:, step - 1] / course.stretch(step, step - 1)
+        faster = np.fmax(course.rates[step] / course.rates[step - 1], 1) * course.stretch(step, step - 1)
+        leap = update[:, step] / update[:, step - 1] / faster
         chosen = np.flatnonzero(course.is_matrix & (leap > 0) & np.isfinite(leap))
         chosen = chosen[(rows["basis"][chosen, : step + 1] == rows["basis"][chosen, step, None]).all(axis=1)]
         if len(chosen) < 4 or median(leap[chosen]) < _LEAP:
             continue
-        sketches = rows["sketch"][chosen, : step + 1].astype(np.float64)
-        ways = (sketches - sketches[:, -2:-1]) / update[chosen, step, None, None]
+        # Directions only: weight decay also leads towards the smaller weights of an older step.
+        directions = rows["sketch"][chosen, : step + 1] / norm[chosen, : step + 1, None]
+        ways = np.nan_to_num(directions) - directions[:, -2:-1]
         moves, back = ways[:, -1], ways[:, :-2]
         # The share of each move that points to an older step: 1 if a part is replaced by that step's, 1/2 for noise.
         along = np.einsum("tb,tsb->ts", moves, back) / np.einsum("tb,tb->t", moves, moves)[:, None]
         surely = along.mean(axis=0) - 3 * along.std(axis=0) / np.sqrt(len(chosen) - 1)
         if (is_back := surely > 0.5).any():
-            cosines = (along / np.linalg.norm(back, axis=2)).mean(axis=0)
+            cosines = (along * np.linalg.norm(moves, axis=1)[:, None] / np.linalg.norm(back, axis=2)).mean(axis=0)
             older = int(np.where(is_back, cosines, 0).argmax())
             for tensor in chosen[(along[:, older] > 0.5) & (leap[chosen] > _LEAP)].tolist():
                 fact = (
@@ -99,11 +102,9 @@ def _shares(rows: Array, norm: Array, update: Array) -> Array:
 def _sign(course: Course, tensor: int, step: int, older: int, share: float) -> Sign:
     label, before = course.steps[older].label, course.steps[step - 1].label
     strength, (earlier, leap) = float(course.is_matrix[tensor] - share), course.rows["update"][tensor, step - 2 : step]
-    if older == step - 2 and leap > _LEAP * earlier * min(course.stretch(step - 1, older), course.paces[step - 1]):
-        fact = (
-            f"moved by {figure(leap)}, after {figure(earlier)} the step before, "
-            f"and at {course.steps[step].label} is back near its values of {label}"
-        )
+    usual = earlier * min(course.stretch(step - 1, step - 2), course.paces[step - 1])
+    if older == step - 2 and (leap > _LEAP * usual or course.cosines[tensor, step - 1] < _UNRELATED):
+        fact = f"moved by {figure(leap)}, and at {course.steps[step].label} is back near its values of {label}"
         return Sign(STRAY_STEP, tensor, step - 1, strength, fact)
     fact = (
         f"is back at its values of {label}"

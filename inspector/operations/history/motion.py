@@ -54,6 +54,8 @@ class Motion:
     squares: float = 0
     squares_before: float = 0
     squared_update: float = 0
+    squares_added: float = 0
+    """Of the part by which the tensor has grown. `squares_before` has them too."""
     changed: float = 0
     non_finite: float = 0
     max_abs: float = 0
@@ -66,6 +68,7 @@ class Motion:
         self.squares += other.squares
         self.squares_before += other.squares_before
         self.squared_update += other.squared_update
+        self.squares_added += other.squares_added
         self.changed += other.changed
         self.non_finite += other.non_finite
         self.max_abs = max(self.max_abs, other.max_abs)
@@ -99,8 +102,8 @@ class Tracker(Reducer[Pair, Motion, Motion]):
 
     def examine(self, window: Window) -> Motion:
         own = dtypes.widen(self.subject.now.values.read(window, self.job))
-        now, before = own.reshape(-1), self._earlier(window, own)
-        shape, motion = self.subject.now.shape, Motion()
+        now, (before, added) = own.reshape(-1), self._earlier(window, own)
+        shape, motion = self.subject.now.shape, Motion(squares_added=added)
         first, last = (int(np.dot([axis[end] for axis in window], _strides(shape))) for end in (0, -1))
         scattered = None if last - first + 1 == len(now) else windows.flat_positions(window, shape)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -111,20 +114,22 @@ class Tracker(Reducer[Pair, Motion, Motion]):
                 motion.merge(part)
         return motion
 
-    def _earlier(self, window: Window, now: Array) -> Array | None:
-        """Where the tensor has grown, the new values stand in for themselves and so add nothing to the update."""
+    def _earlier(self, window: Window, now: Array) -> tuple[Array | None, float]:
+        """Where the tensor has grown, the new values stand in for themselves. Also gives their summed squares."""
         if (before := self.subject.before) is None:
-            return None
+            return None, 0
         shared = tuple(
             range(axis.start, min(axis.stop, length), axis.step)
             for axis, length in zip(window, before.shape, strict=True)
         )
         if shared == window:
-            return dtypes.widen(before.values.read(window, self.job)).reshape(-1)
-        padded = now.astype(np.float64)
+            return dtypes.widen(before.values.read(window, self.job)).reshape(-1), 0
+        padded, old = now.astype(np.float64), tuple(slice(len(axis)) for axis in shared)
+        padded[old] = 0
+        _, added, _ = _finite(padded.reshape(-1))
         if all(shared):
-            padded[tuple(slice(len(axis)) for axis in shared)] = dtypes.widen(before.values.read(shared, self.job))
-        return padded.reshape(-1)
+            padded[old] = dtypes.widen(before.values.read(shared, self.job))
+        return padded.reshape(-1), added
 
     def finish(self, merged: Motion) -> Motion:
         return replace(merged, basis=self._basis)

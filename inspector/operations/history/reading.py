@@ -29,7 +29,7 @@ from inspector.operations.history.snapshot import Snapshot
 from inspector.operations.history.steps import Series, Step
 from inspector.sources.access import Access
 
-_TOPIC = f"history 3 {RESULTS_VERSION}"
+_TOPIC = f"history 4 {RESULTS_VERSION}"
 _HEADER_MARGIN = 1.1
 
 
@@ -134,6 +134,8 @@ class Reader:
         job, options, started = self._job, self._options, self._job.bytes_read
         tensors = saved.tensors
         header_bytes, files = job.bytes_read - started, saved.files_read()
+        if not saved.checkpoint.listing().tensors or not (tensors or saved.empty or options.pattern):
+            raise NoWeightsError(f"{saved.choice[0].path} holds no weights of a model.")
         if options.pattern and not tensors and not self._before:
             raise TensorNotFoundError(f"No weight matches `{options.pattern}`. List the names with `ls`.")
         before, keys = self._before[0].tensors if self._before else {}, pairing.keys(tensors)

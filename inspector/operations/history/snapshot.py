@@ -12,7 +12,7 @@ from inspector.core.dtypes import Array
 from inspector.operations.history import pairing
 from inspector.operations.history.motion import SKETCH_LENGTH, Motion
 
-FIGURES = ("coverage", "norm", "max_abs", "non_finite", "norm_before", "update", "changed", "basis")
+FIGURES = ("coverage", "norm", "max_abs", "non_finite", "norm_before", "update", "added", "changed", "basis")
 ROW = np.dtype([*((name, "<f8") for name in FIGURES), ("sketch", "<f4", SKETCH_LENGTH)])
 
 
@@ -54,7 +54,7 @@ class Snapshot:
         rows = self.rows.copy()
         read = rows["coverage"] > 0
         rows["norm_before"] = rows["norm"]
-        rows["update"][read] = rows["changed"][read] = 0
+        rows["update"][read] = rows["added"][read] = rows["changed"][read] = 0
         return replace(self, rows=rows)
 
     def to_bytes(self) -> bytes:
@@ -75,11 +75,17 @@ def unread(shape: int | tuple[int, int]) -> Array:
     return rows
 
 
+def earlier_norms(rows: Array) -> Array:
+    """`norm_before` counts in what a tensor has grown by, so that growing is no leap. These do not."""
+    return np.asarray(np.sqrt(np.maximum(rows["norm_before"] ** 2 - rows["added"] ** 2, 0)))
+
+
 def row_of(motion: Motion, count: int, has_before: bool) -> Array:
     """A sample's norms are scaled up to the whole tensor."""
     coverage = motion.count / count
-    norm, *before = np.sqrt(np.array([motion.squares, motion.squares_before, motion.squared_update]) / coverage)
-    moved = (*before, motion.changed) if has_before else (np.nan,) * 3
+    squares = [motion.squares, motion.squares_before, motion.squared_update, motion.squares_added]
+    norm, *before = np.sqrt(np.array(squares) / coverage)
+    moved = (*before, motion.changed) if has_before else (np.nan,) * 4
     with np.errstate(over="ignore"):
         sketch = (motion.sketch / math.sqrt(coverage)).astype(np.float32)
     return np.array((coverage, norm, motion.max_abs, motion.non_finite, *moved, motion.basis, sketch), ROW)

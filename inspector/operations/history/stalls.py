@@ -15,14 +15,14 @@ STOPS_MOVING = Rule(
     "values",
     "In a run, a tensor that was being trained stays as it is, or only decays, and no schedule explains it.",
     "It gets no gradient, the optimiser has lost it or skips its steps, or stale weights are being saved.",
-    "If it was frozen on purpose, accept this.",
+    "If it was frozen on purpose, has a schedule of its own or has converged, accept this.",
 )
 
 _LEAST_CHANGES = 50
 _FINE_ROUNDING = 1e-6
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])", re.IGNORECASE)
 """A moving average slows down by its own schedule."""
-_LONGEST_FADE, _DYING = 6, 0.6
+_LONGEST_FADE, _DYING, _FITTED = 6, 0.6, 0.1
 _SLOWED, _FADED = 0.3, 0.04
 """Shares of the update that its own earlier pace, and what the others did since, would have a tensor make."""
 
@@ -83,7 +83,7 @@ def _fades(course: Course) -> Iterator[Sign]:
             has_faded = (share < _FADED) & (later > 1) | decays[:, step] & (share < _SLOWED)
             for tensor in np.flatnonzero(lagging & has_faded).tolist():
                 went = ", ".join(map(figure, update[tensor, start : step + 1]))
-                end = "and then it only decays" if decays[tensor, step] else "which no schedule explains"
+                end = "and then it only decays" if decays[tensor, step] else "which the run's own pace does not explain"
                 onset = start + 1 + int(np.argmax(shares[tensor, 1:] < _SLOWED))
                 yield _sign(course, tensor, onset, f"comes to a stop: its updates went {went}, {end}")
             lagging &= ~has_faded
@@ -102,7 +102,9 @@ def _pace(course: Course, falls: Array, start: int, step: int) -> float:
     """How a matrix in training would have slowed: as the liveliest others did, or as the learning rate did."""
     falls, longer = falls[np.isfinite(falls)], 1 / course.stretch(start, step)
     by_others = min(np.quantile(falls, 0.9), longer) if falls.size else longer
-    return float(np.fmax(by_others, np.minimum(course.rates[step] / course.rates[start], 1) * longer))
+    # Once the data are fitted, the gradients vanish whatever the learning rate.
+    by_rate = np.nan if course.loss_left[step] < _FITTED else np.minimum(course.rates[step] / course.rates[start], 1)
+    return float(np.fmax(by_others, by_rate * longer))
 
 
 def _sign(course: Course, tensor: int, step: int, fact: str) -> Sign:
