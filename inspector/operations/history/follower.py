@@ -216,7 +216,7 @@ def _of_files(readings: Sequence[Reading]) -> Checked:
         return skipped("files", f"only a part of the model is in {words.some(pieces)}")
     if unread := list(dict.fromkeys(path for each in readings for path in each.unread)):
         return skipped("files", f"the steps also hold {words.some(unread)}, which is read only if named in each")
-    return examined("files", "the weight files of every step open; only `scan` verifies their checksums")
+    return examined("files", "the weight files of every step open; only a scan verifies their checksums")
 
 
 def _unpaired(course: Course) -> Iterator[str]:

@@ -22,7 +22,7 @@ STRAY_STEP = Rule(
     "values",
     "In a run, a tensor leaps away at one step, and at the next is back near the step before the leap.",
     "Training went on from other values, so that checkpoint is damaged, foreign or was abandoned.",
-    "Do not resume from it. `scan` shows whether its files are damaged.",
+    "Do not resume from it. A scan shows whether its files are damaged.",
 )
 
 _MODEL_NEARER, _TENSOR_NEARER, _SAME = 0.7, 0.2, 1e-4
