@@ -118,6 +118,7 @@ def test_a_link_highlights_its_tensor(visit, publish):
 
 def test_both_searches_follow_backspace_and_paste(visit):
     page = visit(source="demo")
+    field(page, "search").click()  # Typing does not wait for the box to be shown.
     field(page, "search").press_sequentially("embedx")
     expect(page.locator("#names")).to_contain_text("No tensor matches")
     page.keyboard.press("Backspace")
