@@ -89,7 +89,7 @@ def test_a_shard_from_an_older_step_is_named(tmp_path, ranks):
 def test_a_restart_that_is_mostly_weight_decay_is_no_stale_shard(tmp_path):
     start, sizes = walk(paces=[1, 1, 1, 1, 0.1, 0.1]), (1, 1.3, 1.6, 1.8, 1.8, 1.72)
     states = [{name: each * size for name, each in state.items()} for state, size in zip(start, sizes, strict=True)]
-    assert "jumps-back" not in dict(checks(inspector.history(saved(tmp_path, states)))).values()
+    assert "jumps-back" not in {code for _, code in checks(inspector.history(saved(tmp_path, states)))}
 
 
 @pytest.mark.parametrize("at", [1, 3])

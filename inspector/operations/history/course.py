@@ -99,12 +99,10 @@ class Course:
     @cached_property
     def loss_left(self) -> Array:
         """The last that was logged up to each step, over the largest."""
-        found = np.full(len(self.steps), np.nan)
-        for place, step in enumerate(self.steps):
-            logged = trainer_log.between(self.log, None, step.number) if not np.isnan(self.rates[place]) else ()
-            if known := [each.loss for each in logged if each.loss is not None]:
-                found[place] = known[-1] / largest(np.array(known))
-        return found
+        logged = [each for each in self.log if each.loss is not None]
+        losses = np.array([np.nan, *(each.loss for each in logged)], float)
+        last = np.searchsorted([each.step for each in logged], self.times, side="right")
+        return np.where(np.isnan(self.rates), np.nan, (losses / np.fmax.accumulate(losses))[last])
 
     @cached_property
     def paces(self) -> Array:
@@ -113,10 +111,13 @@ class Course:
         ratios = update[:, 1:] / np.where(update > 0, update, np.nan)[:, :-1]
         return np.array([np.nan, *(median(each[each > 0]) for each in ratios.T)])
 
-    def stretch(self, step: int, earlier: int) -> float:
-        """How many times further one pace could carry a tensor in the interval of `step` than in that of `earlier`."""
+    def stretch(self, step: int, earlier: int | slice) -> Array:
+        """How many times further one pace could carry a tensor in the interval of `step` than in that of `earlier`.
+
+        Steps add up like a walk at the least.
+        """
         longer = self.intervals[step] / self.intervals[earlier]
-        return float(max(longer, np.sqrt(longer)))
+        return np.asarray(np.maximum(longer, np.sqrt(longer)))
 
     def of_peers(self, values: Array) -> Array:
         """For each tensor, the median of the positive `values` of the matrices if it is one, else of the vectors."""

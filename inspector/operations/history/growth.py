@@ -82,7 +82,6 @@ class _Trend:
         self._course = course
         self._norm, self._before, self._update = course["norm"], course["norm_before"], course["update"]
         self._peak, self._basis = course["max_abs"], course["basis"]
-        self._cosine = course.cosines
         self._leeway = np.where(course.is_matrix, 1, _VECTORS_LEEWAY)
         # A tensor's clock starts when it first moves, which for an unfrozen layer is late.
         last_still = np.maximum(np.argmax(self._update > 0, axis=1) - 1, 0)
@@ -94,9 +93,8 @@ class _Trend:
         return np.where(before > 0, now / before, np.inf)
 
     def _expected(self, step: int, first: int = 0) -> Array:
-        """The largest earlier update, over an interval as long as this one. Steps add up like a walk at the least."""
-        longer = self._course.intervals[step] / self._course.intervals[first:step]
-        earlier = largest(self._update[:, first:step] * np.maximum(longer, np.sqrt(longer)))
+        """The largest earlier update, over an interval as long as this one."""
+        earlier = largest(self._update[:, first:step] * self._course.stretch(step, slice(first, step)))
         # In a short type, a tensor that barely moves does so by fits and starts.
         return np.where(earlier > 0, np.maximum(earlier, self._course.rounding * self._before[:, step] / 2), np.nan)
 
@@ -187,7 +185,7 @@ class _Trend:
     def fresh_starts(self, step: int) -> Iterator[Sign]:
         course, unrelated = self._course, self._unrelated(step)
         if course.is_timed and 2 * unrelated.sum() > max((self._update[course.is_matrix, step] > 0).sum(), 2):
-            earlier, cosine = self._cosine[:, step - 1], self._cosine[:, step]
+            earlier, cosine = course.cosines[:, step - 1], course.cosines[:, step]
             for tensor in np.flatnonzero(unrelated).tolist():
                 fact = (
                     f"has nothing in common with its values of {course.steps[step - 1].label}: "
@@ -198,13 +196,14 @@ class _Trend:
     def _unrelated(self, step: int) -> Array:
         """Matrices as far from what they were as a new random draw, which no longer or faster interval explains."""
         course = self._course
-        least = self._cosine[:, step - 1] ** (max(course.stretch(step, step - 1), 1) * self._warm_up(step) ** 2)
-        is_random = abs(self._cosine[:, step]) < 0.05 + 3 / np.sqrt(course.counts)
-        return np.asarray(is_random & (least > 0.3) & (self._cosine[:, step - 1] > 0) & self._kept_their_size(step))
+        earlier, cosine = course.cosines[:, step - 1], course.cosines[:, step]
+        least = earlier ** (np.maximum(course.stretch(step, step - 1), 1) * self._warm_up(step) ** 2)
+        is_random = abs(cosine) < 0.05 + 3 / np.sqrt(course.counts)
+        return np.asarray(is_random & (least > 0.3) & (earlier > 0) & self._kept_their_size(step))
 
     def _replaced(self, step: int) -> Array:
         """Matrices that have little in common with what they were, unlike before."""
-        earlier, cosine = self._cosine[:, step - 1], self._cosine[:, step]
+        earlier, cosine = self._course.cosines[:, step - 1], self._course.cosines[:, step]
         is_new = (cosine < 0.3) & (earlier > 0.8) & self._kept_their_size(step)
         return np.asarray(is_new & (median(cosine[self._course.is_matrix]) > 0.8) | self._unrelated(step))
 

@@ -99,11 +99,17 @@ def _shares(rows: Array, norm: Array, update: Array) -> Array:
     return np.where(is_known & ~np.isnan(shares), shares, np.inf)
 
 
+def _has_leapt(course: Course, tensor: int, step: int) -> bool:
+    earlier, update = course.rows["update"][tensor, step - 1 : step + 1]
+    usual = earlier * min(float(course.stretch(step, step - 1)), course.paces[step])
+    return bool(update > _LEAP * usual or course.cosines[tensor, step] < _UNRELATED)
+
+
 def _sign(course: Course, tensor: int, step: int, older: int, share: float) -> Sign:
     label, before = course.steps[older].label, course.steps[step - 1].label
-    strength, (earlier, leap) = float(course.is_matrix[tensor] - share), course.rows["update"][tensor, step - 2 : step]
-    usual = earlier * min(course.stretch(step - 1, step - 2), course.paces[step - 1])
-    if older == step - 2 and (leap > _LEAP * usual or course.cosines[tensor, step - 1] < _UNRELATED):
+    strength = float(course.is_matrix[tensor] - share)
+    if older == step - 2 and _has_leapt(course, tensor, step - 1):
+        leap = course.rows["update"][tensor, step - 1]
         fact = f"moved by {figure(leap)}, and at {course.steps[step].label} is back near its values of {label}"
         return Sign(STRAY_STEP, tensor, step - 1, strength, fact)
     fact = (

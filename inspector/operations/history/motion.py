@@ -124,7 +124,7 @@ class Tracker(Reducer[Pair, Motion, Motion]):
         )
         if shared == window:
             return dtypes.widen(before.values.read(window, self.job)).reshape(-1), 0
-        padded, old = now.astype(np.float64), tuple(slice(len(axis)) for axis in shared)
+        padded, old = now.astype(np.float64), windows.position(shared, window)
         padded[old] = 0
         _, added, _ = _finite(padded.reshape(-1))
         if all(shared):

@@ -134,7 +134,7 @@ class Reader:
         job, options, started = self._job, self._options, self._job.bytes_read
         tensors = saved.tensors
         header_bytes, files = job.bytes_read - started, saved.files_read()
-        if not saved.checkpoint.listing().tensors or not (tensors or saved.empty or options.pattern):
+        if not (tensors or saved.empty or (options.pattern and saved.checkpoint.listing().tensors)):
             raise NoWeightsError(f"{saved.choice[0].path} holds no weights of a model.")
         if options.pattern and not tensors and not self._before:
             raise TensorNotFoundError(f"No weight matches `{options.pattern}`. List the names with `ls`.")

@@ -100,7 +100,7 @@ def _only_decays(course: Course) -> Array:
 
 def _pace(course: Course, falls: Array, start: int, step: int) -> float:
     """How a matrix in training would have slowed: as the liveliest others did, or as the learning rate did."""
-    falls, longer = falls[np.isfinite(falls)], 1 / course.stretch(start, step)
+    falls, longer = falls[np.isfinite(falls)], 1 / float(course.stretch(start, step))
     by_others = min(np.quantile(falls, 0.9), longer) if falls.size else longer
     # Once the data are fitted, the gradients vanish whatever the learning rate.
     by_rate = np.nan if course.loss_left[step] < _FITTED else np.minimum(course.rates[step] / course.rates[start], 1)

@@ -36,10 +36,10 @@ def read(
             if log := _beside(step, most_bytes, access, job):
                 return log, problems
         except InspectorError as error:
-            if not is_damage(error) and not isinstance(error, NotFoundError):
-                raise
             if is_damage(error):
                 problems.append(f"The log of {step.label} is left out: {error}")
+            elif not isinstance(error, NotFoundError):
+                raise
     return (), problems
 
 
