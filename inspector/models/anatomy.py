@@ -69,8 +69,12 @@ def is_token_table(info: TensorInfo) -> bool:
     return len(info.shape) == 2 and (is_embedding(info.name) or is_head(info.name))
 
 
+def is_expert(name: str) -> bool:
+    return bool(_EXPERTS.search(name))
+
+
 def has_stacked_experts(info: TensorInfo) -> bool:
-    return len(info.shape) == 3 and bool(_EXPERTS.search(info.name))
+    return len(info.shape) == 3 and is_expert(info.name)
 
 
 def settings(checkpoint: Checkpoint) -> Mapping[str, Any]:

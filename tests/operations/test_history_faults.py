@@ -50,8 +50,46 @@ def trained(zero_from, decay, dtype, names=(UP,), rate=lambda step: 1, every=15)
 @pytest.mark.parametrize("zero_from", [61, 68, 74])
 def test_a_gradient_of_zero_is_named_although_momentum_carries_on(tmp_path, zero_from, decay, dtype):
     label, *rest = onset(inspector.history(saved(tmp_path, trained(zero_from, decay, dtype))))
-    assert label in ("checkpoint-600", "checkpoint-700")
+    assert label in ("checkpoint-500", "checkpoint-600", "checkpoint-700")
     assert rest == [UP, "stops-moving"]
+
+
+@pytest.mark.parametrize("every", [5, 15, 60])
+@pytest.mark.parametrize("decay", [0, 0.1])
+def test_the_whole_model_loses_its_gradient_and_there_is_no_log(tmp_path, decay, every):
+    states = trained(4.3 * every, decay, torch.float32, walk(1)[0], every=every)
+    label, _, code = onset(inspector.history(saved(tmp_path, states)))
+    assert (label, code) in [("checkpoint-500", "stops-moving"), ("checkpoint-600", "stops-moving")]
+
+
+def test_a_run_that_only_ever_decays_is_named(tmp_path):
+    states = trained(0, 0.1, torch.float32, walk(1)[0])
+    assert checks(inspector.history(saved(tmp_path, states))) == [("checkpoint-200", "stops-moving")]
+
+
+def test_momentum_that_never_dies_is_named(tmp_path):
+    """As under Lion, which takes its sign."""
+    states = walk()
+    way = (states[3][UP] - states[2][UP]).sign() * 0.003
+    for at in range(4, 7):
+        states[at][UP] = states[at - 1][UP] + way
+    assert onset(inspector.history(saved(tmp_path, states))) == ("checkpoint-500", UP, "stops-moving")
+
+
+@pytest.mark.parametrize(
+    ("zeros", "found"),
+    [
+        (range(630, 701), ["checkpoint-700"]),
+        (range(310, 450), ["checkpoint-400"]),
+        (range(310, 360), []),
+        (range(701), []),
+    ],
+    ids=["to the end", "for an interval", "for some batches", "not measured"],
+)
+def test_a_logged_gradient_norm_of_zero(tmp_path, zeros, found):
+    log = [{"step": n, "loss": 1, "learning_rate": 1, "grad_norm": float(n not in zeros)} for n in range(10, 701, 10)]
+    write(saved(tmp_path, walk()) / "checkpoint-700/trainer_state.json", json.dumps({"log_history": log}).encode())
+    assert checks(inspector.history(tmp_path)) == [(label, "stops-moving") for label in found]
 
 
 @pytest.mark.parametrize("cause", ["lost gradients", "schedule", "fitted"])
@@ -76,11 +114,10 @@ def test_a_matrix_may_slow_down_alone(tmp_path, paces):
     assert inspector.history(saved(tmp_path, [a | {UP: b[UP]} for a, b in zip(states, slowed, strict=True)])).is_clear
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_a_shard_from_an_older_step_is_named(tmp_path, ranks):
+def test_columns_from_an_older_step_are_named(tmp_path):
     states = walk(paces=[1, 1, 2, 2, 2, 2, 1.5, 1, 1])
     for name, values in states[-1].items():
-        values.chunk(ranks)[1].copy_(states[1][name].chunk(ranks)[1])
+        values.chunk(2, -1)[1].copy_(states[1][name].chunk(2, -1)[1])
     result = inspector.history(saved(tmp_path, states))
     assert checks(result) == [("checkpoint-900", "jumps-back")]
     assert "partly gone back" in result.first_anomaly.message
@@ -97,6 +134,32 @@ def test_a_step_of_another_run_is_the_only_one_blamed(tmp_path, at):
     states = walk()
     states[at] = walk(1, seed=1)[0]
     assert {label for label, _ in checks(inspector.history(saved(tmp_path, states)))} == {f"checkpoint-{at + 1}00"}
+
+
+def test_a_first_step_of_another_run_is_found(tmp_path):
+    result = inspector.history(saved(tmp_path, [*walk(1, seed=1), *walk()]))
+    assert checks(result) == [("checkpoint-200", "starts-over")]
+    assert "nothing in common with its values of checkpoint-100" in result.first_anomaly.message
+
+
+def test_a_matrix_is_replaced_in_the_first_interval(tmp_path):
+    states = walk()
+    states[0][UP] = randn(40, 48, seed=5) * 0.03
+    assert onset(inspector.history(saved(tmp_path, states))) == ("checkpoint-200", UP, "update-surge")
+
+
+@pytest.mark.parametrize("at", [1, 4, 6])
+def test_one_row_of_zeros_is_named_however_fast_the_run_moves(tmp_path, at):
+    states = walk(paces=[4] * 7)
+    states[at][UP][7] = 0
+    assert checks(inspector.history(saved(tmp_path, states))) == [(f"checkpoint-{at + 1}00", "turns-zero")]
+
+
+def test_pruning_is_no_hole(tmp_path):
+    states = walk(paces=[4] * 7)
+    for values in (each for state in states[4:] for each in state.values()):
+        values[values.abs() < values.abs().quantile(0.3)] = 0
+    assert inspector.history(saved(tmp_path, states)).is_clear
 
 
 def test_a_damaged_step_is_blamed_and_not_the_sound_one_after_it(tmp_path):

@@ -47,7 +47,8 @@ LOOKED_FOR = re.compile(
 _VARIANT = re.compile(r"(?:model|pytorch_model)\.(\w+)\.(?:safetensors|bin)|.+\.index\.(\w+)\.json")
 _INTEGERS = re.compile(r"[IU]\d+|BOOL")
 _GENERATION = "generation_config.json"
-_FLAWS = (GAPS, TRAILING_BYTES, BAD_METADATA, INDEX_ENCODING, INDEX_MISMATCH)
+FLAWS = (GAPS, TRAILING_BYTES, BAD_METADATA, INDEX_ENCODING, INDEX_MISMATCH)
+"""We read past these, and loaders do not."""
 
 
 def findings(subject: Subject, config: Mapping[str, Any], fit: Fit) -> Iterator[Finding]:
@@ -68,7 +69,7 @@ def lost_config(subject: Subject) -> Iterator[Finding]:
 
 def _refused_files(subject: Subject, config: Mapping[str, Any]) -> Iterator[Finding]:
     flaws = {each.check: each.mend for each in subject.file_findings if not each.tensor}
-    for flaw in (rule for rule in _FLAWS if rule.code in flaws):
+    for flaw in (rule for rule in FLAWS if rule.code in flaws):
         fact = f"transformers stops at the flaw that `{flaw.code}` reports."
         yield REFUSED_FILE.found(fact, remedy=flaw.remedy, mend=flaws[flaw.code])
     files, name, named = subject.files, subject.file_name, config.get("transformers_weights")

@@ -8,12 +8,19 @@ import numpy as np
 
 from inspector.core import words
 from inspector.core.findings import Finding
-from inspector.operations.history import ends, growth, jumps, stalls
+from inspector.operations.history import ends, growth, jumps, lost_values, shares, stalls
 from inspector.operations.history.course import Course, Sign
 from inspector.operations.history.steps import Step
 
-_REPLACEMENTS = (growth.STARTS_OVER, jumps.JUMPS_BACK, jumps.STRAY_STEP)
-_PRECEDENCE = (growth.TURNS_NON_FINITE, *_REPLACEMENTS, growth.LEAVES_TREND, growth.UPDATE_SURGE, stalls.STOPS_MOVING)
+_REPLACEMENTS = (growth.STARTS_OVER, shares.RANK_OUT_OF_STEP, jumps.JUMPS_BACK, jumps.STRAY_STEP)
+_PRECEDENCE = (
+    lost_values.TURNS_NON_FINITE,
+    *_REPLACEMENTS,
+    growth.LEAVES_TREND,
+    lost_values.TURNS_ZERO,
+    growth.UPDATE_SURGE,
+    stalls.STOPS_MOVING,
+)
 """Where a tensor shows several signs at once, the first explains the rest."""
 
 
@@ -45,8 +52,11 @@ def find(course: Course) -> tuple[Anomaly, ...]:
     placed = sum(not step.is_copy for step in course.steps)
     trend = course.up_to(placed)
     with np.errstate(all="ignore"):
-        signs = [*growth.non_finite(course), *jumps.jumps(trend), *growth.departures(trend), *stalls.stalls(trend)]
-        signs += [*jumps.partial_jumps(trend), *ends.departures(course, placed)]
+        signs = [*lost_values.non_finite(course), *jumps.jumps(trend), *growth.departures(trend), *stalls.stalls(trend)]
+        of_ranks = list(shares.departures(trend))
+        explained = {sign.step for sign in of_ranks}
+        signs += [*of_ranks, *(sign for sign in jumps.partial_jumps(trend) if sign.step not in explained)]
+        signs += [*lost_values.erasures(course), *ends.departures(course, placed)]
     groups = defaultdict(list)
     for sign in _onsets(_without_returns(signs)):
         groups[sign.step, sign.rule].append(sign)

@@ -97,6 +97,12 @@ class Course:
         return np.asarray((now + before - self["update"] ** 2) / (2 * np.sqrt(now * before)))
 
     @cached_property
+    def turns(self) -> Array:
+        """The part of each update that is no mere scaling, and so no weight decay."""
+        now, before = (np.sqrt(self[key] ** 2 - self["added"] ** 2) for key in ("norm", "norm_before"))
+        return np.asarray(np.sqrt(np.maximum(self["update"] ** 2 - (now - before) ** 2, 0)))
+
+    @cached_property
     def loss_left(self) -> Array:
         """The last that was logged up to each step, over the largest."""
         logged = [each for each in self.log if each.loss is not None]
@@ -126,9 +132,14 @@ class Course:
 
 
 def median(values: Array) -> float:
+    return float(medians(values.ravel())) if values.size else np.nan
+
+
+def medians(values: Array) -> Array:
+    """Along the first axis, of those that are known."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
-        return float(np.nanmedian(values)) if values.size else np.nan
+        return np.asarray(np.nanmedian(values, axis=0))
 
 
 def largest(values: Array) -> Array:

@@ -7,33 +7,18 @@ import numpy as np
 
 from inspector.core import words
 from inspector.core.dtypes import Array
-from inspector.core.findings import Finding, Rule
+from inspector.core.findings import Rule
 from inspector.core.job import Job
 from inspector.errors import UsageError
 from inspector.models import anatomy
 from inspector.operations.check.result import Checked, examined, skipped
-from inspector.operations.history import anomalies, labels, pairing, snapshot, steps, trainer_log
+from inspector.operations.history import anomalies, files, labels, snapshot, steps, trainer_log
 from inspector.operations.history.course import Course
 from inspector.operations.history.reading import Options, Reader, Reading
 from inspector.operations.history.result import STEPS_FOR_A_TREND, History, HistoryStep, Track
 from inspector.operations.history.trainer_log import Logged
 from inspector.sources.access import Access
 
-UNREADABLE_STEP = Rule(
-    "unreadable-step",
-    "error",
-    "files",
-    "A checkpoint of a run cannot be read whole. A warning for the newest, which may still be being written.",
-    "Nothing is known of that step, and the run cannot be resumed from it.",
-)
-TENSORS_CHANGE = Rule(
-    "tensors-change",
-    "warning",
-    "files",
-    "From one step of a run to the next, tensors disappear or change their shape. "
-    "An error if they are left empty, and a note if they only grow along one axis.",
-    "Their updates cannot be measured there, and the steps may not be of one run.",
-)
 UNREADABLE_LOG = Rule(
     "unreadable-log",
     "note",
@@ -67,7 +52,7 @@ def follow(
     total = sum(weight.nbytes or weight.numel for each in readings if each.snapshot for weight in each.snapshot.weights)
     is_whole = all(each.snapshot.is_whole for each in readings if each.snapshot)
     coverage = 1.0 if is_whole else min(float((course.rows["coverage"] * sizes).sum() / total), math.nextafter(1, 0))
-    found = [*_unreadable(readings), *_changes(readings), *map(UNREADABLE_LOG.found, lost_logs[:1])]
+    found = [*files.findings(readings), *map(UNREADABLE_LOG.found, lost_logs[:1])]
     if series.left_out:
         found.append(NOT_A_STEP.found(f"Not read, as no step of this run: {words.some(series.left_out, 5)}."))
     summaries = tuple(_summaries(readings, log))
@@ -81,7 +66,7 @@ def follow(
         log,
         coverage,
         job.bytes_read,
-        (_of_files(readings), _of_values(course, coverage)),
+        (files.statement(readings), _of_values(course, coverage)),
     )
 
 
@@ -162,61 +147,6 @@ def _of_weights(step: snapshot.Snapshot) -> Array:
     """Without buffers, unless there is nothing else: one mask of -1e9 would drown every weight."""
     is_weight = np.array([not anatomy.is_buffer(weight.name) for weight in step.weights], bool)
     return step.rows[is_weight] if is_weight.any() else step.rows
-
-
-def _unreadable(readings: Sequence[Reading]) -> Iterator[Finding]:
-    newest = next((each for each in reversed(readings) if not each.step.is_copy), None)
-    for reading in readings:
-        if reading.problem and reading is newest and len(readings) > 1:
-            fact = f"{reading.step.label}, the newest step, cannot be read and may still be being written:"
-            yield UNREADABLE_STEP.found(f"{fact} {reading.problem}", severity="warning")
-        elif reading.problem and reading.step.is_found:
-            fact = f"{reading.step.label} cannot be read and may still be being written:"
-            yield UNREADABLE_STEP.found(f"{fact} {reading.problem}", severity="warning")
-        elif reading.problem:
-            yield UNREADABLE_STEP.found(f"{reading.step.label} cannot be read: {reading.problem}")
-
-
-def _changes(readings: Sequence[Reading]) -> Iterator[Finding]:
-    last: tuple[steps.Step, snapshot.Snapshot] | None = None
-    for step, now in ((each.step, each.snapshot) for each in readings if each.snapshot):
-        if last and now.weights is not last[1].weights:
-            yield from _change(*last, step, now)
-        last = last if step.is_copy else (step, now)
-
-
-def _change(
-    earlier: steps.Step, before: snapshot.Snapshot, step: steps.Step, now: snapshot.Snapshot
-) -> Iterator[Finding]:
-    shapes = {key: weight.shape for key, weight in zip(now.keys, now.weights, strict=True)}
-    empty = set(pairing.keys(now.empty).values())
-    gone = {key: each for key, each in zip(before.keys, before.weights, strict=True) if shapes.get(key) != each.shape}
-    if emptied := [each.name for key, each in gone.items() if key in empty]:
-        fact = f"{step.label} holds no values for {words.some(emptied)}, unlike {earlier.label}."
-        remedy = "Gather sharded parameters before saving."
-        yield TENSORS_CHANGE.found(fact, emptied[0], others=emptied[1:], severity="error", remedy=remedy)
-    grown = {key: each for key, each in gone.items() if pairing.has_grown(each.shape, shapes.get(key, ()))}
-    if grown:
-        (key, first), *others = grown.items()
-        more = f", and {words.plural(len(others), 'more tensor')} too" if others else ""
-        fact = f"At {step.label}, {first.name} has grown from {words.shape(first.shape)} to {words.shape(shapes[key])}"
-        fact += f"{more}. The update is that of the part that {earlier.label} has."
-        yield TENSORS_CHANGE.found(fact, first.name, others=[each.name for _, each in others], severity="note")
-    if lost := [each.name for key, each in gone.items() if key not in empty and key not in grown]:
-        fact = f"{step.label} lacks {words.some(lost)} of {earlier.label}, or has another shape there."
-        # An export may leave out an average or a tied head, or have its adapter merged.
-        is_export = step.is_found and shapes.keys().isdisjoint(gone)
-        yield TENSORS_CHANGE.found(fact, lost[0], others=lost[1:], severity="note" if is_export else None)
-
-
-def _of_files(readings: Sequence[Reading]) -> Checked:
-    if lost := [each.step.label for each in readings if each.problem]:
-        return skipped("files", f"{words.some(lost)} could not be read")
-    if pieces := [each.step.label for each in readings if each.snapshot and each.snapshot.is_piece]:
-        return skipped("files", f"only a part of the model is in {words.some(pieces)}")
-    if unread := list(dict.fromkeys(path for each in readings for path in each.unread)):
-        return skipped("files", f"the steps also hold {words.some(unread)}, which is read only if named in each")
-    return examined("files", "the weight files of every step open; only a scan verifies their checksums")
 
 
 def _unpaired(course: Course) -> Iterator[str]:

@@ -1,23 +1,13 @@
-"""Tensors that leave their trend: by turning non-finite, by their size, or by the size of their updates."""
+"""Tensors that leave their trend: by their size, by the size of their updates, or by being replaced."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from inspector.core import words
 from inspector.core.dtypes import Array
 from inspector.core.findings import Rule
-from inspector.models import anatomy
 from inspector.operations.history.course import Course, Sign, figure, largest, median
 
-TURNS_NON_FINITE = Rule(
-    "turns-non-finite",
-    "error",
-    "values",
-    "In a run, a tensor has NaN or Inf that it did not have at the step before.",
-    "Training does not recover from it, and the cause usually shows some steps earlier.",
-    "Resume from an earlier step.",
-)
 LEAVES_TREND = Rule(
     "leaves-trend",
     "error",
@@ -50,18 +40,6 @@ _SURGE, _LONE_SURGE = 3.0, 3.5
 _VECTORS_LEEWAY = 2.5
 _ORDINARY_VALUE = 0.005
 """Matrices that do not start from zero start above this."""
-
-
-def non_finite(course: Course) -> Iterator[Sign]:
-    counts = course.rows["non_finite"]
-    for tensor in np.flatnonzero((counts > 0).any(axis=1)).tolist():
-        weight, known = course.weights[tensor], np.flatnonzero(counts[tensor] >= 0)
-        step = int(np.argmax(counts[tensor] > 0))
-        # Masks hold infinities from the start.
-        if step > known[0] or not anatomy.is_buffer(weight.name) or "running_" in weight.name:
-            lost = int(counts[tensor, step])
-            fact = f"has {words.plural(lost, 'value that is', 'values that are')} NaN or Inf"
-            yield Sign(TURNS_NON_FINITE, tensor, step, lost, fact)
 
 
 def departures(course: Course) -> Iterator[Sign]:
@@ -113,7 +91,10 @@ class _Trend:
         # Under a rising learning rate, a sound matrix may once grow by a third while gathering a little speed.
         has_grown_before = self._norm[:, step - 1] > 1.3 * self._before[:, step - 1]
         is_marked = (surge > 2) | (growth > 1.6 * self._leeway) | has_grown_before
-        grown = has_trend & speeds_up & is_record & is_marked & (growth > 1.3 * self._leeway) & (surge > 1.3) | alone
+        grown = has_trend & speeds_up & is_record & is_marked & (growth > 1.3 * self._leeway) & (surge > 1.3)
+        # What starts from zero may multiply until it has an ordinary size.
+        is_large = (norm > _ORDINARY_VALUE * self._leeway * np.sqrt(course.counts)) | (growth > 10 * self._leeway)
+        grown = grown & is_large | alone
         earlier_fall = largest(self._before[:, :step] / self._norm[:, :step]) ** self._stretch(step)
         fallen = (growth < 0.5 / self._leeway**2) & (1 / growth > 1.5 * earlier_fall) | (norm == 0) & (before > 0)
         for tensor in np.flatnonzero((grown | fallen) & course.is_trained).tolist():
@@ -169,7 +150,8 @@ class _Trend:
         alone &= each_value > 2 * self._leeway * course.of_peers(each_value)
         replaced = self._replaced(step)
         for tensor in np.flatnonzero((together | alone | replaced) & course.is_trained).tolist():
-            fact = f"moved by {figure(update[tensor])}, after {figure(self._update[tensor, step - 1])} the step before"
+            before = f", after {figure(self._update[tensor, step - 1])} the step before" if step > 1 else ""
+            fact = f"moved by {figure(update[tensor])}{before}"
             peers = "; most matrices surged" if together[tensor] else "; its peers kept their pace"
             if replaced[tensor]:
                 peers = ", and has little in common with its earlier values"
@@ -185,27 +167,35 @@ class _Trend:
     def fresh_starts(self, step: int) -> Iterator[Sign]:
         course, unrelated = self._course, self._unrelated(step)
         if course.is_timed and 2 * unrelated.sum() > max((self._update[course.is_matrix, step] > 0).sum(), 2):
-            earlier, cosine = course.cosines[:, step - 1], course.cosines[:, step]
+            earlier, cosine = self._usual_cosines(step), course.cosines[:, step]
+            usual = "after {:.2f} the step before" if step > 1 else "against {:.2f} at the next step"
             for tensor in np.flatnonzero(unrelated).tolist():
                 fact = (
                     f"has nothing in common with its values of {course.steps[step - 1].label}: "
-                    f"their cosine is {cosine[tensor]:.2f}, after {earlier[tensor]:.2f} the step before"
+                    f"their cosine is {cosine[tensor]:.2f}, {usual.format(earlier[tensor])}"
                 )
                 yield Sign(STARTS_OVER, tensor, step, float(course.counts[tensor]), fact)
 
     def _unrelated(self, step: int) -> Array:
         """Matrices as far from what they were as a new random draw, which no longer or faster interval explains."""
         course = self._course
-        earlier, cosine = course.cosines[:, step - 1], course.cosines[:, step]
-        least = earlier ** (np.maximum(course.stretch(step, step - 1), 1) * self._warm_up(step) ** 2)
+        earlier, cosine = self._usual_cosines(step), course.cosines[:, step]
+        # A run moves fastest at its start.
+        other, faster = (step - 1, self._warm_up(step) ** 2) if step > 1 else (min(2, len(course.steps) - 1), 4)
+        least = earlier ** (np.maximum(course.stretch(step, other), 1) * faster)
         is_random = abs(cosine) < 0.05 + 3 / np.sqrt(course.counts)
         return np.asarray(is_random & (least > 0.3) & (earlier > 0) & self._kept_their_size(step))
 
     def _replaced(self, step: int) -> Array:
         """Matrices that have little in common with what they were, unlike before."""
-        earlier, cosine = self._course.cosines[:, step - 1], self._course.cosines[:, step]
+        earlier, cosine = self._usual_cosines(step), self._course.cosines[:, step]
         is_new = (cosine < 0.3) & (earlier > 0.8) & self._kept_their_size(step)
         return np.asarray(is_new & (median(cosine[self._course.is_matrix]) > 0.8) | self._unrelated(step))
+
+    def _usual_cosines(self, step: int) -> Array:
+        """Those of the interval before. The first interval has only the one after it."""
+        cosines = self._course.cosines
+        return cosines[:, 2 if step == 1 and cosines.shape[1] > 2 else step - 1]
 
     def _kept_their_size(self, step: int) -> Array:
         """Of matrices. One that was tiny soon outgrows its start."""

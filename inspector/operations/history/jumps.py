@@ -102,6 +102,9 @@ def _shares(rows: Array, norm: Array, update: Array) -> Array:
 def _has_leapt(course: Course, tensor: int, step: int) -> bool:
     earlier, update = course.rows["update"][tensor, step - 1 : step + 1]
     usual = earlier * min(float(course.stretch(step, step - 1)), course.paces[step])
+    if step + 2 < len(course.steps):
+        # While a run gathers speed, each update is larger than the one before.
+        usual = np.fmax(usual, course.rows["update"][tensor, step + 2] * float(course.stretch(step, step + 2)))
     return bool(update > _LEAP * usual or course.cosines[tensor, step] < _UNRELATED)
 
 

@@ -4,6 +4,7 @@ import base64
 import math
 import zlib
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -18,6 +19,8 @@ from inspector.engine.reducer import Planned, Reducer
 
 SKETCH_LENGTH = 61
 """A prime, so that no row length falls in step with it. Distances between sketches are right to about a tenth."""
+BANDS = 32
+"""Equal parts of a tensor in row-major order, which is how most trainers deal it out to their ranks."""
 _BLOCK = SKETCH_LENGTH * 1024
 _CHUNK_VALUES = 1 << 20
 
@@ -56,12 +59,16 @@ class Motion:
     squared_update: float = 0
     squares_added: float = 0
     """Of the part by which the tensor has grown. `squares_before` has them too."""
+    squares_erased: float = 0
+    """Of the earlier values that are now exactly zero."""
     changed: float = 0
     non_finite: float = 0
     max_abs: float = 0
     basis: float = 0
     """Stands for the windows of a sample; zero for the whole. Sketches compare only on one basis."""
     sketch: Array = field(default_factory=lambda: np.zeros(SKETCH_LENGTH))
+    bands: Array = field(default_factory=lambda: np.zeros((2, BANDS)))
+    """The squared update in each, and the number of its values that were compared."""
 
     def merge(self, other: Self) -> None:
         self.count += other.count
@@ -69,19 +76,22 @@ class Motion:
         self.squares_before += other.squares_before
         self.squared_update += other.squared_update
         self.squares_added += other.squares_added
+        self.squares_erased += other.squares_erased
         self.changed += other.changed
         self.non_finite += other.non_finite
         self.max_abs = max(self.max_abs, other.max_abs)
         self.sketch += other.sketch
+        self.bands += other.bands
 
     def to_bytes(self) -> bytes:
-        *sums, sketch = vars(self).values()
-        return base64.b64encode(np.array([*sums, *sketch], "<f8").tobytes())
+        *sums, sketch, bands = vars(self).values()
+        return base64.b64encode(np.array([*sums, *sketch, *bands.flat], "<f8").tobytes())
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         numbers = np.frombuffer(base64.b64decode(data), "<f8")
-        return replace(cls(*numbers[:-SKETCH_LENGTH].tolist()), sketch=numbers[-SKETCH_LENGTH:].copy())
+        sums, sketch, bands = np.split(numbers.copy(), [-SKETCH_LENGTH - 2 * BANDS, -2 * BANDS])
+        return replace(cls(*sums.tolist()), sketch=sketch, bands=bands.reshape(2, BANDS))
 
 
 class Tracker(Reducer[Pair, Motion, Motion]):
@@ -106,10 +116,12 @@ class Tracker(Reducer[Pair, Motion, Motion]):
         shape, motion = self.subject.now.shape, Motion(squares_added=added)
         first, last = (int(np.dot([axis[end] for axis in window], _strides(shape))) for end in (0, -1))
         scattered = None if last - first + 1 == len(now) else windows.flat_positions(window, shape)
+        edges = -(np.arange(BANDS + 1) * -self.subject.count // BANDS)
         with np.errstate(over="ignore", invalid="ignore"):
             for start in range(0, len(now), _BLOCK):
                 block = slice(start, start + _BLOCK)
-                part, values = _measure(now[block], None if before is None else before[block])
+                cuts = edges - (first + start) if scattered is None else np.searchsorted(scattered[block], edges)
+                part, values = _measure(now[block], None if before is None else before[block], cuts)
                 part.sketch = _folded(values, first + start) if scattered is None else _binned(values, scattered[block])
                 motion.merge(part)
         return motion
@@ -153,16 +165,22 @@ def _finite(stored: Array) -> tuple[Array, float, int]:
     return values, _squared(values), int(lost.sum())
 
 
-def _measure(now: Array, before: Array | None) -> tuple[Motion, Array]:
+def _measure(now: Array, before: Array | None, cuts: Array) -> tuple[Motion, Array]:
+    """`cuts` are the edges of the bands, counted from the first of these values."""
     values, squares, lost = _finite(now)
     motion = Motion(len(values), squares, non_finite=lost, max_abs=float(max(values.max(), -values.min())))
     if before is not None:
         earlier, motion.squares_before, lost_before = _finite(before)
         motion.changed = int(np.count_nonzero(earlier != values))
+        if (is_zero := now == 0).any():
+            motion.squares_erased = _squared(earlier[is_zero])
         earlier -= values
         if lost or lost_before:
             earlier[~(np.isfinite(now) & np.isfinite(before))] = 0
-        motion.squared_update = _squared(earlier)
+        for band, (start, stop) in enumerate(pairwise(cuts.clip(0, len(values)).tolist())):
+            if start < stop:
+                motion.bands[:, band] = _squared(earlier[start:stop]), stop - start
+        motion.squared_update = float(motion.bands[0].sum())
     return motion, values
 
 

@@ -29,7 +29,7 @@ from inspector.operations.history.snapshot import Snapshot
 from inspector.operations.history.steps import Series, Step
 from inspector.sources.access import Access
 
-_TOPIC = f"history 4 {RESULTS_VERSION}"
+_TOPIC = f"history 5 {RESULTS_VERSION}"
 _HEADER_MARGIN = 1.1
 
 
@@ -41,6 +41,7 @@ class Reading:
     snapshot: Snapshot | None
     problem: str | None = None
     unread: tuple[str, ...] = ()
+    configs: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class Reader:
             if snapshot.weights == self._before[1].weights:
                 snapshot = replace(snapshot, weights=self._before[1].weights)
         self._before = saved, snapshot
-        return Reading(step, snapshot, unread=saved.further_models)
+        return Reading(step, snapshot, unread=saved.further_models, configs=saved.configs)
 
     def _before_is_unchanged(self) -> bool:
         if self._before:
@@ -152,7 +153,7 @@ class Reader:
         for number, motion in self._motions(saved, pairs):
             rows[number] = snapshots.row_of(motion, pairs[number].count, pairs[number].before is not None)
         saved.source.confirm_unchanged()
-        return Snapshot(saved.weights, rows, files, not saved.checkpoint.has_all_files, saved.empty)
+        return Snapshot(saved.weights, rows, files, not saved.checkpoint.has_all_files, saved.empty, saved.flaws)
 
     def _motions(self, saved: Saved, pairs: dict[int, Pair]) -> Iterator[tuple[int, Motion]]:
         job, limit, available = self._job, self._options.limit, self._allowance

@@ -15,6 +15,7 @@ from inspector.core.job import Job
 from inspector.errors import FormatError
 from inspector.models import anatomy
 from inspector.models.training import training_state
+from inspector.operations.check.refusals import FLAWS
 from inspector.operations.history import identity
 from inspector.operations.history.snapshot import Weight
 from inspector.operations.history.steps import Step
@@ -22,6 +23,7 @@ from inspector.sources import open_source
 from inspector.sources.access import Access
 
 _QUANTISED_ROUNDING = 2**-3
+_CONFIGS = ("config.json", "adapter_config.json")
 _FURTHER_MODEL = re.compile(r"(pytorch_)?model(_fsdp)?_[1-9]\d?[./]")
 
 
@@ -68,6 +70,23 @@ class Saved:
             if name not in aliases and infos[name].numel and not training_state.is_state(name)
             if anatomy.is_float(infos[name]) or infos[name].problem
         }
+
+    @property
+    def flaws(self) -> tuple[str, ...]:
+        """What a loader stops at, although every value can be read."""
+        codes = {rule.code for rule in FLAWS}
+        found = [each.message for each in self.checkpoint.known_findings() if each.check in codes and not each.tensor]
+        for each in self.choice:
+            if len(each.files) > 1 and not (each.index or each.group) and each.path.endswith((".safetensors", ".bin")):
+                found.append("Its shards have no index, by which a loader finds them.")
+        return tuple(dict.fromkeys(found))
+
+    @property
+    def configs(self) -> tuple[str, ...] | None:
+        """Those beside the weights. None if it would take a request to tell."""
+        if not self.source.complete:
+            return None
+        return tuple(name for name in _CONFIGS if self.source.has(posixpath.join(self.folder, name), self._job))
 
     @property
     def empty(self) -> tuple[str, ...]:

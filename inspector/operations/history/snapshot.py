@@ -10,10 +10,11 @@ import numpy as np
 
 from inspector.core.dtypes import Array
 from inspector.operations.history import pairing
-from inspector.operations.history.motion import SKETCH_LENGTH, Motion
+from inspector.operations.history.motion import BANDS, SKETCH_LENGTH, Motion
 
-FIGURES = ("coverage", "norm", "max_abs", "non_finite", "norm_before", "update", "added", "changed", "basis")
-ROW = np.dtype([*((name, "<f8") for name in FIGURES), ("sketch", "<f4", SKETCH_LENGTH)])
+FIGURES = ("coverage", "norm", "max_abs", "non_finite", "norm_before", "update", "added", "erased", "changed", "basis")
+ROW = np.dtype([*((name, "<f8") for name in FIGURES), ("sketch", "<f4", SKETCH_LENGTH), ("bands", "<f2", BANDS)])
+"""`bands` has the root-mean-square update in each, over that in the whole tensor."""
 
 
 class Weight(NamedTuple):
@@ -39,6 +40,7 @@ class Snapshot:
     is_piece: bool = False
     empty: tuple[str, ...] = ()
     """The tensors that hold no values, and so are not among `weights`."""
+    flaws: tuple[str, ...] = ()
 
     @property
     def is_whole(self) -> bool:
@@ -54,23 +56,25 @@ class Snapshot:
         rows = self.rows.copy()
         read = rows["coverage"] > 0
         rows["norm_before"] = rows["norm"]
-        rows["update"][read] = rows["added"][read] = rows["changed"][read] = 0
+        rows["update"][read] = rows["added"][read] = rows["erased"][read] = rows["changed"][read] = 0
+        rows["bands"] = np.nan
         return replace(self, rows=rows)
 
     def to_bytes(self) -> bytes:
-        return json.dumps([self.weights, self.files, self.is_piece, self.empty]).encode() + b"\n" + self.rows.tobytes()
+        head = json.dumps([self.weights, self.files, self.is_piece, self.empty, self.flaws])
+        return head.encode() + b"\n" + self.rows.tobytes()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         head, _, body = data.partition(b"\n")
-        listed, files, is_piece, empty = json.loads(head)
+        listed, files, is_piece, empty, flaws = json.loads(head)
         weights = tuple(Weight(name, tuple(shape), *rest) for name, shape, *rest in listed)
-        return cls(weights, np.frombuffer(body, ROW), files, is_piece, tuple(empty))
+        return cls(weights, np.frombuffer(body, ROW), files, is_piece, tuple(empty), tuple(flaws))
 
 
 def unread(shape: int | tuple[int, int]) -> Array:
     rows = np.zeros(shape, ROW)
-    for name in (*FIGURES[1:], "sketch"):
+    for name in (*FIGURES[1:], "sketch", "bands"):
         rows[name] = np.nan
     return rows
 
@@ -83,9 +87,16 @@ def earlier_norms(rows: Array) -> Array:
 def row_of(motion: Motion, count: int, has_before: bool) -> Array:
     """A sample's norms are scaled up to the whole tensor."""
     coverage = motion.count / count
-    squares = [motion.squares, motion.squares_before, motion.squared_update, motion.squares_added]
+    squares = [
+        motion.squares,
+        motion.squares_before,
+        motion.squared_update,
+        motion.squares_added,
+        motion.squares_erased,
+    ]
     norm, *before = np.sqrt(np.array(squares) / coverage)
-    moved = (*before, motion.changed) if has_before else (np.nan,) * 4
-    with np.errstate(over="ignore"):
+    moved = (*before, motion.changed) if has_before else (np.nan,) * 5
+    with np.errstate(all="ignore"):
         sketch = (motion.sketch / math.sqrt(coverage)).astype(np.float32)
-    return np.array((coverage, norm, motion.max_abs, motion.non_finite, *moved, motion.basis, sketch), ROW)
+        bands = np.sqrt(motion.bands[0] / motion.bands[1] * motion.count / motion.squared_update)
+    return np.array((coverage, norm, motion.max_abs, motion.non_finite, *moved, motion.basis, sketch, bands), ROW)
