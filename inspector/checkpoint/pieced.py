@@ -1,5 +1,6 @@
 """Windows of a tensor that is stored in pieces. Only the pieces that a window touches are read."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inspector.checkpoint.stored import StoredValues, bytes_of, nameless
+from inspector.checkpoint import runs
+from inspector.checkpoint.stored import StoredValues, bytes_of, is_plain, nameless
 from inspector.core import dtypes
 from inspector.core.bytefile import LOCAL_LINK, ByteFile, Link
 from inspector.core.dtypes import Array, DType
@@ -66,47 +68,68 @@ class PiecedValues:
         values = np.empty(shape_of(window), self.dtype.numpy)
         if not values.size:
             return values
-        parts = self._parts(window)
+        link = self._link
+        left = None if link.waits or job.is_limited else self._fill_runs(values, window, job)
+        if left is not None and not left:
+            return values
+        parts = [part for part in self._parts(window) if left is None or part.number in left]
         if self.entry.problem and not self._is_sound(parts, window):
             raise FormatError(f"{self.entry.name} cannot be read: {self.entry.problem}")
-        link = self._link
 
         def place(part: _Part) -> None:
             piece, target = self.entry.pieces[part.number], values[part.target]
-            if not piece.locator or target.shape != piece.entry.shape:
-                self._fill(part.number, target, part.inside(window), job)
-            elif link.waits or not target.flags.c_contiguous:
+            if piece.locator and link.waits and target.shape == piece.entry.shape:
                 # One request brings the header and the values.
                 length = min(piece.locator.header_bytes + target.nbytes, piece.entry.nbytes)
                 with self.files[piece.entry.file].holding(piece.entry.offset, length, job):
                     self._fill(part.number, target, part.inside(window), job)
-            elif not self._filled_like_others(piece.entry, target, job):
-                self._fill_and_learn(part, target, job)
+            else:
+                self._fill(part.number, target, part.inside(window), job)
 
         for _ in job.map(place, parts, link.workers) if link.waits else map(place, parts):
             pass
         return values
 
-    def _filled_like_others(self, entry: Entry, target: Array, job: Job) -> bool:
+    def _fill_runs(self, values: Array, window: Window, job: Job) -> set[int] | None:
+        """The quick way, with one read and little else for each piece. Gives the numbers of those that it left."""
+        first = runs.start_of(window, self.shape)
+        if first is None or not self._runs:
+            return None
+        view, left = bytes_of(values), set()
+        low = first * values.itemsize
+        high = low + len(view)
+        for start, stop, number, offset, front in self._runs[bisect_left(self._runs, (low + 1,)) - 1 :]:
+            if start >= high:
+                break
+            entry, target = self.entry.pieces[number].entry, view[max(start - low, 0) : stop - low]
+            if len(target) < stop - start and front != b"":
+                left.add(number)
+            elif front is None:
+                self._fill_located(number, entry, target, job)
+            elif not self.files[entry.file].read_behind(offset + max(low - start, 0), front, target, job):
+                left.add(number)
+        return left
+
+    def _fill_located(self, number: int, entry: Entry, target: memoryview, job: Job) -> None:
         """Pieces of one shape nearly always have the same header, and comparing it is far quicker than locating."""
         front = self._fronts.get(entry.shape)
-        if not front or len(front) + target.nbytes > entry.nbytes:
-            return False
-        return self._fill_behind(entry, front, target, job)
+        if front and len(front) + len(target) <= entry.nbytes and self._fill_behind(entry, front, target, job):
+            return
+        stored, locator = self._stored(number, job), self.entry.pieces[number].locator
+        self._fill(number, np.frombuffer(target, self.dtype.numpy).reshape(entry.shape), whole(entry.shape), job)
+        length = stored.entry.offset - entry.offset
+        if not front and is_plain(stored.entry) and locator and length <= locator.header_bytes:
+            self._fronts[entry.shape] = stored.file.read(entry.offset, length, job)
 
-    def _fill_behind(self, entry: Entry, front: bytes, target: Array, job: Job) -> bool:
-        return self.files[entry.file].read_behind(entry.offset, front, bytes_of(target), job)
+    def _fill_behind(self, entry: Entry, front: bytes, values: memoryview, job: Job) -> bool:
+        return self.files[entry.file].read_behind(entry.offset, front, values, job)
 
     def _fill(self, number: int, target: Array, inside: Window, job: Job) -> None:
         self._stored(number, job).fill(target, inside, job)
 
-    def _fill_and_learn(self, part: _Part, target: Array, job: Job) -> None:
-        piece, stored = self.entry.pieces[part.number], self._stored(part.number, job)
-        self._fill(part.number, target, whole(target.shape), job)
-        length = stored.entry.offset - piece.entry.offset
-        is_usual = stored.is_plain and piece.locator and length <= piece.locator.header_bytes
-        if is_usual and target.shape not in self._fronts and not job.is_limited:
-            self._fronts[target.shape] = stored.file.read(piece.entry.offset, length, job)
+    @cached_property
+    def _runs(self) -> list[runs.Run]:
+        return runs.of(self.entry)
 
     @cached_property
     def _bounds(self) -> tuple[Array, Array]:

@@ -25,6 +25,12 @@ def nameless(entry: Entry) -> tuple[object, ...]:
     return entry.name if entry.container and not entry.container.span() else None, dtype, shape, *rest
 
 
+def is_plain(entry: Entry) -> bool:
+    """Whether its bytes are those of a row-major array."""
+    is_changed = entry.dtype.unpack or entry.big_endian or entry.negated or entry.conjugated
+    return not (is_changed or entry.strides or entry.problem)
+
+
 def bytes_of(dense: Array) -> memoryview:
     return dense.ravel().view(np.uint8).data
 
@@ -44,13 +50,6 @@ class StoredValues:
     @property
     def dtype(self) -> DType:
         return dtypes.F32 if self.entry.dtype.is_block_quantised else self.entry.dtype
-
-    @property
-    def is_plain(self) -> bool:
-        """Its bytes are those of a row-major array."""
-        entry = self.entry
-        is_changed = entry.dtype.unpack or entry.big_endian or entry.negated or entry.conjugated
-        return not (is_changed or entry.strides or entry.problem)
 
     def pace(self) -> Pace:
         axes, strides = range(len(self.shape)), self.entry.strides
@@ -81,7 +80,7 @@ class StoredValues:
     def fill(self, target: Array, window: Window, job: Job) -> None:
         """Reads into an array of the window's shape. Whole plain rows go straight there, which spares a copy."""
         is_rows = target.shape[1:] == self.entry.shape[1:] and window and window[0].step == 1
-        if not (self.is_plain and is_rows and target.flags.c_contiguous):
+        if not (is_plain(self.entry) and is_rows and target.flags.c_contiguous):
             target[...] = self.read(window, job)
             return
         self._read_bytes(window[0].start * (target.nbytes // len(target)), bytes_of(target), job)

@@ -157,8 +157,11 @@ class Manifest:
     pickled: Pickled = Pickled()
     wiring: Wiring | None = None
     parameter_groups: tuple[ParameterGroup, ...] = ()
-    stored_metadata: Callable[[Job], Mapping[str, Any]] | None = None
-    """Reads the metadata that lies outside the header, such as a run's step. Opening does not ask for it."""
+    stored_metadata: Callable[[Job, str], Mapping[str, Any]] | None = None
+    """Reads the metadata that lies outside the header, such as a run's step. Opening does not ask for it.
+
+    It may leave out what does not have the given word in its name.
+    """
     stored_pickles: Callable[[Job], tuple[Pickled, int]] | None = None
     """The same for what those items' pickles ask, with the number left unread. Only `check` asks for it."""
 

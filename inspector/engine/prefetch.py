@@ -49,6 +49,10 @@ def held(tensors: Sequence[Tensor]) -> Iterator[bool]:
 
     Yields whether that covers all of them.
     """
+    if any(each.entries[0].pieces for each in tensors) and not tensors[0].files[0].link.waits:
+        # A disk holds nothing, and there may be thousands of pieces to look through.
+        yield False
+        return
     spans, ranges = defaultdict(list), 0
     for tensor in tensors:
         files = {file.name: file for file in tensor.files}

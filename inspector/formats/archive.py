@@ -5,8 +5,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from inspector.core import limits, words
 from inspector.core.bytefile import ByteFile, Link
@@ -32,8 +31,7 @@ _TORCH_ALIGNMENT = 64
 _METHODS = {0: "stored", 8: "deflate", 12: "bzip2", 14: "lzma", 93: "zstd"}
 
 
-@dataclass(frozen=True)
-class Member:
+class Member(NamedTuple):
     name: str
     header_offset: int
     compressed: int
@@ -55,6 +53,15 @@ class Member:
         if len(header) < _LOCAL_HEADER.size or not header.startswith(MAGIC):
             raise FormatError(f"{file} is damaged: {self.name} is not where the archive says. Download it again.")
         return self.header_offset + _LOCAL_HEADER.size + int(sum(_LOCAL_HEADER.unpack_from(header)[-2:]))
+
+    def likely_header(self) -> bytes | None:
+        """What torch writes before a storage. On a disk one read then brings both, of thousands of short members."""
+        if self.header_offset + self.size >= 0xFFFF0000 or self.method or not _TORCH_STORAGE.search(self.name):
+            return None
+        name = self.name.encode(errors="replace")
+        padding = -(self.header_offset + _LOCAL_HEADER.size + len(name) + 4) % _TORCH_ALIGNMENT
+        fixed = _LOCAL_HEADER.pack(MAGIC, 0, 0x808, 0, 0, 0, 0, 0, 0, len(name), padding + 4)
+        return fixed + name + b"FB" + padding.to_bytes(2, "little") + b"Z" * padding
 
     def span(self) -> tuple[int, int]:
         return self.header_offset, self.header_offset + len(self.name) + _USUAL_HEADER_BYTES + self.compressed
@@ -89,7 +96,8 @@ class _StoredMember(ByteFile):
 
     def read_into(self, offset: int, buffer: memoryview, job: Job) -> int:
         buffer = buffer[: max(self._member.compressed - offset, 0)]
-        front = self._likely_header(job) if self._start is None and not offset else None
+        may_guess = self._start is None and not (offset or self.link.waits or job.is_limited)
+        front = self._member.likely_header() if may_guess else None
         if front and self._file.read_behind(self._member.header_offset, front, buffer, job):
             self._start = self._member.header_offset + len(front)
             return len(buffer)
@@ -97,17 +105,6 @@ class _StoredMember(ByteFile):
             header = self._file.read(self._member.header_offset, _LOCAL_HEADER.size, job)
             self._start = self._member.data_offset(header, self.name)
         return self._file.read_into(self._start + offset, buffer, job)
-
-    def _likely_header(self, job: Job) -> bytes | None:
-        """What torch writes before a storage. On a disk one read then brings both, of thousands of short members."""
-        member = self._member
-        is_short = member.header_offset + member.size < 0xFFFF0000 and not member.method
-        if self.link.waits or job.is_limited or not (is_short and _TORCH_STORAGE.search(member.name)):
-            return None
-        name = member.name.encode(errors="replace")
-        padding = -(member.header_offset + _LOCAL_HEADER.size + len(name) + 4) % _TORCH_ALIGNMENT
-        fixed = _LOCAL_HEADER.pack(MAGIC, 0, 0x808, 0, 0, 0, 0, 0, 0, len(name), padding + 4)
-        return fixed + name + b"FB" + padding.to_bytes(2, "little") + b"Z" * padding
 
 
 class _Inflater:

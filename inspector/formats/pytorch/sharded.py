@@ -1,7 +1,6 @@
 """What a pickled DTensor or ShardedTensor says of the whole tensor, and of this rank's part in it."""
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from inspector.core import limits
@@ -21,8 +20,7 @@ class Cut(NamedTuple):
     factor: int = 1
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """How a DTensor is spread: the same on every rank. `cuts` are in the order in which they are made."""
 
     shape: Shape

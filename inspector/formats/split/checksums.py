@@ -2,15 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from inspector.core.bytefile import ByteFile
 from inspector.core.manifest import Container, Entry
 from inspector.formats.archive import summed_member
 
 
-@dataclass(frozen=True)
-class RankMember:
+class RankMember(NamedTuple):
     """A member of another file than the manifest's own. `tensors` have values in it."""
 
     file: str

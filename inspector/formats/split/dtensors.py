@@ -74,7 +74,7 @@ def are_equal(one: Entry, other: Entry) -> bool | None:
 
 def _contradictions(held: Sequence[Local]) -> Iterator[str]:
     for layout, coordinate, entry in held:
-        if layout != held[0].layout:
+        if layout is not held[0].layout and layout != held[0].layout:
             yield f"{held[0].entry.file} and {entry.file} disagree on its shape or on how it is split."
         elif (
             coordinate is not None
@@ -86,6 +86,8 @@ def _contradictions(held: Sequence[Local]) -> Iterator[str]:
 
 def _without_replicas(layout: Layout, coordinate: Shape) -> Shape:
     cutting = {cut.mesh_axis for cut in layout.cuts}
+    if len(cutting) == len(coordinate):
+        return coordinate
     return tuple(place if axis in cutting else 0 for axis, place in enumerate(coordinate))
 
 

@@ -26,7 +26,7 @@ _MOST_CHECKED_BYTES = 32 << 20
 _PARALLEL_READS = 16
 
 
-def read(folder: Folder, objects: Mapping[str, Stored], files: Sequence[str], job: Job) -> dict[str, Any]:
+def read(folder: Folder, objects: Mapping[str, Stored], files: Sequence[str], job: Job, word: str) -> dict[str, Any]:
     """`objects` each have an archive of their own inside a file; `files` are whole `torch.save` files."""
     folder = replace(folder, job=job)
     chosen = _spread(objects)
@@ -55,7 +55,7 @@ def read(folder: Folder, objects: Mapping[str, Stored], files: Sequence[str], jo
     if len(objects) > len(chosen):
         shown["(not shown)"] = words.plural(len(objects) - len(chosen), "more item")
     for file in filter(folder.has, files):
-        shown.update(islice(_rows(folder, file), _MOST_ITEMS))
+        shown.update(islice(_rows(folder, file, word), _MOST_ITEMS))
     return shown
 
 
@@ -97,13 +97,15 @@ def _plain(value: Any) -> Any:
     return value if is_number or value is None else describe(value)
 
 
-def _rows(folder: Folder, file: str) -> Iterator[tuple[str, str]]:
+def _rows(folder: Folder, file: str, word: str) -> Iterator[tuple[str, str]]:
     with suppress(FormatError):
         reader = folder.header(file)
         if pytorch.is_pickle(reader.read(0, 32)):
             return
         archive = Archive(reader)
-        if (root := ArchiveReader.root_of(archive)) is not None:
+        root = ArchiveReader.root_of(archive)
+        is_silent = f"{root}data.pkl" in archive.members and word.encode() not in archive.read(f"{root}data.pkl")
+        if root is not None and not is_silent:
             inside: tuple[str, ...] = ()
             for path, kind, text, _ in ArchiveReader(archive, root, with_rows=True).read().rows:
                 # What lies under a DTensor describes its mesh, not the run.

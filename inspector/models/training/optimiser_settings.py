@@ -47,7 +47,7 @@ def _saved(checkpoint: Checkpoint) -> Iterator[Setting]:
             number = counts[group.owner] = counts.get(group.owner, -1) + 1
             yield from (Setting(f"{group.owner}param_groups.{number}", *each) for each in group.settings)
         if manifest.stored_metadata and not manifest.parameter_groups and not checkpoint.job.is_limited:
-            for name, value in manifest.stored_metadata(checkpoint.job).items():
+            for name, value in manifest.stored_metadata(checkpoint.job, "param_groups").items():
                 if match := _ITEM.fullmatch(name):
                     yield Setting(match["group"], match["key"], str(value))
 

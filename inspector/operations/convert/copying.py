@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import BinaryIO
 
-from inspector.checkpoint.stored import StoredValues
+from inspector.checkpoint.stored import StoredValues, is_plain
 from inspector.core.job import Job
 from inspector.operations.convert.plan import Planned
 from inspector.sources.local import LocalFile
@@ -18,7 +18,7 @@ _KEEP_SIZE = 1
 def place_of(planned: Planned) -> tuple[LocalFile, int] | None:
     """The file and offset at which the very bytes to be written lie."""
     values = planned.tensor.values
-    is_verbatim = type(values) is StoredValues and values.is_plain and values.dtype == planned.dtype
+    is_verbatim = type(values) is StoredValues and is_plain(values.entry) and values.dtype == planned.dtype
     if is_verbatim and isinstance(values, StoredValues) and isinstance(values.file, LocalFile):
         return values.file, values.entry.offset
     return None

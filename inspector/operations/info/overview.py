@@ -123,7 +123,7 @@ def _metadata(checkpoint: Checkpoint) -> Iterable[tuple[str, Any]]:
     for manifest in reversed(checkpoint.files.manifests):
         yield from manifest.metadata.items()
         if manifest.stored_metadata:
-            yield from manifest.stored_metadata(checkpoint.job).items()
+            yield from manifest.stored_metadata(checkpoint.job, "").items()
 
 
 def _share(name: str, infos: Sequence[TensorInfo]) -> Share:

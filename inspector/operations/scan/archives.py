@@ -145,6 +145,10 @@ def _unsettled(
             yield _Unsettled(member, container.open(through), names, known)
 
 
+def _proves(stretches: Iterable[crc.Stretch], member: Member) -> bool:
+    return any(checksum == member.crc and stop - start == member.size for start, stop, checksum in stretches)
+
+
 def _unsettled_in_ranks(
     checkpoint: Checkpoint, members: Iterable[RankMember], profiles: Mapping[str, Profile]
 ) -> Iterator[_Unsettled]:
@@ -153,8 +157,11 @@ def _unsettled_in_ranks(
         if not (member := summed_member(each.container)):
             continue
         names = [name for name in each.tensors if name in profiles]
+        # The usual case among tens of thousands: it was read whole, as one piece of one tensor.
+        if names and not member.method and _proves(by_file[names[0]].get(each.file, ()), member):
+            continue
         known = crc.joined(stretch for name in names for stretch in profiles[name].stretches)
         in_file = crc.joined(part for name in names for part in by_file[name].get(each.file, ()) if not member.method)
-        if all((stop - start, checksum) != (member.size, member.crc) for start, stop, checksum in (*known, *in_file)):
+        if not _proves((*known, *in_file), member):
             file = checkpoint.files.source.file(each.file)
             yield _Unsettled(member, each.open(file), list(each.tensors), known, file, in_file)

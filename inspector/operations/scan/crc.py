@@ -53,6 +53,9 @@ class Summing(ByteFile):
         self._file = file
         self._first = first
 
+    def joined(self) -> tuple[Stretch, ...]:
+        return joined(self.stretches) if len(self.stretches) > 1 else tuple(self.stretches)
+
     def size(self, job: Job) -> int:
         return self._file.size(job)
 

@@ -27,8 +27,8 @@ class SummedPieces(PiecedValues):
     _read: dict[int, list[crc.Stretch]] = field(default_factory=lambda: defaultdict(list))
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def _fill_behind(self, entry: Entry, front: bytes, target: Array, job: Job) -> bool:
-        values, trailer = bytes_of(target), bytearray(blobs.TRAILER_BYTES)
+    def _fill_behind(self, entry: Entry, front: bytes, values: memoryview, job: Job) -> bool:
+        trailer = bytearray(blobs.TRAILER_BYTES)
         if not self.files[entry.file].read_behind(entry.offset, front, values, job, trailer):
             return False
         if not blobs.vouches_for(trailer, crc32(values)):
