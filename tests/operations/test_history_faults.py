@@ -200,3 +200,11 @@ def test_growing_by_a_third_is_sound_once_but_not_twice(tmp_path, norms, label):
     states = [state | {UP: direction * norm} for state, norm in zip(walk(len(norms)), norms, strict=True)]
     errors = [each.label for each in inspector.history(saved(tmp_path, states)).anomalies if "trend" in each.message]
     assert errors == ([label] if label else [])
+
+
+@pytest.mark.parametrize(("share", "code"), [(0.25, "update-surge"), (1, "leaves-trend")])
+def test_a_modest_growth_is_an_error_only_in_most_matrices(tmp_path, share, code):
+    states = walk()
+    for name in (name for name in states[-1] if int(name.split(".")[1]) < 4 * share):
+        states[-1][name] *= 1.45
+    assert checks(inspector.history(saved(tmp_path, states)))[0] == ("checkpoint-700", code)

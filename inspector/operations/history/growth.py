@@ -1,6 +1,7 @@
 """Tensors that leave their trend: by their size, by the size of their updates, or by being replaced."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,7 +21,8 @@ UPDATE_SURGE = Rule(
     "update-surge",
     "warning",
     "values",
-    "In a run, a tensor moves several times further than its earlier updates and its peers' would have it.",
+    "In a run, a tensor moves several times further than its earlier updates and its peers' would have it, "
+    "or suddenly grows by a third.",
     "A leap of the learning rate, a bad batch or a layer that was initialised again undoes what was learnt.",
     "Look at the learning rate and the data in between, and at what was loaded if the run was resumed.",
 )
@@ -97,9 +99,12 @@ class _Trend:
         grown = grown & is_large | alone
         earlier_fall = largest(self._before[:, :step] / self._norm[:, :step]) ** self._stretch(step)
         fallen = (growth < 0.5 / self._leeway**2) & (1 / growth > 1.5 * earlier_fall) | (norm == 0) & (before > 0)
+        # A few sound matrices grow so when they find their role. One that goes on is an error at a later step.
+        is_modest = grown & (growth < 1.6 * self._leeway) & (norm < 2 * self._norm[:, max(step - _RECENT, 0)])
+        is_modest &= 2 * grown[course.is_matrix].sum() <= course.is_matrix.sum()
         for tensor in np.flatnonzero((grown | fallen) & course.is_trained).tolist():
-            strength = abs(np.log(growth[tensor])) / self._leeway[tensor]
-            yield self._sign(tensor, step, strength, "norm", self._norm)
+            sign = self._sign(tensor, step, abs(np.log(growth[tensor])) / self._leeway[tensor], "norm", self._norm)
+            yield replace(sign, rule=UPDATE_SURGE) if is_modest[tensor] else sign
         same = self._basis[:, :step] == self._basis[:, step, None]
         leap = self._peak[:, step] / largest(np.where(same, self._peak[:, :step], np.nan))
         spiked = (

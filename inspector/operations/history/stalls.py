@@ -29,7 +29,7 @@ _SLOWED, _FADED = 0.3, 0.04
 """Shares of the update that its own earlier pace, and what the others did since, would have a tensor make."""
 _DECAYED = 0.1
 _STRAIGHT, _WINDING = 0.001, 0.05
-"""One less the cosine of two updates in a row. Real gradients have not been seen to bring it under 0.0017."""
+"""One less the cosine of two updates in a row."""
 
 
 def stalls(course: Course) -> Iterator[Sign]:
@@ -142,7 +142,9 @@ def _coasts(course: Course) -> Iterator[Sign]:
         on = sketches[2:] - (cosines[tensor] * growth[tensor])[2:, None] * sketches[1:-1]
         bends = 1 - (to * on).sum(axis=1) / np.linalg.norm(to, axis=1) / np.linalg.norm(on, axis=1)
         bends = np.append(np.nan, np.where(is_seen[tensor, 1:-1] & is_seen[tensor, 2:], bends, np.nan))
-        for step in np.flatnonzero((bends < _STRAIGHT) & ~is_fitted[1:]).tolist():
+        # Early in a run, attention may pass through such a stretch and bend again.
+        goes_on = ~(np.append(bends[1:], 0) > 2 * _STRAIGHT)
+        for step in np.flatnonzero((bends < _STRAIGHT) & goes_on & ~is_fitted[1:]).tolist():
             if largest(bends[max(step - _LONGEST_FADE, 0) : step]) > _WINDING:
                 following = course.steps[step + 1].label
                 fact = f"moves by momentum alone: its updates to here and on to {following} point the very same way"
