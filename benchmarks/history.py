@@ -1,7 +1,9 @@
 """What following a run costs, and whether it names the onset in real runs."""
 
+import random
+import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import product
 from pathlib import Path
 
@@ -23,13 +25,37 @@ SWEEP = (
     Setting(seed=206, width=40, layers=3, steps=420, every=35, rate=5e-3, onset=251),
 )
 """The rules were tuned on none of these."""
-_FEW, _MANY = 6, 48
+_FEW, _MANY, _DRAWN = 6, 48, 300
+_FAULTS = ("cut", "zero", "all zero", "rollback", "reset", "fresh", "stale", "stuck")
+"""Those that strike whatever the optimiser and the learning rate."""
 
 
 def run(folder: Path) -> Iterator[Row]:
     yield from _costs(folder / "long")
-    yield from _onsets(folder / "ten", [SETTING], RUNS, "Ten runs")
-    yield from _onsets(folder / "sweep", SWEEP, RUNS + FURTHER_RUNS, "More kinds, in six settings")
+    yield from _onsets(folder / "ten", product([SETTING], RUNS), "Ten runs")
+    yield from _onsets(folder / "sweep", product(SWEEP, RUNS + FURTHER_RUNS), "More kinds, in six settings")
+    yield from _onsets(folder / "drawn", map(_drawn, range(_DRAWN)), "Drawn at random")
+
+
+def _drawn(number: int) -> tuple[Setting, Run]:
+    """Every other one fails. Nothing sees to it that the fault is large enough to show."""
+    pick = random.Random(number).choice
+    every, saves = pick([8, 15, 30, 50]), pick([8, 12, 16])
+    onset = every * pick(range(4, saves - 2)) + pick(range(every))
+    setting = Setting(
+        5000 + number, pick([24, 32, 40]), pick([2, 3]), every * saves, every, pick([3e-4, 1e-3, 3e-3]), onset
+    )
+    fault = pick(_FAULTS) if number % 2 else None
+    return setting, Run(
+        fault or "sound",
+        pick(["constant", "cosine", "steps", "restarts", "long warm-up"]),
+        fault,
+        sgd=pick([False, False, True]),
+        batch_norm=pick([False, False, True]),
+        tuning=None if fault else pick([None, None, "unfreeze", "lora"]),
+        dtype=pick([torch.float32, torch.float32, torch.bfloat16]),
+        has_log=pick([False, True]),
+    )
 
 
 def _costs(folder: Path) -> Iterator[Row]:
@@ -57,17 +83,22 @@ def _costs(folder: Path) -> Iterator[Row]:
     yield Row("Again with one new step: bytes read", f"{ratio:.2f} steps", "2, and their headers", ratio < 2.02)
 
 
-def _onsets(folder: Path, settings: Sequence[Setting], runs: Sequence[Run], title: str) -> Iterator[Row]:
+def _onsets(folder: Path, cases: Iterable[tuple[Setting, Run]], title: str) -> Iterator[Row]:
     torch.set_num_threads(1)
-    quiet, named = [], []
-    for number, (setting, each) in enumerate(product(settings, runs)):
-        result = inspector.history(training_runs.train(each, setting, folder / str(number)))
+    quiet, named, errors, missed = [], [], 0, 0
+    for setting, each in cases:
+        result = inspector.history(training_runs.train(each, setting, folder))
+        shutil.rmtree(folder)
         first = result.first_anomaly
-        print(f"{each.name}, seed {setting.seed}: {first.message if first else result.verdict}", file=sys.stderr)
+        print(f"{each}, {setting}: {first.message if first else result.verdict}", file=sys.stderr)
         if each.fault:
             after = [step.label for step in result.steps if (step.number or 0) >= setting.onset]
             named.append(first is not None and first.label in after[:2])
+            missed += first is None
         else:
             quiet.append(result.is_clear)
-    yield Row(f"{title}, failing: onset within one checkpoint", f"{sum(named)} of {len(named)}", "all", all(named))
-    yield Row(f"{title}, sound: no alarm", f"{sum(quiet)} of {len(quiet)}", "all", all(quiet))
+            errors += any(finding.severity == "error" for finding in result.findings)
+    measured = f"{sum(named)} of {len(named)}" + ("" if all(named) else f"; {missed} without any alarm")
+    yield Row(f"{title}, failing: onset within one checkpoint", measured, "all", all(named))
+    measured = f"{sum(quiet)} of {len(quiet)}" + ("" if all(quiet) else f"; {errors} with an error")
+    yield Row(f"{title}, sound: no alarm", measured, "all", all(quiet))

@@ -38,6 +38,7 @@ class Run:
     batch_norm: bool = False
     tuning: str | None = None
     dtype: torch.dtype = torch.float32
+    has_log: bool = True
 
 
 RUNS = (
@@ -62,6 +63,8 @@ FURTHER_RUNS = (
     Run("a layer's gradient is zero, under momentum", fault="zero"),
     Run("resumed without its weights", fault="fresh"),
     Run("one of four ranks loads an old shard", fault="stale"),
+    Run("one of eight ranks is no longer updated", fault="stuck"),
+    Run("every gradient is zero, and there is no log", "constant", "all zero", has_log=False),
 )
 
 
@@ -145,8 +148,18 @@ def _replace_weights(fault: str | None, model: Model, old: dict[str, torch.Tenso
         model.load_state_dict(old)
     if fault in ("reset", "fresh"):
         (model if fault == "fresh" else model.layers[1]).apply(_initialise)
-    for name, values in model.state_dict().items() if fault == "stale" else ():
-        values.chunk(4)[1].copy_(old[name].chunk(4)[1])
+    if fault == "stale":
+        _set_share(model, old, ranks=4)
+
+
+def _set_share(model: Model, source: dict[str, torch.Tensor], ranks: int) -> None:
+    for name, values in model.named_parameters():
+        values.data.tensor_split(ranks)[1].copy_(source[name].tensor_split(ranks)[1])
+
+
+def _lose_gradients(fault: str | None, model: Model) -> None:
+    if fault in ("cut", "zero", "all zero"):
+        (model if fault == "all zero" else model.layers[1]).zero_grad(set_to_none=fault == "cut")
 
 
 def train(run: Run, setting: Setting, folder: Path) -> Path:
@@ -168,6 +181,7 @@ def train(run: Run, setting: Setting, folder: Path) -> Path:
         if step == 2 * setting.every:
             old = copy.deepcopy(model.state_dict())
         if step == setting.onset:
+            last = copy.deepcopy(model.state_dict())
             _replace_weights(fault, model, old)
         if step == setting.onset and run.tuning == "unfreeze":
             model.requires_grad_(True)
@@ -177,14 +191,16 @@ def train(run: Run, setting: Setting, folder: Path) -> Path:
             optimiser.zero_grad()
             # A loss that is summed where it was averaged is a common way to diverge.
             (loss * (_BATCH * _CONTEXT if fault == "diverge" else 1)).backward()
-            for parameter in model.layers[1].parameters() if fault in ("cut", "zero") else ():
-                parameter.grad = None if fault == "cut" else torch.zeros_like(parameter)
+            _lose_gradients(fault, model)
             norm = nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
             now = optimiser.param_groups[0]["lr"] = rate * schedule(step - 1) * (40 if fault == "rate" else 1)
             optimiser.step()
+            if fault == "stuck":
+                _set_share(model, last, ranks=8)
             log.append({"step": step, "loss": loss.item(), "grad_norm": norm.item(), "learning_rate": now})
         if step in saves:
             (home := folder / f"checkpoint-{step}").mkdir(parents=True)
             save_file(model.state_dict(), home / "model.safetensors")
+        if step in saves and run.has_log:
             (home / "trainer_state.json").write_text(json.dumps({"global_step": step, "log_history": log}))
     return folder

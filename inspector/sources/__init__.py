@@ -35,7 +35,15 @@ def open_source(given: SourceLike, access: Access, job: Job) -> Source:
 
 def _open(given: str | os.PathLike[str] | BinaryIO, access: Access, job: Job) -> Source:
     if isinstance(given, str):
-        return _open_address(address.parse(given, endpoint=access.endpoint, public=access.public), access, job)
+        where = address.parse(given, endpoint=access.endpoint, public=access.public)
+        try:
+            return _open_address(where, access, job)
+        except NotFoundError as error:
+            folder = given.partition("/")[0]
+            may_be_a_path = isinstance(where, address.HubAddress) and not access.public and os.path.isdir(folder)
+            if may_be_a_path and type(error) is NotFoundError:
+                raise NotFoundError(f"The folder {folder} has no {given[len(folder) + 1 :]}. {error}") from None
+            raise
     if access.public:
         raise SourceError("This public server opens Hub repos, uploads and `demo` only.")
     if isinstance(given, os.PathLike):

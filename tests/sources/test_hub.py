@@ -184,3 +184,12 @@ def test_xet_progress_counts_each_byte_once(capsys):
     ) as reporter:
         reporter.update_progress(report, {})
     assert sum(json.loads(line)["bytes"] for line in capsys.readouterr().out.splitlines()) == 1000
+
+
+def test_a_mistyped_path_is_told_from_a_lost_repo(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(errors.NotFoundError, match=r"^runs/two was not found on the Hub"):
+        inspector.open("runs/two")
+    (tmp_path / "runs").mkdir()
+    with pytest.raises(errors.NotFoundError, match=r"^The folder runs has no two\. runs/two was not found on the Hub"):
+        inspector.history("runs/two")
