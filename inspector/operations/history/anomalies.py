@@ -8,7 +8,7 @@ import numpy as np
 
 from inspector.core import words
 from inspector.core.findings import Finding
-from inspector.operations.history import ends, growth, jumps, lost_values, shares, stalls
+from inspector.operations.history import ends, growth, jumps, lost_gradients, lost_values, shares, stalls
 from inspector.operations.history.course import Course, Sign
 from inspector.operations.history.steps import Step
 
@@ -56,7 +56,7 @@ def find(course: Course) -> tuple[Anomaly, ...]:
         of_ranks = list(shares.departures(trend))
         explained = {sign.step for sign in of_ranks}
         signs += [*of_ranks, *(sign for sign in jumps.partial_jumps(trend) if sign.step not in explained)]
-        signs += [*lost_values.erasures(course), *ends.departures(course, placed)]
+        signs += [*lost_gradients.signs(trend), *lost_values.erasures(course), *ends.departures(course, placed)]
     groups = defaultdict(list)
     for sign in _onsets(_without_returns(signs)):
         groups[sign.step, sign.rule].append(sign)

@@ -17,6 +17,9 @@ from inspector.operations.history.snapshot import Weight
 from inspector.operations.history.steps import Step
 from inspector.operations.history.trainer_log import Logged
 
+LEAST_CHANGES = 50
+"""Fewer changed values tell nothing of a pace."""
+FINE_ROUNDING = 1e-6
 _LEAST_VALUES = 16
 
 
@@ -103,12 +106,20 @@ class Course:
         return np.asarray(np.sqrt(np.maximum(self["update"] ** 2 - (now - before) ** 2, 0)))
 
     @cached_property
-    def loss_left(self) -> Array:
-        """The last that was logged up to each step, over the largest."""
+    def only_decays(self) -> Array:
+        """Whether an update is no more than the loss of norm, and the rounding that comes with it."""
+        shrinkage, spacing = self["norm_before"] - self["norm"], self.rounding[:, None] * self["norm"]
+        rounding = np.minimum(shrinkage * spacing, spacing**2 / 4)
+        is_explained = self["update"] ** 2 < (1.02 * shrinkage) ** 2 + rounding
+        return np.asarray(is_explained & (shrinkage > 0) & (self["changed"] > LEAST_CHANGES))
+
+    @cached_property
+    def is_fitted(self) -> Array:
+        """Whether the last loss that was logged up to each step is under a tenth of the largest."""
         logged = [each for each in self.log if each.loss is not None]
         losses = np.array([np.nan, *(each.loss for each in logged)], float)
         last = np.searchsorted([each.step for each in logged], self.times, side="right")
-        return np.where(np.isnan(self.rates), np.nan, (losses / np.fmax.accumulate(losses))[last])
+        return np.asarray(~np.isnan(self.rates) & ((losses / np.fmax.accumulate(losses))[last] < 0.1))
 
     @cached_property
     def paces(self) -> Array:
