@@ -160,3 +160,8 @@ def _fused(sizes: Geometry, order: str) -> list[Head]:
     elif order == "quarters":
         heads.sort(key=lambda head: (head.number * 4 // sizes.heads, "QVK".index(head.role)))
     return heads
+
+
+def is_fused(name: str) -> bool:
+    """Whether it holds, or adapts, several of attention's projections in one matrix."""
+    return any(len(_ROLES.get(part, "")) > 1 for part in name.removesuffix("_weight").split("."))

@@ -82,9 +82,10 @@ def test_momentum_that_never_dies_is_named(tmp_path):
         (range(630, 701), ["checkpoint-700"]),
         (range(310, 450), ["checkpoint-400"]),
         (range(310, 360), []),
+        (range(50, 701), ["checkpoint-100"]),
         (range(701), []),
     ],
-    ids=["to the end", "for an interval", "for some batches", "not measured"],
+    ids=["to the end", "for an interval", "for some batches", "before the first step", "not measured"],
 )
 def test_a_logged_gradient_norm_of_zero(tmp_path, zeros, found):
     log = [{"step": n, "loss": 1, "learning_rate": 1, "grad_norm": float(n not in zeros)} for n in range(10, 701, 10)]
@@ -148,11 +149,39 @@ def test_a_matrix_is_replaced_in_the_first_interval(tmp_path):
     assert onset(inspector.history(saved(tmp_path, states))) == ("checkpoint-200", UP, "update-surge")
 
 
-@pytest.mark.parametrize("at", [1, 4, 6])
+@pytest.mark.parametrize("at", [0, 1, 4, 6])
 def test_one_row_of_zeros_is_named_however_fast_the_run_moves(tmp_path, at):
     states = walk(paces=[4] * 7)
     states[at][UP][7] = 0
     assert checks(inspector.history(saved(tmp_path, states))) == [(f"checkpoint-{at + 1}00", "turns-zero")]
+
+
+def test_a_block_of_zeros_in_every_matrix_is_no_pruning(tmp_path):
+    states = walk(paces=[4] * 7)
+    for values in states[6].values():
+        values[..., 6:12] = 0
+    assert ("checkpoint-700", "turns-zero") in checks(inspector.history(saved(tmp_path, states)))
+
+
+@pytest.mark.parametrize("share", [0.25, 0.75, 1])
+@pytest.mark.parametrize(("factor", "named"), [(0, "checkpoint-100"), (10, "checkpoint-200")])
+def test_a_damaged_first_step_is_found(tmp_path, factor, named, share):
+    states = walk(paces=[0.3] * 6)
+    states[0] = {
+        name: each * (factor if int(name.split(".")[1]) < 4 * share else 1) for name, each in states[0].items()
+    }
+    assert [label for label, _ in checks(inspector.history(saved(tmp_path, states)))] == [named]
+
+
+def test_a_matrix_is_random_at_the_second_step_only(tmp_path):
+    states = walk(paces=[3] * 6)
+    states[1][UP] = randn(48, 48, seed=5) * 0.03
+    assert onset(inspector.history(saved(tmp_path, states)))[:2] == ("checkpoint-200", UP)
+
+
+def test_a_run_that_never_moves_is_named_unless_only_a_part_is_read(tmp_path):
+    assert checks(inspector.history(saved(tmp_path, walk(1) * 4))) == [("checkpoint-200", "stops-moving")]
+    assert checks(inspector.history(tmp_path, pattern="layers.1.*")) == []
 
 
 def test_pruning_is_no_hole(tmp_path):

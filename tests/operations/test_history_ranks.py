@@ -27,7 +27,7 @@ def test_a_stale_share_is_named_with_its_rows(tmp_path, ranks, rank, at):
     states = walk(9, width=128)
     result = inspector.history(saved(tmp_path, resumed(states, at, ranks, rank, states[1])))
     assert checks(result) == [(f"checkpoint-{at + 1}00", "rank-out-of-step")]
-    assert f"rows {128 * rank // ranks}:{128 * (rank + 1) // ranks}, part {rank + 1} of" in result.first_anomaly.message
+    assert f"rows {128 * rank // ranks}:{128 * (rank + 1) // ranks} of 128" in result.first_anomaly.message
 
 
 @pytest.mark.parametrize(("ranks", "budget"), [(3, None), (6, None), (64, None), (4, "50MB")])
@@ -46,7 +46,7 @@ def test_a_share_that_stands_still(tmp_path, ranks, since):
             values.chunk(ranks)[1].copy_(states[since][name].chunk(ranks)[1])
     result = inspector.history(saved(tmp_path, states))
     assert checks(result) == [(f"checkpoint-{since + 2}00", "rank-out-of-step")]
-    assert f"part 2 of {ranks}, stood still" in result.first_anomaly.message
+    assert f"rows {64 // ranks}:{128 // ranks} of 64 stood still" in result.first_anomaly.message
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -57,6 +57,26 @@ def test_rows_may_each_have_a_pace_of_their_own(tmp_path, seed):
         noise = {name: torch.randn(each.shape, generator=generator) for name, each in states[0].items()}
         states.append({name: each + (noise[name].t() * paces[name]).t() for name, each in states[-1].items()})
     assert "rank-out-of-step" not in {code for _, code in checks(inspector.history(saved(tmp_path, states)))}
+
+
+def test_whole_experts_do_not_outvote_the_rest(tmp_path):
+    states = walk()
+    for seed in (1, 2):
+        for state, more in zip(states, walk(seed=seed), strict=True):
+            state |= {f"experts.{seed}.{name}": values for name, values in more.items()}
+    for name in (name for name in states[0] if "experts" not in name):
+        states[6][name][:12] = states[5][name][:12]
+    assert checks(inspector.history(saved(tmp_path, states))) == [("checkpoint-700", "rank-out-of-step")]
+
+
+def test_the_parts_of_a_fused_projection_have_paces_of_their_own(tmp_path):
+    states = [
+        {name.replace("up", "attn.qkv").replace("down", "cross.qkv"): each for name, each in state.items()}
+        for state in walk()
+    ]
+    for name, values in states[6].items():
+        values[32:] = states[5][name][32:].lerp(values[32:], 0.3)
+    assert inspector.history(saved(tmp_path, states)).is_clear
 
 
 def test_stacked_layers_may_be_unfrozen(tmp_path):

@@ -24,13 +24,19 @@ class RankMember(NamedTuple):
 
 
 def members_of(
-    entries: Iterable[Entry], stored: Mapping[str, Mapping[str, Entry]] | None = None
+    entries: Iterable[Entry], stored: Mapping[str, Mapping[str, Entry]] | None = None, spare: Iterable[Entry] = ()
 ) -> tuple[RankMember, ...]:
-    """A piece that has become a plain range finds its member through `stored`, the entries of each file by name."""
+    """A piece that has become a plain range finds its member through `stored`, the entries of each file by name.
+
+    `spare` may have any of the files' tensors. A rank resumes from its own replicas, although the whole needs only one.
+    """
     held: dict[tuple[str, Container], dict[str, None]] = defaultdict(dict)
     for entry in entries:
         for part in entry.ranges:
             original = part if part.container or not stored else stored.get(part.file, {}).get(part.name, part)
             if original.container and not entry.problem and summed_member(original.container):
                 held[part.file, original.container][entry.name] = None
+    for each in spare:
+        if each.container and each.nbytes and not each.problem:
+            held.setdefault((each.file, each.container), {})
     return tuple(RankMember(file, container, tuple(names)) for (file, container), names in held.items())

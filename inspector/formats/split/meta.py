@@ -138,7 +138,9 @@ class _Ranks:
             tuple(entries),
             {"ranks": len(self._paths)},
             tuple(found),
-            members=checksums.members_of(entries),
+            members=checksums.members_of(
+                entries, spare=(entry for each in manifests.values() for entry in each.entries)
+            ),
             pickled=pickled,
         )
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -44,6 +44,13 @@ class RankFile:
     pickled: Pickled
     size: int
     parameter_groups: tuple[ParameterGroup, ...]
+
+    def entries(self) -> Iterator[Entry]:
+        for each in self.tensors.values():
+            if isinstance(each, Shards):
+                yield from (piece.entry for piece in each.pieces)
+            else:
+                yield each.entry if isinstance(each, Local) else each
 
 
 class _Known(NamedTuple):
@@ -94,7 +101,7 @@ class RankFiles:
         if zipped.truncated:
             raise FormatError(zipped.cut_short())
         if (root := ArchiveReader.root_of(zipped)) is None or f"{root}data.pkl" not in zipped.members:
-            raise FormatError(f"{reader.name} is not an archive that torch.save wrote.")
+            raise FormatError(f"{reader.name} holds no data.pkl: its save was cut short, or was not torch's.")
         data, tensors = zipped.read(f"{root}data.pkl"), ArchiveReader(zipped, root, with_rows=False).tensors("data")
         members = {name.removeprefix(root): member for name, member in zipped.members.items()}
         reader.save()

@@ -90,7 +90,7 @@ def _assemble(group: Group, folder: Folder) -> Manifest:
     pickled = reduce(or_, (each.pickled for each in files), Pickled())
     described = partial(items.read, folder, {}, [each[0] for each in (main, *others)])
     manifest = Manifest("pytorch-ranks", group.path, files[0].size, tuple(checks.uniquely_named(entries)))
-    members = checksums.members_of(manifest.entries)
+    members = checksums.members_of(manifest.entries, spare=(entry for each in files for entry in each.entries()))
     return replace(
         manifest,
         findings=tuple(findings),

@@ -75,6 +75,7 @@ class Save:
                 weights[name] = weights[target]._replace(name=name)
         keys = dict.fromkeys(key for each in self._optimisers.values() for key in each.flats if key != WEIGHTS)
         entries = [*weights.values(), *(entry for key in keys for entry in self._restored(layout, key))]
+        stored = {path: each.file.entries for files in (self._optimisers, self._models) for path, each in files.items()}
         return Manifest(
             LABEL,
             self._file,
@@ -82,7 +83,9 @@ class Save:
             tuple(entries),
             self._marks,
             (*mixing.findings(entries, self._lost.values(), self._mixed.values()), *self._left_out(weights)),
-            members=checksums.members_of(entries, {path: each.file.entries for path, each in self._optimisers.items()}),
+            members=checksums.members_of(
+                entries, stored, (entry for each in stored.values() for entry in each.values())
+            ),
             pickled=all_pickled(self._read.values()),
             parameter_groups=next((each.groups for each in self._optimisers.values()), ()),
         )

@@ -45,7 +45,7 @@ class Anomaly:
         return self.finding.message
 
 
-def find(course: Course) -> tuple[Anomaly, ...]:
+def find(course: Course, is_whole_model: bool = True) -> tuple[Anomaly, ...]:
     """In the order of the steps. Each rule names a tensor only at its onset."""
     if not course.weights:
         return ()
@@ -57,6 +57,9 @@ def find(course: Course) -> tuple[Anomaly, ...]:
         explained = {sign.step for sign in of_ranks}
         signs += [*of_ranks, *(sign for sign in jumps.partial_jumps(trend) if sign.step not in explained)]
         signs += [*lost_gradients.signs(trend), *lost_values.erasures(course), *ends.departures(course, placed)]
+        signs += lost_values.holes_in_the_first(trend)
+        # A part of a model may well be frozen.
+        signs += stalls.never_starts(trend) if is_whole_model else ()
     groups = defaultdict(list)
     for sign in _onsets(_without_returns(signs)):
         groups[sign.step, sign.rule].append(sign)
@@ -65,7 +68,7 @@ def find(course: Course) -> tuple[Anomaly, ...]:
 
 def _without_returns(signs: list[Sign]) -> list[Sign]:
     """The way back from a stray step is no fault of the step that it leads to, nor a pace that the next must keep."""
-    returns = {(sign.tensor, sign.step + 1) for sign in signs if sign.rule is jumps.STRAY_STEP}
+    returns = {(sign.tensor, sign.step + 1) for sign in signs if sign.rule is jumps.STRAY_STEP or _is_first_hole(sign)}
     steps = {step for _, step in returns}
     return [
         sign
@@ -74,6 +77,10 @@ def _without_returns(signs: list[Sign]) -> list[Sign]:
         if not (sign.step - 1 in steps and sign.rule is stalls.STOPS_MOVING)
         if not ((sign.tensor, sign.step) in returns and sign.rule is growth.LEAVES_TREND)
     ]
+
+
+def _is_first_hole(sign: Sign) -> bool:
+    return sign.rule is lost_values.TURNS_ZERO and not sign.step
 
 
 def _onsets(signs: list[Sign]) -> Iterator[Sign]:

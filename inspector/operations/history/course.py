@@ -115,8 +115,11 @@ class Course:
 
     @cached_property
     def is_fitted(self) -> Array:
-        """Whether the last loss that was logged up to each step is under a tenth of the largest."""
-        logged = [each for each in self.log if each.loss is not None]
+        """Whether the last loss that was logged up to each step is under a tenth of the largest.
+
+        Without any gradient, a loss of zero means that no token counts.
+        """
+        logged = [each for each in self.log if each.loss is not None and each.grad_norm != 0]
         losses = np.array([np.nan, *(each.loss for each in logged)], float)
         last = np.searchsorted([each.step for each in logged], self.times, side="right")
         return np.asarray(~np.isnan(self.rates) & ((losses / np.fmax.accumulate(losses))[last] < 0.1))

@@ -1,5 +1,6 @@
 """What is wrong with a run's files, as against its values."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from inspector.core import words
@@ -27,8 +28,8 @@ REFUSED_STEP = Rule(
     "refused-step",
     "error",
     "files",
-    "A checkpoint of a run has lost its index or its config, or has a flaw that we read past and loaders do not. "
-    "A warning for the newest, which may still be being written, and if all steps have it.",
+    "A checkpoint of a run has lost its index, has a lost or broken config, or has a flaw that we read past and "
+    "loaders do not. A warning for the newest, which may still be being written, and if all steps have it.",
     "Its values are read, but it cannot be loaded as it is.",
     "Check that step by itself, which tells how to mend it.",
 )
@@ -41,22 +42,32 @@ def findings(readings: Sequence[Reading]) -> Iterator[Finding]:
 
 
 def _refused(readings: Sequence[Reading]) -> Iterator[Finding]:
-    read = [(each, each.snapshot.flaws) for each in readings if each.snapshot]
-    placed = [each for each in readings if not each.step.is_copy]
-    configs = [name for each in placed for name in each.configs or ()]
-    usual = sorted({name for name in configs if 2 * configs.count(name) >= len(placed)})
-    if read and all(flaws for _, flaws in read):
-        fact = f"No step would load. In {read[0][0].step.label}: {read[0][1][0]}"
-        yield REFUSED_STEP.found(fact, severity="warning")
+    read = [each for each in readings if each.snapshot]
+    newest = next((each for each in reversed(readings) if not each.step.is_copy), None)
+    refused = defaultdict(list)
+    for reading, flaw in _flaws(read):
+        refused[flaw, reading is newest or reading.step.is_found].append(reading.step.label)
+    if refused and sum(map(len, refused.values())) == len(read):
+        (flaw, _), labels = next(iter(refused.items()))
+        yield REFUSED_STEP.found(f"No step would load. In {labels[0]}: {flaw}", severity="warning")
         return
-    for reading, flaws in read:
-        if reading.configs == () and usual and not reading.step.is_copy:
-            flaws += (f"It lacks the {usual[0]} that other steps have.",)
-        if flaws and (reading.step.is_found or (placed and reading is placed[-1])):
-            fact = f"{reading.step.label} would not load, and may still be being written. {flaws[0]}"
-            yield REFUSED_STEP.found(fact, severity="warning")
-        elif flaws:
-            yield REFUSED_STEP.found(f"{reading.step.label} would not load. {flaws[0]}")
+    for (flaw, is_new), labels in refused.items():
+        fact = f"{words.some(labels)} would not load{', and may still be being written' if is_new else ''}. {flaw}"
+        yield REFUSED_STEP.found(fact, severity="warning" if is_new else None)
+
+
+def _flaws(read: Sequence[Reading]) -> Iterator[tuple[Reading, str]]:
+    """A config is missed if an earlier step has one, or most do. Some trainers never save any."""
+    is_expected = 2 * sum(each.config.is_there for each in read if each.config) >= len(read)
+    for reading in read:
+        config = reading.config
+        if reading.snapshot and reading.snapshot.flaws:
+            yield reading, reading.snapshot.flaws[0]
+        elif config and config.is_damaged:
+            yield reading, f"{config.name} is not a valid JSON object."
+        elif config and not config.is_there and is_expected and not reading.step.is_copy:
+            yield reading, f"There is no {config.name}, which other steps have."
+        is_expected |= bool(config and config.is_there)
 
 
 def _unreadable(readings: Sequence[Reading]) -> Iterator[Finding]:

@@ -38,7 +38,7 @@ STARTS_OVER = Rule(
 _STEEPEST_POWER = 4
 """From zero, under a rising learning rate, a norm grows with the square of the time, and an adapter's faster still."""
 _RECENT = 3
-_SURGE, _LONE_SURGE = 3.0, 3.5
+_SURGE, _LONE_SURGE, _FALSE_START = 3.0, 3.5, 5.0
 _VECTORS_LEEWAY = 2.5
 _ORDINARY_VALUE = 0.005
 """Matrices that do not start from zero start above this."""
@@ -50,6 +50,22 @@ def departures(course: Course) -> Iterator[Sign]:
         yield from trend.fresh_starts(step)
         yield from trend.sizes(step)
         yield from trend.surges(step)
+    yield from _false_starts(course)
+
+
+def _false_starts(course: Course) -> Iterator[Sign]:
+    """The first interval has no past, so it is held against what follows. A run does move fastest at its start."""
+    if len(course.steps) < 3 or not course.is_timed or not course.times[0]:
+        return
+    update, sizes = course["update"], np.fmin(course["norm"][:, 1], course["norm_before"][:, 1])
+    leap = update[:, 1] / np.where(update[:, 2] > 0, update[:, 2] * course.stretch(1, 2), np.nan)
+    if not (known := leap[course.is_matrix & (leap > 0)]).size:
+        return
+    is_odd = leap > _FALSE_START * np.clip(np.quantile(known, 0.2), 1, _FALSE_START)
+    for tensor in np.flatnonzero(course.is_matrix & is_odd & (update[:, 1] > 0.7 * sizes)).tolist():
+        went = ", ".join(map(figure, update[tensor, 1:4]))
+        fact = f"is far from its values of {course.steps[0].label}, so one of the two is odd: its updates went {went}"
+        yield Sign(UPDATE_SURGE, tensor, 1, float(leap[tensor]), fact)
 
 
 def leaps(course: Course) -> Iterator[Sign]:
@@ -173,7 +189,7 @@ class _Trend:
         course, unrelated = self._course, self._unrelated(step)
         if course.is_timed and 2 * unrelated.sum() > max((self._update[course.is_matrix, step] > 0).sum(), 2):
             earlier, cosine = self._usual_cosines(step), course.cosines[:, step]
-            usual = "after {:.2f} the step before" if step > 1 else "against {:.2f} at the next step"
+            usual = "after {:.2f} the step before" if step > 1 else "against {:.2f} later on"
             for tensor in np.flatnonzero(unrelated).tolist():
                 fact = (
                     f"has nothing in common with its values of {course.steps[step - 1].label}: "
@@ -198,9 +214,9 @@ class _Trend:
         return np.asarray(is_new & (median(cosine[self._course.is_matrix]) > 0.8) | self._unrelated(step))
 
     def _usual_cosines(self, step: int) -> Array:
-        """Those of the interval before. The first interval has only the one after it."""
+        """Those of the interval before. The first interval has only those after it, of which one may be a way back."""
         cosines = self._course.cosines
-        return cosines[:, 2 if step == 1 and cosines.shape[1] > 2 else step - 1]
+        return cosines[:, step - 1] if step > 1 else largest(cosines[:, 2:4])
 
     def _kept_their_size(self, step: int) -> Array:
         """Of matrices. One that was tiny soon outgrows its start."""

@@ -106,19 +106,21 @@ def _coasts(course: Course) -> Iterator[Sign]:
 
 def _logged(course: Course) -> Iterator[Sign]:
     """A gradient norm that stays at exactly zero. One that was never anything else is not being measured."""
-    if np.isnan(course.rates).all():
+    if np.isnan(course.rates).all() or len(course.steps) < 2:
         return
     entries = list(dropwhile(lambda each: not each.grad_norm, (e for e in course.log if e.grad_norm is not None)))
+    has_moved = course.is_matrix & (largest(course["update"]) > 0)
     for is_zero, group in groupby(entries, lambda each: each.grad_norm == 0):
         zeros = [each.step for each in group]
         step = int(np.searchsorted(course.times, zeros[0]))
-        if not is_zero or len(zeros) < _LEAST_ZEROS or not 0 < step < len(course.steps):
+        if not is_zero or len(zeros) < _LEAST_ZEROS or step == len(course.steps) or zeros[-1] < course.times[0]:
             continue
         # A few batches may have nothing to teach, as when all their rewards are equal.
-        if zeros[-1] == entries[-1].step or zeros[-1] - zeros[0] >= course.intervals[step]:
+        if zeros[-1] == entries[-1].step or zeros[-1] - zeros[0] >= course.intervals[max(step, 1)]:
             fact = f"gets no gradient: the logged norm is 0 from training step {zeros[0]:,} to {zeros[-1]:,}"
-            for tensor in np.flatnonzero(course.is_matrix & (largest(course["update"][:, : step + 1]) > 0)).tolist():
-                yield Sign(STOPS_MOVING, tensor, step, float(course.counts[tensor]), fact)
+            for tensor in np.flatnonzero(has_moved if has_moved.any() else course.is_matrix).tolist():
+                # The log is the plainest evidence, so it leads.
+                yield Sign(STOPS_MOVING, tensor, step, 2 * float(course.counts.max()) + course.counts[tensor], fact)
 
 
 def _is_average(course: Course) -> Array:

@@ -61,6 +61,7 @@ class Motion:
     """Of the part by which the tensor has grown. `squares_before` has them too."""
     squares_erased: float = 0
     """Of the earlier values that are now exactly zero."""
+    zeros: float = 0
     changed: float = 0
     non_finite: float = 0
     max_abs: float = 0
@@ -77,6 +78,7 @@ class Motion:
         self.squared_update += other.squared_update
         self.squares_added += other.squares_added
         self.squares_erased += other.squares_erased
+        self.zeros += other.zeros
         self.changed += other.changed
         self.non_finite += other.non_finite
         self.max_abs = max(self.max_abs, other.max_abs)
@@ -169,11 +171,11 @@ def _measure(now: Array, before: Array | None, cuts: Array) -> tuple[Motion, Arr
     """`cuts` are the edges of the bands, counted from the first of these values."""
     values, squares, lost = _finite(now)
     motion = Motion(len(values), squares, non_finite=lost, max_abs=float(max(values.max(), -values.min())))
+    motion.zeros = int(np.count_nonzero(is_zero := now == 0))
     if before is not None:
         earlier, motion.squares_before, lost_before = _finite(before)
         motion.changed = int(np.count_nonzero(earlier != values))
-        if (is_zero := now == 0).any():
-            motion.squares_erased = _squared(earlier[is_zero])
+        motion.squares_erased = _squared(earlier[is_zero]) if motion.zeros else 0
         earlier -= values
         if lost or lost_before:
             earlier[~(np.isfinite(now) & np.isfinite(before))] = 0

@@ -24,12 +24,12 @@ from inspector.errors import (
 from inspector.operations.history import pairing
 from inspector.operations.history import snapshot as snapshots
 from inspector.operations.history.motion import Motion, Pair, Tracker
-from inspector.operations.history.saved import Saved
+from inspector.operations.history.saved import Config, Saved
 from inspector.operations.history.snapshot import Snapshot
 from inspector.operations.history.steps import Series, Step
 from inspector.sources.access import Access
 
-_TOPIC = f"history 5 {RESULTS_VERSION}"
+_TOPIC = f"history 7 {RESULTS_VERSION}"
 _HEADER_MARGIN = 1.1
 
 
@@ -41,7 +41,7 @@ class Reading:
     snapshot: Snapshot | None
     problem: str | None = None
     unread: tuple[str, ...] = ()
-    configs: tuple[str, ...] | None = None
+    config: Config | None = None
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Reader:
         with ExitStack() as unless_kept:
             unless_kept.callback(saved.close)
             try:
-                snapshot = self._snapshot(saved, steps_left)
+                snapshot, config = self._snapshot(saved, steps_left), saved.config
                 if self._options.on_open:
                     self._options.on_open(saved.checkpoint)
             except InspectorError as error:
@@ -110,7 +110,7 @@ class Reader:
             if snapshot.weights == self._before[1].weights:
                 snapshot = replace(snapshot, weights=self._before[1].weights)
         self._before = saved, snapshot
-        return Reading(step, snapshot, unread=saved.further_models, configs=saved.configs)
+        return Reading(step, snapshot, unread=saved.further_models, config=config)
 
     def _before_is_unchanged(self) -> bool:
         if self._before:

@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from typing import NamedTuple
 
 import ml_dtypes
 
@@ -21,10 +22,21 @@ from inspector.operations.history.snapshot import Weight
 from inspector.operations.history.steps import Step
 from inspector.sources import open_source
 from inspector.sources.access import Access
+from inspector.sources.documents import parse_object, read_document
 
 _QUANTISED_ROUNDING = 2**-3
-_CONFIGS = ("config.json", "adapter_config.json")
+_CONFIG_OF = {
+    **dict.fromkeys(("model", "pytorch_model", "diffusion_pytorch_model"), "config.json"),
+    "adapter_model": "adapter_config.json",
+}
+_LOADED_ENDINGS = (".safetensors", ".bin")
 _FURTHER_MODEL = re.compile(r"(pytorch_)?model(_fsdp)?_[1-9]\d?[./]")
+
+
+class Config(NamedTuple):
+    name: str
+    is_there: bool
+    is_damaged: bool = False
 
 
 class Saved:
@@ -77,16 +89,23 @@ class Saved:
         codes = {rule.code for rule in FLAWS}
         found = [each.message for each in self.checkpoint.known_findings() if each.check in codes and not each.tensor]
         for each in self.choice:
-            if len(each.files) > 1 and not (each.index or each.group) and each.path.endswith((".safetensors", ".bin")):
-                found.append("Its shards have no index, by which a loader finds them.")
+            if len(each.files) > 1 and not (each.index or each.group) and each.path.endswith(_LOADED_ENDINGS):
+                found.append("The shards have no index, by which a loader finds them.")
         return tuple(dict.fromkeys(found))
 
     @property
-    def configs(self) -> tuple[str, ...] | None:
-        """Those beside the weights. None if it would take a request to tell."""
-        if not self.source.complete:
+    def config(self) -> Config | None:
+        """None if its loader needs none, or if it would take a request to tell whether it is there."""
+        name = _CONFIG_OF.get(self.choice[0].plain_name.partition(".")[0])
+        if not (name and self.source.complete and self.choice[0].plain_name.endswith(_LOADED_ENDINGS)):
             return None
-        return tuple(name for name in _CONFIGS if self.source.has(posixpath.join(self.folder, name), self._job))
+        if not self.source.has(path := posixpath.join(self.folder, name), self._job):
+            return Config(name, is_there=False)
+        try:
+            parse_object(name, read_document(self.source.file(path), self._access.cache, self._job))
+        except FormatError:
+            return Config(name, is_there=True, is_damaged=True)
+        return Config(name, is_there=True)
 
     @property
     def empty(self) -> tuple[str, ...]:

@@ -10,7 +10,8 @@ import numpy as np
 
 from inspector.core.dtypes import Array
 from inspector.core.findings import Rule
-from inspector.operations.history.course import Course, Sign, figure, median, medians
+from inspector.models import anatomy, heads
+from inspector.operations.history.course import Course, Sign, figure, largest, median, medians
 from inspector.operations.history.motion import BANDS
 
 RANK_OUT_OF_STEP = Rule(
@@ -19,7 +20,7 @@ RANK_OUT_OF_STEP = Rule(
     "values",
     "In a run, the same stretch of rows in most matrices suddenly moves much further, or much less, than the rest.",
     "One rank loaded or saved other values than the others did, or its optimiser has stopped.",
-    "Check that each rank's file is from the same save, and resume from the step before.",
+    "Check the ranks' files of this step and the one before, since a stale one may show a step late.",
 )
 
 _SHARES = [(rank, ranks) for ranks in (2, 4, 8, 16, 32) for rank in range(ranks)]
@@ -34,7 +35,8 @@ _STILL = 1e-3
 
 def departures(course: Course) -> Iterator[Sign]:
     rows = np.array([weight.shape[0] if weight.shape else 0 for weight in course.weights])
-    may_vote = (course["changed"] >= _LEAST_CHANGES) & (course.is_matrix & ~_is_stacked(course))[:, None]
+    may_vote = (course["changed"] >= _LEAST_CHANGES) & _are_cut_by_rows(course)[:, None]
+    is_fused = np.array([heads.is_fused(weight.name) for weight in course.weights])
     for step in range(1, len(course.steps)):
         voters = np.flatnonzero(may_vote[:, step])
         now = _logarithms(course, may_vote, step)[voters]
@@ -42,7 +44,10 @@ def departures(course: Course) -> Iterator[Sign]:
         least = _LEAST_RATIO if step > 1 else _LEAST_FIRST_RATIO
         if len(voters) >= _LEAST_MATRICES and (found := _odd_share(now, usual, rows[voters], least)):
             share, agree = found
-            share = _odd_half(course, step, now[agree]) if _SHARES[share][1] == 2 else share
+            # Queries, keys and values each have their own rows and their own pace.
+            if is_fused[voters[agree]].all():
+                continue
+            share = _odd_half(now[agree]) if _SHARES[share][1] == 2 else share
             for tensor in voters[agree].tolist():
                 fact = _fact(course.rows["bands"][tensor, step], rows[tensor], share)
                 yield Sign(RANK_OUT_OF_STEP, tensor, step, float(course.counts[tensor]), fact)
@@ -60,10 +65,13 @@ def _later(course: Course, may_vote: Array) -> Array:
     return np.where(usual <= np.log(_STILL), 0, usual)
 
 
-def _is_stacked(course: Course) -> Array:
-    """Where the first axis counts layers or experts, these may well move at different paces."""
+def _are_cut_by_rows(course: Course) -> Array:
+    """Not where the first axis counts layers or experts, which may well move at different paces."""
     stacks = {each.shape[0] for each in course.weights if len(each.shape) > 2 and min(each.shape[-2:]) >= 16}
-    return np.array([bool(each.shape) and each.shape[0] in stacks for each in course.weights])
+    chosen = course.is_matrix & np.array([bool(each.shape) and each.shape[0] not in stacks for each in course.weights])
+    # A rank may hold some experts whole, and they would outvote the rest.
+    dense = chosen & np.array([not anatomy.is_expert(each.name) for each in course.weights])
+    return np.asarray(dense if (largest(course["update"][dense]) > 0).sum() >= _LEAST_MATRICES else chosen)
 
 
 def _odd_share(now: Array, usual: Array, rows: Array, least: float) -> tuple[int, Array] | None:
@@ -82,11 +90,10 @@ def _odd_share(now: Array, usual: Array, rows: Array, least: float) -> tuple[int
     return share, agree[:, share]
 
 
-def _odd_half(course: Course, step: int, now: Array) -> int:
-    """Each half stands out from the other. It is the slower one if that has stopped, or if the whole has slowed."""
+def _odd_half(now: Array) -> int:
+    """Each half stands out from the other. The one that moved further is named, unless the other has stopped."""
     halves = [median(half) for half in np.hsplit(now, 2)]
-    has_slowed = min(halves) <= np.log(_STILL) or course.paces[step] < course.stretch(step, step - 1)
-    return int(np.argmin(halves) if has_slowed else np.argmax(halves))
+    return int(np.argmin(halves) if min(halves) <= np.log(_STILL) else np.argmax(halves))
 
 
 def _contrasts(bands: Array) -> tuple[Array, Array]:
@@ -104,5 +111,4 @@ def _fact(bands: Array, rows: int, share: int) -> str:
     inside = _INSIDE[:, share] == 1
     ratio = np.sqrt(np.nanmean(bands[inside].astype(float) ** 2) / np.nanmean(bands[~inside].astype(float) ** 2))
     moved = f"moved {figure(ratio)} times as far as the rest" if ratio > _STILL else "stood still"
-    part = f"{rank * rows // ranks}:{(rank + 1) * rows // ranks}, part {rank + 1} of {ranks},"
-    return f"is out of step: its rows {part} {moved}"
+    return f"is out of step: its rows {rank * rows // ranks}:{(rank + 1) * rows // ranks} of {rows} {moved}"

@@ -12,9 +12,24 @@ from inspector.core.dtypes import Array
 from inspector.operations.history import pairing
 from inspector.operations.history.motion import BANDS, SKETCH_LENGTH, Motion
 
-FIGURES = ("coverage", "norm", "max_abs", "non_finite", "norm_before", "update", "added", "erased", "changed", "basis")
+FIGURES = (
+    "coverage",
+    "norm",
+    "max_abs",
+    "non_finite",
+    "zeros",
+    "norm_before",
+    "update",
+    "added",
+    "erased",
+    "changed",
+    "basis",
+)
 ROW = np.dtype([*((name, "<f8") for name in FIGURES), ("sketch", "<f4", SKETCH_LENGTH), ("bands", "<f2", BANDS)])
-"""`bands` has the root-mean-square update in each, over that in the whole tensor."""
+"""`erased` is the norm of the values that became zero.
+
+`bands` has the root-mean-square update in each, over that in the whole tensor.
+"""
 
 
 class Weight(NamedTuple):
@@ -56,7 +71,8 @@ class Snapshot:
         rows = self.rows.copy()
         read = rows["coverage"] > 0
         rows["norm_before"] = rows["norm"]
-        rows["update"][read] = rows["added"][read] = rows["erased"][read] = rows["changed"][read] = 0
+        for figure in ("update", "added", "erased", "changed"):
+            rows[figure][read] = 0
         rows["bands"] = np.nan
         return replace(self, rows=rows)
 
@@ -99,4 +115,17 @@ def row_of(motion: Motion, count: int, has_before: bool) -> Array:
     with np.errstate(all="ignore"):
         sketch = (motion.sketch / math.sqrt(coverage)).astype(np.float32)
         bands = np.sqrt(motion.bands[0] / motion.bands[1] * motion.count / motion.squared_update)
-    return np.array((coverage, norm, motion.max_abs, motion.non_finite, *moved, motion.basis, sketch, bands), ROW)
+    return np.array(
+        (
+            coverage,
+            norm,
+            motion.max_abs,
+            motion.non_finite,
+            motion.zeros / coverage,
+            *moved,
+            motion.basis,
+            sketch,
+            bands,
+        ),
+        ROW,
+    )

@@ -15,7 +15,7 @@ STOPS_MOVING = Rule(
     "values",
     "In a run, a tensor that was being trained stays as it is, or only decays, and no schedule explains it.",
     "It gets no gradient, the optimiser has lost it or skips its steps, or stale weights are being saved.",
-    "If it was frozen on purpose, has a schedule of its own or has converged, accept this.",
+    "Look at the labels, the loss and the optimiser. Accept this for a layer that was frozen or has converged.",
 )
 
 _SUDDEN = 0.1
@@ -60,9 +60,17 @@ def _standstill(course: Course) -> Iterator[Sign]:
             onset = step
             while onset > 2 and course.paces[onset - 1] < _SUDDEN * course.stretch(onset - 1, onset - 2):
                 onset -= 1
-            fact = f"comes to a stop, and so does the whole model for two steps after {course.steps[step - 1].label}"
+            first, last = course.steps[step - 1].label, course.steps[step + 1].label
+            fact = f"comes to a stop, and no matrix moves from {first} to {last}"
             for tensor in np.flatnonzero(course.is_matrix & (course["update"][:, onset - 1] > 0)).tolist():
                 yield Sign(STOPS_MOVING, tensor, onset, float(course.counts[tensor]), fact)
+
+
+def never_starts(course: Course) -> Iterator[Sign]:
+    if course.is_timed and len(course.steps) > 2 and (course["changed"][course.is_trained, 1:] == 0).all():
+        for tensor in np.flatnonzero(course.is_matrix).tolist():
+            fact = "has not changed, and no weight does up to the last step"
+            yield Sign(STOPS_MOVING, tensor, 1, float(course.counts[tensor]), fact)
 
 
 def stop_sign(course: Course, tensor: int, step: int, fact: str) -> Sign:

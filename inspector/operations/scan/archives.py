@@ -124,7 +124,7 @@ def _unsettled(
 ) -> Iterator[_Unsettled]:
     files = checkpoint.files
     if of_ranks := [each for each in manifest.members if isinstance(each, RankMember)]:
-        wanted = (each for each in of_ranks if only is None or only >= set(each.tensors))
+        wanted = (each for each in of_ranks if only is None or (each.tensors and only >= set(each.tensors)))
         yield from _unsettled_in_ranks(checkpoint, wanted, profiles)
     if of_ranks or not manifest.members:
         return

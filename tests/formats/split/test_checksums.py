@@ -1,5 +1,7 @@
 """A scan holds each rank's archive to its checksums, and reads no value twice for that."""
 
+import zipfile
+
 import pytest
 import torch
 
@@ -34,3 +36,29 @@ def test_values_are_read_once(tmp_path):
         }
         torch.save(parts, tmp_path / f"consolidated.0{rank}.pth")
     assert inspector.scan(tmp_path).bytes_read < 1.05 * sum(path.stat().st_size for path in tmp_path.iterdir())
+
+
+def test_a_replica_is_verified_too_unless_only_some_tensors_are_asked_for(tmp_path):
+    norm = randn(64, seed=9)
+    for rank in range(2):
+        parts = {"layers.0.attention.wo.weight": randn(64, 32, seed=rank), "norm.weight": norm}
+        torch.save(parts, path := tmp_path / f"consolidated.0{rank}.pth")
+    path.write_bytes(path.read_bytes().replace(bits(norm), bits(-norm)))
+    (finding,) = [each for each in inspector.scan(tmp_path).findings if each.check == "checksum"]
+    assert path.name in finding.message
+    assert "checksum" not in [each.check for each in inspector.scan(tmp_path, pattern="layers.*").findings]
+
+
+def test_every_storage_of_every_rank_is_verified(tmp_path):
+    folder = unpacked("split_torch", "ranks_assorted", tmp_path)
+    path = max(folder.rglob("model*.pt"))
+    sound, unnoticed = path.read_bytes(), []
+    with zipfile.ZipFile(path) as archive:
+        # A mesh is a tensor too, of integers that say nothing of the weights.
+        members = [each for each in archive.infolist() if "/data/" in each.filename and each.file_size > 32]
+        starts = [sound.index(archive.read(each), each.header_offset + len(each.filename)) for each in members]
+    for member, start in zip(members, starts, strict=True):
+        path.write_bytes(sound[:start] + bytes([sound[start] ^ 1]) + sound[start + 1 :])
+        if "checksum" not in [each.check for each in inspector.scan(folder).findings]:
+            unnoticed.append(member.filename)
+    assert members and not unnoticed
