@@ -8,7 +8,7 @@ import inspector
 from inspector.engine.driver import Driver
 from inspector.operations.history import motion
 from tests.helpers import randn, torch_bytes, write
-from tests.operations.test_history import saved, walk
+from tests.operations.test_history import UP, saved, walk
 from tests.operations.test_history_faults import checks
 
 
@@ -35,6 +35,16 @@ def test_any_number_of_ranks_and_a_sample(tmp_path, ranks, budget):
     states = walk(9, width=384)
     result = inspector.history(saved(tmp_path, resumed(states, 7, ranks, 1, states[0])), budget=budget)
     assert checks(result)[0] == ("checkpoint-800", "rank-out-of-step")
+
+
+def test_the_step_after_a_stale_file_is_not_blamed(tmp_path):
+    states = walk(paces=[1] * 5 + [0.3] * 3, width=64)
+    for name, values in states[5].items():
+        # One matrix shows it only on the way back.
+        values[16:32] = states[3][name][16:32] if name != UP else values[16:32]
+    for name, values in states[6].items():
+        values[16:32] += 3 * (values[16:32] - states[5][name][16:32])
+    assert ("checkpoint-700", "rank-out-of-step") not in checks(inspector.history(saved(tmp_path, states[:7])))
 
 
 @pytest.mark.parametrize("ranks", [2, 8])

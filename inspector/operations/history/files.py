@@ -31,7 +31,7 @@ REFUSED_STEP = Rule(
     "A checkpoint of a run has lost its index, has a lost or broken config, or has a flaw that we read past and "
     "loaders do not. A warning for the newest, which may still be being written, and if all steps have it.",
     "Its values are read, but it cannot be loaded as it is.",
-    "Check that step by itself, which tells how to mend it.",
+    "Check or scan one such step to learn how to mend it.",
 )
 
 

@@ -37,7 +37,11 @@ def departures(course: Course) -> Iterator[Sign]:
     rows = np.array([weight.shape[0] if weight.shape else 0 for weight in course.weights])
     may_vote = (course["changed"] >= _LEAST_CHANGES) & _are_cut_by_rows(course)[:, None]
     is_fused = np.array([heads.is_fused(weight.name) for weight in course.weights])
+    named = None
     for step in range(1, len(course.steps)):
+        # After a stale file, the way back is no fault of this step.
+        if named == step - 1:
+            continue
         voters = np.flatnonzero(may_vote[:, step])
         now = _logarithms(course, may_vote, step)[voters]
         usual = (_logarithms(course, may_vote, step - 1) if step > 1 else _later(course, may_vote))[voters]
@@ -47,7 +51,7 @@ def departures(course: Course) -> Iterator[Sign]:
             # Queries, keys and values each have their own rows and their own pace.
             if is_fused[voters[agree]].all():
                 continue
-            share = _odd_half(now[agree]) if _SHARES[share][1] == 2 else share
+            named, share = step, _odd_half(now[agree]) if _SHARES[share][1] == 2 else share
             for tensor in voters[agree].tolist():
                 fact = _fact(course.rows["bands"][tensor, step], rows[tensor], share)
                 yield Sign(RANK_OUT_OF_STEP, tensor, step, float(course.counts[tensor]), fact)
