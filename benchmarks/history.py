@@ -25,7 +25,7 @@ SWEEP = (
     Setting(seed=206, width=40, layers=3, steps=420, every=35, rate=5e-3, onset=251),
 )
 """The rules were tuned on none of these."""
-_FEW, _MANY, _DRAWN = 6, 48, 300
+_FEW, _MANY, _DRAWN = 6, 48, 200
 _FAULTS = ("cut", "zero", "all zero", "rollback", "reset", "fresh", "stale", "stuck")
 """Those that strike whatever the optimiser and the learning rate."""
 

@@ -56,7 +56,7 @@ class Cache:
         return Slot(self, repr((topic, identities)) if pinned else None, files, job)
 
     def get(self, key: str) -> bytes | None:
-        if not (path := self._path(key)):
+        if not self._limit or not (path := self._path(key)):
             return None
         try:
             stored = path.read_bytes()

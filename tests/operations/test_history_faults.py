@@ -84,8 +84,9 @@ def test_momentum_that_never_dies_is_named(tmp_path):
         (range(310, 360), []),
         (range(50, 701), ["checkpoint-100"]),
         (range(701), []),
+        ([*range(20, 600, 20), *range(660, 701)], []),
     ],
-    ids=["to the end", "for an interval", "for some batches", "before the first step", "not measured"],
+    ids=["to the end", "for an interval", "for some batches", "before the first step", "not measured", "by chance"],
 )
 def test_a_logged_gradient_norm_of_zero(tmp_path, zeros, found):
     log = [{"step": n, "loss": 1, "learning_rate": 1, "grad_norm": float(n not in zeros)} for n in range(10, 701, 10)]
@@ -237,3 +238,10 @@ def test_a_modest_growth_is_an_error_only_in_most_matrices(tmp_path, share, code
     for name in (name for name in states[-1] if int(name.split(".")[1]) < 4 * share):
         states[-1][name] *= 1.45
     assert checks(inspector.history(saved(tmp_path, states)))[0] == ("checkpoint-700", code)
+
+
+def test_adalora_may_prune_its_adapters(tmp_path):
+    states = walk()
+    for state, rank in zip(states, (8, 8, 8, 5, 0, 0, 0), strict=True):
+        state |= {"q.lora_A": randn(8, 48)[:rank], "q.lora_E": randn(8, 1)[:rank]}
+    assert {each.severity for each in inspector.history(saved(tmp_path, states)).findings} == {"note"}

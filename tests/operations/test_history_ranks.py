@@ -89,6 +89,15 @@ def test_the_parts_of_a_fused_projection_have_paces_of_their_own(tmp_path):
     assert inspector.history(saved(tmp_path, states)).is_clear
 
 
+def test_a_recurrent_layers_gates_have_paces_of_their_own(tmp_path):
+    states = [{f"rnn.weight_hh_l{n}": randn(128, 32, seed=n) * 0.03 for n in range(6)}]
+    for step in range(5):
+        paces = torch.tensor([1, 1, 1 if step else 5, 1]).repeat_interleave(32)[:, None] * 0.001
+        noise = randn(6, 128, 32, seed=step + 9) * paces
+        states.append({name: each + more for (name, each), more in zip(states[-1].items(), noise, strict=True)})
+    assert inspector.history(saved(tmp_path, states)).is_clear
+
+
 def test_stacked_layers_may_be_unfrozen(tmp_path):
     start = {f"scanned.{n}.kernel": randn(4, 32, 32, seed=n) * 0.03 for n in range(6)}
     states = [start]

@@ -254,3 +254,8 @@ def test_real_models_equal_what_safetensors_loads(repo, name, tmp_path, real_fil
     assert model.bytes_read < expected.nbytes + 300_000
     assert_same(torch.load(tmp_path / "w.pt", weights_only=True), expected)
     assert_stats(model[name].stats(), expected)
+
+
+def test_a_cache_that_is_turned_off_is_not_read(tmp_path):
+    Cache(tmp_path).put("key", b"kept")
+    assert (Cache(tmp_path).get("key"), Cache(tmp_path, limit=0).get("key")) == (b"kept", None)

@@ -1,7 +1,7 @@
 """The members of the ranks' archives that hold a split checkpoint's values, for a scan to check."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from inspector.core.bytefile import ByteFile
@@ -15,6 +15,8 @@ class RankMember(NamedTuple):
     file: str
     container: Container
     tensors: tuple[str, ...]
+    is_spare: bool = False
+    """A replica or a leftover, which reading the tensors does not touch."""
 
     def open(self, file: ByteFile) -> ByteFile:
         return self.container.open(file)
@@ -24,7 +26,7 @@ class RankMember(NamedTuple):
 
 
 def members_of(
-    entries: Iterable[Entry], stored: Mapping[str, Mapping[str, Entry]] | None = None, spare: Iterable[Entry] = ()
+    entries: Sequence[Entry], stored: Mapping[str, Mapping[str, Entry]] | None = None, spare: Iterable[Entry] = ()
 ) -> tuple[RankMember, ...]:
     """A piece that has become a plain range finds its member through `stored`, the entries of each file by name.
 
@@ -36,7 +38,9 @@ def members_of(
             original = part if part.container or not stored else stored.get(part.file, {}).get(part.name, part)
             if original.container and not entry.problem and summed_member(original.container):
                 held[part.file, original.container][entry.name] = None
+    members = {key: RankMember(*key, tuple(names)) for key, names in held.items()}
+    listed = {entry.name for entry in entries}
     for each in spare:
-        if each.container and each.nbytes and not each.problem:
-            held.setdefault((each.file, each.container), {})
-    return tuple(RankMember(file, container, tuple(names)) for (file, container), names in held.items())
+        if each.container and each.nbytes and not each.problem and (key := (each.file, each.container)) not in members:
+            members[key] = RankMember(*key, (each.name,) if each.name in listed else (), is_spare=True)
+    return tuple(members.values())

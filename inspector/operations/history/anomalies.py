@@ -99,6 +99,7 @@ def _anomaly(course: Course, signs: list[Sign]) -> Anomaly:
     more = f" The same in {words.plural(len(others), 'more tensor')}." if others else ""
     # A copy that the user named may be from any time later.
     is_doubtful = step.is_copy and not step.is_found and lead.rule is growth.LEAVES_TREND
-    fact = f"At {step.label}, {name} {lead.fact}.{more}"
+    is_sampled = course.rows["coverage"][lead.tensor, lead.step] < 1 and lead.rule is not lost_values.TURNS_NON_FINITE
+    fact = f"At {step.label}, {name} {lead.fact}.{more}" + (" A sample may mislead here." if is_sampled else "")
     finding = lead.rule.found(fact, name, others=others, severity="warning" if is_doubtful else None)
     return Anomaly(step, course.steps[lead.step - 1] if lead.step else None, finding)

@@ -97,6 +97,12 @@ def _change(
     shapes = {key: weight.shape for key, weight in zip(now.keys, now.weights, strict=True)}
     empty = set(pairing.keys(now.empty).values())
     gone = {key: each for key, each in zip(before.keys, before.weights, strict=True) if shapes.get(key) != each.shape}
+    if any(".lora_E" in each.name for each in before.weights):
+        # AdaLoRA lowers each adapter's rank as it goes, down to none.
+        resized = [key for key, each in gone.items() if ".lora_" in each.name and (key in shapes or key in empty)]
+        if adapters := [gone.pop(key).name for key in resized]:
+            fact = f"At {step.label}, AdaLoRA has changed the rank of {words.some(adapters)}, so they have no update."
+            yield TENSORS_CHANGE.found(fact, adapters[0], others=adapters[1:], severity="note")
     if emptied := [each.name for key, each in gone.items() if key in empty]:
         fact = f"{step.label} holds no values for {words.some(emptied)}, unlike {earlier.label}."
         remedy = "Gather sharded parameters before saving."

@@ -61,7 +61,7 @@ def follow(
         options.pattern,
         summaries,
         _tracks(course, np.array([each.snapshot is not None for each in readings], bool)),
-        anomalies.find(course, is_whole_model=not options.pattern),
+        anomalies.find(course, is_whole_model=is_whole and not options.pattern),
         tuple(found),
         log,
         coverage,

@@ -17,7 +17,7 @@ _SLOWED, _DECAYED, _FADED = 0.3, 0.1, 0.04
 """Shares of the update that its own earlier pace, and what the others did since, would have a tensor make."""
 _STRAIGHT, _WINDING = 0.001, 0.05
 """One less the cosine of two updates in a row."""
-_LEAST_ZEROS = 3
+_LEAST_ZEROS, _CHANCE = 3, 0.002
 
 
 def signs(course: Course) -> Iterator[Sign]:
@@ -109,16 +109,21 @@ def _logged(course: Course) -> Iterator[Sign]:
     if np.isnan(course.rates).all() or len(course.steps) < 2:
         return
     entries = list(dropwhile(lambda each: not each.grad_norm, (e for e in course.log if e.grad_norm is not None)))
-    has_moved = course.is_matrix & (largest(course["update"]) > 0)
+    all_zeros = sum(each.grad_norm == 0 for each in entries)
+    named = course.is_matrix if course.is_matrix.any() else course.is_trained
+    has_moved = named & (largest(course["update"]) > 0)
     for is_zero, group in groupby(entries, lambda each: each.grad_norm == 0):
         zeros = [each.step for each in group]
         step = int(np.searchsorted(course.times, zeros[0]))
         if not is_zero or len(zeros) < _LEAST_ZEROS or step == len(course.steps) or zeros[-1] < course.times[0]:
             continue
-        # A few batches may have nothing to teach, as when all their rewards are equal.
-        if zeros[-1] == entries[-1].step or zeros[-1] - zeros[0] >= course.intervals[max(step, 1)]:
+        # Some batches have nothing to teach, as when all their rewards are equal, and a few may come in a row.
+        elsewhere = (all_zeros - len(zeros)) / (len(entries) - len(zeros))
+        is_chance = len(entries) * elsewhere ** len(zeros) > _CHANCE
+        is_long = zeros[-1] == entries[-1].step or zeros[-1] - zeros[0] >= course.intervals[max(step, 1)]
+        if is_long and not is_chance:
             fact = f"gets no gradient: the logged norm is 0 from training step {zeros[0]:,} to {zeros[-1]:,}"
-            for tensor in np.flatnonzero(has_moved if has_moved.any() else course.is_matrix).tolist():
+            for tensor in np.flatnonzero(has_moved if has_moved.any() else named).tolist():
                 # The log is the plainest evidence, so it leads.
                 yield Sign(STOPS_MOVING, tensor, step, 2 * float(course.counts.max()) + course.counts[tensor], fact)
 

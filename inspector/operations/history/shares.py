@@ -13,6 +13,7 @@ from inspector.core.findings import Rule
 from inspector.models import anatomy, heads
 from inspector.operations.history.course import Course, Sign, figure, largest, median, medians
 from inspector.operations.history.motion import BANDS
+from inspector.operations.history.snapshot import Weight
 
 RANK_OUT_OF_STEP = Rule(
     "rank-out-of-step",
@@ -36,7 +37,7 @@ _STILL = 1e-3
 def departures(course: Course) -> Iterator[Sign]:
     rows = np.array([weight.shape[0] if weight.shape else 0 for weight in course.weights])
     may_vote = (course["changed"] >= _LEAST_CHANGES) & _are_cut_by_rows(course)[:, None]
-    is_fused = np.array([heads.is_fused(weight.name) for weight in course.weights])
+    is_fused = np.array([_may_be_fused(weight) for weight in course.weights])
     named = None
     for step in range(1, len(course.steps)):
         # After a stale file, the way back is no fault of this step.
@@ -48,8 +49,8 @@ def departures(course: Course) -> Iterator[Sign]:
         least = _LEAST_RATIO if step > 1 else _LEAST_FIRST_RATIO
         if len(voters) >= _LEAST_MATRICES and (found := _odd_share(now, usual, rows[voters], least)):
             share, agree = found
-            # Queries, keys and values each have their own rows and their own pace.
-            if is_fused[voters[agree]].all():
+            is_plain = ~is_fused[voters]
+            if (agree & is_plain).sum() < max(is_plain.sum() / 4, 2):
                 continue
             named, share = step, _odd_half(now[agree]) if _SHARES[share][1] == 2 else share
             for tensor in voters[agree].tolist():
@@ -67,6 +68,12 @@ def _later(course: Course, may_vote: Array) -> Array:
     later = [_logarithms(course, may_vote, step) for step in range(2, len(course.steps))[:5]]
     usual = medians(np.array(later)) if later else np.full((len(may_vote), BANDS), np.nan)
     return np.where(usual <= np.log(_STILL), 0, usual)
+
+
+def _may_be_fused(weight: Weight) -> bool:
+    """Queries and keys, or a recurrent layer's gates, each have their own rows and their own pace."""
+    is_tall = len(weight.shape) == 2 and weight.shape[0] > weight.shape[1] and "lora_B" not in weight.name
+    return is_tall or heads.is_fused(weight.name) or "weight_ih" in weight.name
 
 
 def _are_cut_by_rows(course: Course) -> Array:

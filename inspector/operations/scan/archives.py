@@ -15,6 +15,7 @@ from inspector.core.names import natural_sorted
 from inspector.errors import BudgetError, FormatError
 from inspector.formats.archive import Member, summed_member
 from inspector.formats.split.checksums import RankMember
+from inspector.operations.check.result import Checked, skipped
 from inspector.operations.scan import crc
 from inspector.operations.scan.profile import Profile
 from inspector.sources.header import HeaderReader
@@ -92,6 +93,11 @@ def _over_budget(file: str) -> Finding:
     )
 
 
+def left_unverified(findings: Iterable[Finding]) -> Iterator[Checked]:
+    if any(each.check == CHECKSUM.code and each.severity == "note" for each in findings):
+        yield skipped("files", "the budget left some checksums unchecked")
+
+
 def _spoilt_pieces(profiles: Mapping[str, Profile]) -> Iterator[Finding]:
     held = defaultdict(list)
     for name, profile in profiles.items():
@@ -156,7 +162,7 @@ def _unsettled_in_ranks(
     for each in members:
         if not (member := summed_member(each.container)):
             continue
-        names = [name for name in each.tensors if name in profiles]
+        names = [name for name in each.tensors if name in profiles and not each.is_spare]
         # The usual case among tens of thousands: it was read whole, as one piece of one tensor.
         if names and not member.method and _proves(by_file[names[0]].get(each.file, ()), member):
             continue

@@ -161,6 +161,7 @@ class Scanner:
             finished,
             (
                 *(each for each in self.check.statements if each.aspect != "values"),
+                *archives.left_unverified(self._failures),
                 _of_values(coverage, finished, self._pattern),
             ),
             channels.recurring((self._infos[name], finished_profiles[name]) for name in with_channels),

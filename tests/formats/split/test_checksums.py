@@ -38,15 +38,26 @@ def test_values_are_read_once(tmp_path):
     assert inspector.scan(tmp_path).bytes_read < 1.05 * sum(path.stat().st_size for path in tmp_path.iterdir())
 
 
-def test_a_replica_is_verified_too_unless_only_some_tensors_are_asked_for(tmp_path):
+def test_a_replica_is_verified_too_unless_other_tensors_are_asked_for(tmp_path):
     norm = randn(64, seed=9)
     for rank in range(2):
         parts = {"layers.0.attention.wo.weight": randn(64, 32, seed=rank), "norm.weight": norm}
         torch.save(parts, path := tmp_path / f"consolidated.0{rank}.pth")
     path.write_bytes(path.read_bytes().replace(bits(norm), bits(-norm)))
     (finding,) = [each for each in inspector.scan(tmp_path).findings if each.check == "checksum"]
-    assert path.name in finding.message
+    assert (finding.tensor, path.name in finding.message) == ("norm.weight", True)
+    assert finding in inspector.scan(tmp_path, pattern="norm.*").findings
     assert "checksum" not in [each.check for each in inspector.scan(tmp_path, pattern="layers.*").findings]
+
+
+def test_replicas_that_a_budget_does_not_reach_are_no_all_clear(tmp_path, run):
+    for rank in range(2):
+        parts = {"layers.0.attention.wo.weight": randn(64, 32, seed=rank), "norm.weight": randn(500_000)}
+        torch.save(parts, tmp_path / f"consolidated.0{rank}.pth")
+    result = run("scan", tmp_path, "--budget", "3MB", "--json").json
+    assert result["coverage"] == 1
+    assert {each["aspect"]: each["status"] for each in result["checked"]}["files"] == "skipped"
+    assert not result["verdict"].startswith("Healthy")
 
 
 def test_every_storage_of_every_rank_is_verified(tmp_path):
