@@ -49,7 +49,8 @@ def held(tensors: Sequence[Tensor]) -> Iterator[bool]:
 
     Yields whether that covers all of them.
     """
-    if any(each.entries[0].pieces for each in tensors) and not tensors[0].files[0].link.waits:
+    has_pieces = any(entry.pieces for tensor in tensors for entry in tensor.entries)
+    if has_pieces and not any(file.link.waits for tensor in tensors for file in tensor.files):
         # A disk holds nothing, and there may be thousands of pieces to look through.
         yield False
         return
