@@ -1,13 +1,13 @@
 """Pieces that lie end to end in their tensor, as they do when ranks share out its rows."""
 
-import math
 from operator import mul
 from typing import NamedTuple
 
 from inspector.checkpoint.stored import is_plain
 from inspector.core.manifest import Entry, Shape
-from inspector.core.windows import Window
+from inspector.core.windows import Window, flat_start, shape_of
 from inspector.formats.archive import Member
+from inspector.formats.checks import row_major
 
 
 class Run(NamedTuple):
@@ -27,7 +27,7 @@ def of(whole: Entry) -> list[Run]:
     """In order. Empty unless every piece is one."""
     if whole.problem or not whole.shape:
         return []
-    steps = [whole.dtype.nbytes(math.prod(whole.shape[axis + 1 :])) for axis in range(len(whole.shape))]
+    steps = list(map(whole.dtype.nbytes, row_major(whole.shape)))
     found, sizes = [], dict[Shape, int]()
     for number, (origin, entry, locator) in enumerate(whole.pieces):
         if not (size := sizes.get(entry.shape)):
@@ -46,12 +46,8 @@ def of(whole: Entry) -> list[Run]:
 
 def start_of(window: Window, shape: Shape) -> int | None:
     """The row-major position of its first value, if its values follow one another."""
-    position = 0
-    for axis, length in zip(window, shape, strict=True):
-        if axis.step != 1:
-            return None
-        position = position * length + axis.start
-    return position if _is_unbroken(tuple(map(len, window)), shape) else None
+    is_unbroken = all(axis.step == 1 for axis in window) and _is_unbroken(shape_of(window), shape)
+    return flat_start(window, shape) if is_unbroken else None
 
 
 def _is_unbroken(part: Shape, shape: Shape) -> bool:

@@ -117,6 +117,14 @@ def unravel(flat: int, shape: Sequence[int]) -> Shape:
     return tuple(reversed(index))
 
 
+def flat_start(window: Window, shape: Sequence[int]) -> int:
+    """The row-major position in the tensor of its first value."""
+    position = 0
+    for axis, length in zip(window, shape, strict=True):
+        position = position * length + axis.start
+    return position
+
+
 def flat_span(shape: Shape, start: int, stop: int) -> Iterator[Window]:
     """The few windows that hold exactly the row-major positions `start` to `stop`, in order."""
     while start < stop:

@@ -23,7 +23,6 @@ class LocalFile(ByteFile):
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
         self.path = path
-        self._path_text = os.fspath(path)
         self._version = _version_at(path)
 
     def size(self, job: Job) -> int:
@@ -75,7 +74,7 @@ class LocalFile(ByteFile):
     def _read_at_once(self, offset: int, buffers: list[memoryview | bytearray], job: Job) -> int:
         """In few system calls, since a split checkpoint has tens of thousands of short pieces. It may stop short."""
         try:
-            descriptor = os.open(self._path_text, os.O_RDONLY)
+            descriptor = os.open(self.path, os.O_RDONLY)
             try:
                 filled = os.preadv(descriptor, buffers, offset)
                 status = os.fstat(descriptor)

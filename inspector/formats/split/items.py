@@ -104,7 +104,8 @@ def _rows(folder: Folder, file: str, word: str) -> Iterator[tuple[str, str]]:
             return
         archive = Archive(reader)
         root = ArchiveReader.root_of(archive)
-        is_silent = f"{root}data.pkl" in archive.members and word.encode() not in archive.read(f"{root}data.pkl")
+        pickle = f"{root}data.pkl"
+        is_silent = word and pickle in archive.members and word.encode() not in archive.read(pickle)
         if root is not None and not is_silent:
             inside: tuple[str, ...] = ()
             for path, kind, text, _ in ArchiveReader(archive, root, with_rows=True).read().rows:

@@ -45,7 +45,7 @@ class Anomaly:
         return self.finding.message
 
 
-def find(course: Course, is_whole_model: bool = True) -> tuple[Anomaly, ...]:
+def find(course: Course, is_whole_model: bool) -> tuple[Anomaly, ...]:
     """In the order of the steps. Each rule names a tensor only at its onset."""
     if not course.weights:
         return ()

@@ -106,9 +106,13 @@ class Course:
         return np.asarray(np.sqrt(np.maximum(self["update"] ** 2 - (now - before) ** 2, 0)))
 
     @cached_property
+    def shrinkage(self) -> Array:
+        return np.asarray(self["norm_before"] - self["norm"])
+
+    @cached_property
     def only_decays(self) -> Array:
         """Whether an update is no more than the loss of norm, and the rounding that comes with it."""
-        shrinkage, spacing = self["norm_before"] - self["norm"], self.rounding[:, None] * self["norm"]
+        shrinkage, spacing = self.shrinkage, self.rounding[:, None] * self["norm"]
         rounding = np.minimum(shrinkage * spacing, spacing**2 / 4)
         is_explained = self["update"] ** 2 < (1.02 * shrinkage) ** 2 + rounding
         return np.asarray(is_explained & (shrinkage > 0) & (self["changed"] > LEAST_CHANGES))

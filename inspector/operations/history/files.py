@@ -21,7 +21,7 @@ TENSORS_CHANGE = Rule(
     "warning",
     "files",
     "From one step of a run to the next, tensors disappear or change their shape. "
-    "An error if they are left empty, and a note if they only grow along one axis.",
+    "An error if they are left empty, and a note if they only grow along one axis or AdaLoRA changes their rank.",
     "Their updates cannot be measured there, and the steps may not be of one run.",
 )
 REFUSED_STEP = Rule(
@@ -36,14 +36,14 @@ REFUSED_STEP = Rule(
 
 
 def findings(readings: Sequence[Reading]) -> Iterator[Finding]:
-    yield from _unreadable(readings)
-    yield from _refused(readings)
+    newest = next((each for each in reversed(readings) if not each.step.is_copy), None)
+    yield from _unreadable(readings, newest)
+    yield from _refused(readings, newest)
     yield from _changes(readings)
 
 
-def _refused(readings: Sequence[Reading]) -> Iterator[Finding]:
+def _refused(readings: Sequence[Reading], newest: Reading | None) -> Iterator[Finding]:
     read = [each for each in readings if each.snapshot]
-    newest = next((each for each in reversed(readings) if not each.step.is_copy), None)
     refused = defaultdict(list)
     for reading, flaw in _flaws(read):
         refused[flaw, reading is newest or reading.step.is_found].append(reading.step.label)
@@ -70,8 +70,7 @@ def _flaws(read: Sequence[Reading]) -> Iterator[tuple[Reading, str]]:
         is_expected |= bool(config and config.is_there)
 
 
-def _unreadable(readings: Sequence[Reading]) -> Iterator[Finding]:
-    newest = next((each for each in reversed(readings) if not each.step.is_copy), None)
+def _unreadable(readings: Sequence[Reading], newest: Reading | None) -> Iterator[Finding]:
     for reading in readings:
         if reading.problem and reading is newest and len(readings) > 1:
             fact = f"{reading.step.label}, the newest step, cannot be read and may still be being written:"

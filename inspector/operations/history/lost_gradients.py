@@ -30,7 +30,7 @@ def signs(course: Course) -> Iterator[Sign]:
 def _fades(course: Course) -> Iterator[Sign]:
     """With a gradient of zero, momentum carries a matrix on for a while. The onset is where it clearly lags."""
     update, changed, decays = course["update"], course["changed"], course.only_decays
-    was_trained = update > 2 * (course["norm_before"] - course["norm"])
+    was_trained = update > 2 * course.shrinkage
     is_idle = ~was_trained | (update < course.rounding[:, None] * course["norm"] / 2)
     is_average = _is_average(course)
     for start in range(1, len(course.steps) - 1):
@@ -58,7 +58,7 @@ def _fades(course: Course) -> Iterator[Sign]:
 
 def _decays(course: Course) -> Iterator[Sign]:
     """The learning rate scales decay and gradient alike, so no schedule leaves the one without the other."""
-    turns, shrinkage, decays = course.turns, course["norm_before"] - course["norm"], course.only_decays
+    turns, shrinkage, decays = course.turns, course.shrinkage, course.only_decays
     moving = course.is_matrix & (largest(course["update"]) > 0)
     if len(course.steps) > 1 and (turns < _DECAYED * shrinkage)[moving, 1:].all():
         for tensor in np.flatnonzero(moving).tolist():
@@ -112,6 +112,8 @@ def _logged(course: Course) -> Iterator[Sign]:
     all_zeros = sum(each.grad_norm == 0 for each in entries)
     named = course.is_matrix if course.is_matrix.any() else course.is_trained
     has_moved = named & (largest(course["update"]) > 0)
+    # The log is the plainest evidence, so it leads.
+    strengths = 2 * course.counts.max() + course.counts
     for is_zero, group in groupby(entries, lambda each: each.grad_norm == 0):
         zeros = [each.step for each in group]
         step = int(np.searchsorted(course.times, zeros[0]))
@@ -124,8 +126,7 @@ def _logged(course: Course) -> Iterator[Sign]:
         if is_long and not is_chance:
             fact = f"gets no gradient: the logged norm is 0 from training step {zeros[0]:,} to {zeros[-1]:,}"
             for tensor in np.flatnonzero(has_moved if has_moved.any() else named).tolist():
-                # The log is the plainest evidence, so it leads.
-                yield Sign(STOPS_MOVING, tensor, step, 2 * float(course.counts.max()) + course.counts[tensor], fact)
+                yield Sign(STOPS_MOVING, tensor, step, strengths[tensor], fact)
 
 
 def _is_average(course: Course) -> Array:

@@ -16,6 +16,7 @@ from inspector.core.job import Job
 from inspector.core.windows import Window
 from inspector.engine import budget
 from inspector.engine.reducer import Planned, Reducer
+from inspector.formats.checks import row_major
 
 SKETCH_LENGTH = 61
 """A prime, so that no row length falls in step with it. Distances between sketches are right to about a tenth."""
@@ -56,7 +57,6 @@ class Motion:
     count: float = 0
     squares: float = 0
     squares_before: float = 0
-    squared_update: float = 0
     squares_added: float = 0
     """Of the part by which the tensor has grown. `squares_before` has them too."""
     squares_erased: float = 0
@@ -71,11 +71,14 @@ class Motion:
     bands: Array = field(default_factory=lambda: np.zeros((2, BANDS)))
     """The squared update in each, and the number of its values that were compared."""
 
+    @property
+    def squared_update(self) -> float:
+        return float(self.bands[0].sum())
+
     def merge(self, other: Self) -> None:
         self.count += other.count
         self.squares += other.squares
         self.squares_before += other.squares_before
-        self.squared_update += other.squared_update
         self.squares_added += other.squares_added
         self.squares_erased += other.squares_erased
         self.zeros += other.zeros
@@ -116,7 +119,7 @@ class Tracker(Reducer[Pair, Motion, Motion]):
         own = dtypes.widen(self.subject.now.values.read(window, self.job))
         now, (before, added) = own.reshape(-1), self._earlier(window, own)
         shape, motion = self.subject.now.shape, Motion(squares_added=added)
-        first, last = (int(np.dot([axis[end] for axis in window], _strides(shape))) for end in (0, -1))
+        first, last = (int(np.dot([axis[end] for axis in window], row_major(shape))) for end in (0, -1))
         scattered = None if last - first + 1 == len(now) else windows.flat_positions(window, shape)
         edges = -(np.arange(BANDS + 1) * -self.subject.count // BANDS)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -149,10 +152,6 @@ class Tracker(Reducer[Pair, Motion, Motion]):
         return replace(merged, basis=self._basis)
 
 
-def _strides(shape: tuple[int, ...]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-
-
 def _squared(values: Array) -> float:
     # Not `dot`, whose own threads would compete with ours.
     return float(np.einsum("i,i", values, values))
@@ -182,7 +181,6 @@ def _measure(now: Array, before: Array | None, cuts: Array) -> tuple[Motion, Arr
         for band, (start, stop) in enumerate(pairwise(cuts.clip(0, len(values)).tolist())):
             if start < stop:
                 motion.bands[:, band] = _squared(earlier[start:stop]), stop - start
-        motion.squared_update = float(motion.bands[0].sum())
     return motion, values
 
 

@@ -29,7 +29,7 @@ from inspector.operations.history.snapshot import Snapshot
 from inspector.operations.history.steps import Series, Step
 from inspector.sources.access import Access
 
-_TOPIC = f"history 7 {RESULTS_VERSION}"
+_TOPIC = f"history 8 {RESULTS_VERSION}"
 _HEADER_MARGIN = 1.1
 
 

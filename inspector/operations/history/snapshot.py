@@ -115,17 +115,5 @@ def row_of(motion: Motion, count: int, has_before: bool) -> Array:
     with np.errstate(all="ignore"):
         sketch = (motion.sketch / math.sqrt(coverage)).astype(np.float32)
         bands = np.sqrt(motion.bands[0] / motion.bands[1] * motion.count / motion.squared_update)
-    return np.array(
-        (
-            coverage,
-            norm,
-            motion.max_abs,
-            motion.non_finite,
-            motion.zeros / coverage,
-            *moved,
-            motion.basis,
-            sketch,
-            bands,
-        ),
-        ROW,
-    )
+    own = coverage, norm, motion.max_abs, motion.non_finite, motion.zeros / coverage
+    return np.array((*own, *moved, motion.basis, sketch, bands), ROW)

@@ -24,8 +24,10 @@ class Stretch(NamedTuple):
 
 def joined(stretches: Iterable[Stretch]) -> tuple[Stretch, ...]:
     """In order, with neighbours as one. Of two that overlap, the later is dropped."""
+    if len(given := tuple(stretches)) < 2:
+        return given
     result: list[Stretch] = []
-    for stretch in sorted(stretches, key=lambda each: (each.start, -each.stop)):
+    for stretch in sorted(given, key=lambda each: (each.start, -each.stop)):
         if not result or stretch.start > result[-1].stop:
             result.append(stretch)
         elif stretch.start == result[-1].stop:
@@ -52,9 +54,6 @@ class Summing(ByteFile):
         self.stretches: list[Stretch] = []
         self._file = file
         self._first = first
-
-    def joined(self) -> tuple[Stretch, ...]:
-        return joined(self.stretches) if len(self.stretches) > 1 else tuple(self.stretches)
 
     def size(self, job: Job) -> int:
         return self._file.size(job)

@@ -11,8 +11,8 @@ from inspector.checkpoint.pieced import PiecedValues
 from inspector.checkpoint.stored import bytes_of
 from inspector.core.dtypes import Array
 from inspector.core.job import Job
-from inspector.core.manifest import Entry, Shape
-from inspector.core.windows import Window
+from inspector.core.manifest import Entry
+from inspector.core.windows import Window, flat_start
 from inspector.errors import FormatError
 from inspector.formats.pytorch import blobs
 from inspector.operations.scan import crc
@@ -41,7 +41,7 @@ class SummedPieces(PiecedValues):
         if not isinstance(piece.locator, blobs.Blob):
             return
         # Values that do not lie in the file as they do here give a wrong sum, and the directory then decides.
-        start, size = _position(inside, stored.shape) * target.itemsize, stored.entry.numel * target.itemsize
+        start, size = flat_start(inside, stored.shape) * target.itemsize, stored.entry.numel * target.itemsize
         stretch = crc.Stretch(start, start + target.nbytes, crc32(bytes_of(np.ascontiguousarray(target))))
         with self._lock:
             (read := self._read[number]).append(stretch)
@@ -60,11 +60,3 @@ class SummedPieces(PiecedValues):
                 self.spoilt.add(piece.file)
         except FormatError:
             self.spoilt.add(piece.file)
-
-
-def _position(window: Window, shape: Shape) -> int:
-    """Of its first value, in row-major order."""
-    position = 0
-    for axis, length in zip(window, shape, strict=True):
-        position = position * length + axis.start
-    return position

@@ -261,7 +261,7 @@ class Profiler(Reducer[Tensor, PartialProfile, Profile]):
             zlib.crc32(rows.data, merged.checksum),
             stretches=crc.joined(self._stretches),
             spoilt_files=tuple(sorted(self._values.spoilt)) if isinstance(self._values, SummedPieces) else (),
-            piece_stretches=tuple((name, each.joined()) for name, each in self._summed_ranks.items()),
+            piece_stretches=tuple((name, crc.joined(each.stretches)) for name, each in self._summed_ranks.items()),
             zero_columns=self._zero_columns(columns) if has_zero_columns else (),
             high_rows=standouts(rows) if is_ranked and self._row_axes else (),
             high_columns=standouts(columns) if is_ranked and merged.columns else (),
