@@ -1,9 +1,11 @@
-"""Gradio's `Blocks`, less two kinds of work that this app has no use for."""
+"""Gradio's `Blocks`, with a page's updates kept in order, and less two kinds of work that this app has no use for."""
 
+import asyncio
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import gradio as gr
 from gradio.blocks import BlockFunction
@@ -12,7 +14,18 @@ from gradio.state_holder import SessionState
 
 
 class LeanBlocks(gr.Blocks):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._turns: WeakKeyDictionary[SessionState, asyncio.Lock] = WeakKeyDictionary()
+
     async def postprocess_data(
+        self, block_fn: BlockFunction, predictions: Any, state: SessionState | None
+    ) -> list[Any]:
+        """Gradio hands each panel to a thread, so a small update would overtake a larger one of another event."""
+        async with nullcontext() if state is None else self._turns.setdefault(state, asyncio.Lock()):
+            return await self._postprocess_named(block_fn, predictions, state)
+
+    async def _postprocess_named(
         self, block_fn: BlockFunction, predictions: Any, state: SessionState | None
     ) -> list[Any]:
         """Any event may update any panel, and Gradio would construct anew each one that an update leaves alone."""

@@ -83,6 +83,9 @@ async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updat
             with suppress(TimeoutError):
                 message = await asyncio.wait_for(inbox.get(), quiet_for if quiet_for > 0 else _TICK_SECONDS)
             if visitor.jobs.get(task.lane) is not job:
+                if not visitor.jobs:
+                    # Nothing took its place, so nothing else would take its progress off the page.
+                    yield dock(visitor, visitor.resting)
                 raise CancelledError("Replaced by another job.")
             if job.cancelled:
                 message = CancelledError("Stopped before it was finished.")
@@ -101,11 +104,7 @@ async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updat
         if visitor.opened and task.lane not in LANES_OF_THEIR_OWN:
             visitor.opened.bytes_read += job.bytes_read
             visitor.opened.has_changed |= isinstance(message, ChangedError)
-        had_company = bool(visitor.jobs)
         yield updates | (task.failed(message) if message else {}) | dock(visitor, visitor.resting)
-        if had_company and not visitor.jobs:
-            # The other job ended meanwhile, and its last word may have reached the page before our "Working…".
-            yield dock(visitor, visitor.resting)
         job.check()
     finally:
         # Gradio closes this generator when the connection ends, but knows nothing of the thread.

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import gradio as gr
 import pytest
 from gradio.routes import App
+from gradio.state_holder import SessionState
 
 from inspector.web.lean_blocks import LeanBlocks, without_draft_servers
 
@@ -37,3 +38,25 @@ def test_gradio_is_left_as_it_was_after_a_failure():
     with pytest.raises(KeyError), without_draft_servers():
         raise KeyError
     assert App.create_app is before
+
+
+def test_a_small_update_does_not_overtake_a_large_one_to_the_same_page():
+    with without_draft_servers(), LeanBlocks(analytics_enabled=False) as blocks:
+        outputs = [gr.HTML() for _ in range(8)]
+        blocks.load(lambda: None, None, outputs)
+    page, other_page, ready = SessionState(blocks), SessionState(blocks), []
+
+    async def send(name, updates, state):
+        await blocks.postprocess_data(blocks.fns[0], updates, state)
+        ready.append(name)
+
+    async def all_at_once():
+        await asyncio.gather(
+            send("large", dict.fromkeys(outputs, "old"), page),
+            send("small", {outputs[0]: "new"}, page),
+            send("another's", {outputs[0]: gr.skip()}, other_page),
+        )
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(asyncio.run, all_at_once()).result()
+    assert ready == ["another's", "large", "small"]

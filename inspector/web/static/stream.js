@@ -1,34 +1,100 @@
-// Gradio's server closes its stream of results when no event is left. An event that joins just then finds the stream
-// still open in the browser, opens no other, and is never answered. So Gradio learns that an event has joined only once
-// the open stream has named that event, or has closed.
+// Each event joins Gradio's queue by a request of its own, and the results of all come down one stream. Left alone,
+// Gradio loses two races between the reply to that request and the stream:
+//
+// - Results that come before the reply are put aside, and later drawn over newer ones. So the stream waits for the reply.
+// - The server closes the stream when no event is left. An event that joins just then finds it still open, opens no
+//   other, and is never answered. So the reply waits until the open stream has named its event, or has closed.
 {
-  const LONGEST_WAIT = 2000;
+  const LONGEST_WAIT = 10_000; // For a reply. One that never comes must not hold up the other events for good.
   const innerFetch = window.fetch;
-  const heard = new Set();
+  const replied = new Set();
+  const named = new Set();
+  const waiting = new Set();
+  let joining = 0;
   let stream = null; // Its abort signal.
 
-  async function listen(body) {
+  // Neither polls nor sleeps, because a hidden tab may get one timer a minute.
+  const changed = () => waiting.forEach((look) => look());
+  function until(condition) {
+    return new Promise((resolve) => {
+      const look = () => condition() && waiting.delete(look) && resolve();
+      waiting.add(look);
+      look();
+    });
+  }
+
+  function nextTask() {
+    const { port1, port2 } = new MessageChannel();
+    port2.postMessage(null);
+    return new Promise((resolve) => (port1.onmessage = resolve)).then(() => port1.close());
+  }
+
+  async function join(request, options) {
+    let response, reply;
+    joining++;
+    try {
+      response = await innerFetch(request, options);
+      reply = response.ok && (await response.clone().json().catch(() => null));
+      if (!reply?.event_id) return response;
+      replied.add(reply.event_id);
+    } finally {
+      joining--;
+      changed();
+    }
+    await until(() => !stream || named.has(reply.event_id));
+    // Reading the body anew would take Gradio past the next task.
+    return Object.assign(response, { json: async () => reply });
+  }
+
+  async function introduce(id) {
+    named.add(id);
+    changed();
+    await Promise.race([until(() => replied.has(id) || !joining), new Promise((resolve) => setTimeout(resolve, LONGEST_WAIT))]);
+  }
+
+  async function relay(body, toGradio) {
     const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+    let unfinished = "";
     for (let part = await reader.read(); !part.done; part = await reader.read()) {
-      for (const [, id] of part.value.matchAll(/"event_id": ?"(\w+)"/g)) heard.add(id);
+      const lines = (unfinished + part.value).split("\n");
+      unfinished = lines.pop();
+      for (const line of lines.filter((each) => each.startsWith("data:"))) {
+        const { event_id: id, msg } = JSON.parse(line.slice("data:".length));
+        if (id && !named.has(id)) await introduce(id);
+        // Gradio has then taken in the reply, and the message before.
+        await nextTask();
+        toGradio.enqueue(new TextEncoder().encode(`${line}\n\n`));
+        if (msg === "close_stream") return toGradio.close();
+      }
     }
+    // Gradio would go on waiting. After an error it reloads the page, which takes up the visit again.
+    throw new Error("The stream of results was cut off.");
   }
 
-  async function settled(id) {
-    const deadline = performance.now() + LONGEST_WAIT;
-    while (stream && !stream.aborted && !heard.has(id) && performance.now() < deadline) {
-      await new Promise((resolve) => setTimeout(resolve, 4));
+  async function listen(request, options) {
+    const signal = (stream = options?.signal ?? request.signal);
+    function ended() {
+      if (stream === signal) stream = null;
+      changed();
     }
+    // Events that were held back have to hear of it too.
+    const broken = () => (ended(), nextTask());
+
+    signal.addEventListener("abort", ended);
+    let response;
+    try {
+      response = await innerFetch(request, options);
+    } finally {
+      if (!response?.ok) await broken();
+    }
+    if (!response.ok) return response;
+    const start = (toGradio) => void relay(response.body, toGradio).catch((error) => broken().then(() => toGradio.error(error)));
+    return new Response(new ReadableStream({ start }), response);
   }
 
-  window.fetch = async (request, options) => {
-    const url = String(request.url ?? request);
-    const signal = options?.signal ?? request.signal;
-    const isStream = url.includes("/queue/data");
-    if (isStream) stream = signal;
-    const response = await innerFetch(request, options);
-    if (isStream && response.ok) listen(response.clone().body).catch(() => {});
-    if (url.includes("/queue/join") && response.ok) await settled((await response.clone().json()).event_id);
-    return response;
+  window.fetch = (request, options) => {
+    const { pathname } = new URL(request.url ?? request, document.baseURI);
+    if (pathname.endsWith("/queue/join")) return join(request, options);
+    return pathname.endsWith("/queue/data") ? listen(request, options) : innerFetch(request, options);
   };
 }
