@@ -31,9 +31,9 @@ def test_a_far_later_step_may_have_nothing_in_common(tmp_path):
     assert inspector.history(saved(tmp_path, walk(1, seed=1), first=1000)).first_anomaly is None
 
 
-def trained(zero_from, decay, dtype, names=(UP,), rate=lambda step: 1, every=15):
+def trained(zero_from, decay, dtype, names=(UP,), rate=lambda step: 1, every=15, more=None):
     """AdamW on random gradients, which are zero for `names` from some step on."""
-    generator, state = torch.Generator().manual_seed(0), walk(1)[0]
+    generator, state = torch.Generator().manual_seed(0), walk(1)[0] | (more or {})
     optimiser, states = torch.optim.AdamW(state.values(), 1e-3, weight_decay=decay), []
     for step in range(1, 9 * every + 1):
         for name, values in state.items():
@@ -52,6 +52,21 @@ def test_a_gradient_of_zero_is_named_although_momentum_carries_on(tmp_path, zero
     label, *rest = onset(inspector.history(saved(tmp_path, trained(zero_from, decay, dtype))))
     assert label in ("checkpoint-500", "checkpoint-600", "checkpoint-700")
     assert rest == [UP, "stops-moving"]
+
+
+@pytest.mark.parametrize("every", [15, 60])
+@pytest.mark.parametrize("mean", [0, 1], ids=["bias", "gain"])
+@pytest.mark.parametrize("zero_from", [4.1, 10])
+def test_a_vector_that_only_decays_is_named_while_its_matrices_train(tmp_path, zero_from, mean, every):
+    name = "layers.1.norm.weight"
+    vector = {name: mean + 0.03 * randn(128)}
+    result = inspector.history(
+        saved(tmp_path, trained(zero_from * every, 0.1, torch.float32, [name], every=every, more=vector))
+    )
+    if zero_from == 10:
+        assert result.first_anomaly is None
+    else:
+        assert onset(result) in [(f"checkpoint-{number}", name, "stops-moving") for number in (500, 600)]
 
 
 @pytest.mark.parametrize("every", [5, 15, 60])

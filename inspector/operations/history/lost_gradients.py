@@ -1,4 +1,4 @@
-"""Matrices that get no gradient any more, although momentum and weight decay still move them."""
+"""Weights that get no gradient any more, although momentum and weight decay still move them."""
 
 import re
 from collections.abc import Iterator
@@ -66,7 +66,9 @@ def _decays(course: Course) -> Iterator[Sign]:
                 course, tensor, 1, "only shrinks, as under weight decay alone, and no matrix is ever trained"
             )
     lasts = decays & np.append(decays[:, 1:], decays[:, -1:], axis=1) & ~course.is_fitted
-    for tensor, step in np.argwhere(course.is_matrix[:, None] & lasts & ~np.roll(lasts, 1, axis=1)).tolist():
+    # In a short type, a norm's values are all alike, and are rounded down together.
+    is_judged = course.is_matrix | course.is_trained & (course.rounding < FINE_ROUNDING)
+    for tensor, step in np.argwhere(is_judged[:, None] & lasts & ~np.roll(lasts, 1, axis=1)).tolist():
         slower = np.fmin(course.rates[step] / course.rates[: step + 1], 1)
         paces = turns[tensor, : step + 1] * course.stretch(step, slice(step + 1)) * slower
         onset = step
