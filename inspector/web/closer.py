@@ -54,8 +54,7 @@ class CloserLooks:
 
     def cleared(self, visitor: Visitor) -> Updates:
         """Another tensor or slice is about to be shown."""
-        if running := visitor.jobs.pop(_LANE, None):
-            running.cancel()
+        visitor.dismiss(_LANE)
         return dict.fromkeys(self.panels, BLANK)
 
     def offered(self, opened: Opened, tensor: Tensor) -> Updates:

@@ -116,6 +116,7 @@ class CompareTab:
             yield self.compare(visitor, *wanted)
         if "compared" in visitor.results:
             visitor.comparison = {name: value for name, value in visitor.comparison.items() if name != "pair"}
+            visitor.dismiss("pair")
             yield self._shown(visitor)
             yield self._show_pair(visitor, [link["pair"]]) if link.get("pair") else {self._pair: BLANK}
 
@@ -162,6 +163,7 @@ class CompareTab:
             visitor.drawn.add("compare")
             yield self._drawn(result) | self._page.address(visitor)
 
+        visitor.dismiss("pair")
         return Task("compare", work, lambda error: {self._verdict: notice(error)}, _command(typed))
 
     def _drawn(self, result: Diff) -> Updates:

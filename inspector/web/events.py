@@ -27,6 +27,7 @@ class _Caller:
     """What visit.js sends with every event. A page has `arrived` once the server has answered its loading.
 
     It has `returned` if a reload or Back loaded it, and `turn` counts the moves through its history since.
+    The page's events have rising numbers, and this one comes `after` that one.
     """
 
     key: str
@@ -34,14 +35,17 @@ class _Caller:
     returned: bool
     turn: int
     link: dict[str, str]
+    number: int
+    after: int
 
     @classmethod
     def parse(cls, text: Any) -> "_Caller":
         try:
             sent = json.loads(text)
             link = dict(parse_qsl(sent["query"]))
-            caller = cls(str(sent["key"]), bool(sent["arrived"]), bool(sent["returned"]), int(sent["turn"]), link)
-        except (AttributeError, KeyError, TypeError, ValueError):
+            turn, number, after = int(sent["turn"]), int(sent.get("number", 0)), int(sent.get("after", 0))
+            caller = cls(str(sent["key"]), bool(sent["arrived"]), bool(sent["returned"]), turn, link, number, after)
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
             raise UsageError(_UNEXPECTED) from None
         if len(caller.key) != _KEY_LENGTH:
             raise UsageError(_UNEXPECTED)
@@ -72,9 +76,12 @@ class Events:
         ) -> AsyncIterator[Updates]:
             login = (profile.username, token.token) if token and profile and self._page.settings.oauth else None
             try:
-                visitor, todo = self._admit(binding, _Caller.parse(caller), login, values, event)
+                sender = _Caller.parse(caller)
+                visitor = self._page.visitors.get(sender.key)
+                await visitor.order.wait_for(sender.after)
+                todo = self._admit(visitor, binding, sender, login, values, event)
                 visitor.downloads.browser = dict(request.cookies).get(COOKIE)
-                async with aclosing(self._run(todo, visitor)) as stream:
+                async with aclosing(self._run(todo, visitor, sender.number)) as stream:
                     async for updates in stream:
                         yield self._worded(updates)
             except CancelledError:
@@ -101,13 +108,14 @@ class Events:
 
     def _admit(
         self,
+        visitor: Visitor,
         binding: Binding,
         caller: _Caller,
         login: tuple[str, str] | None,
         values: Sequence[Any],
         event: gr.EventData,
-    ) -> tuple[Visitor, Iterator[Step]]:
-        visitor, loading = self._page.visitors.get(caller.key), binding is self._loading
+    ) -> Iterator[Step]:
+        visitor.turn, loading = caller.turn, binding is self._loading
         # The page remembers a visit, and the server does not.
         ended = (caller.returned if loading else caller.arrived) and not visitor.has_arrived
         visitor.has_arrived |= loading or ended
@@ -123,7 +131,7 @@ class Events:
             given = (event, caller) if binding is self._acting else values
             yield from steps(binding.handler(visitor, *given))
 
-        return visitor, todo()
+        return todo()
 
     def _act(self, visitor: Visitor, event: gr.EventData, caller: _Caller) -> Step | Iterator[Step]:
         try:
@@ -134,14 +142,18 @@ class Events:
             raise UsageError(_UNEXPECTED) from None
         return action(visitor, value)
 
-    async def _run(self, todo: Iterator[Step], visitor: Visitor) -> AsyncGenerator[Updates, None]:
-        while (step := await to_thread.run_sync(next, todo, None)) is not None:
-            if isinstance(step, Task):
-                async with aclosing(runner.run(step, visitor, self._page.dock)) as stream:
-                    async for updates in stream:
-                        yield updates
-            elif step:
-                yield step
+    async def _run(self, todo: Iterator[Step], visitor: Visitor, number: int) -> AsyncGenerator[Updates, None]:
+        try:
+            while (step := await to_thread.run_sync(next, todo, None)) is not None:
+                if isinstance(step, Task):
+                    visitor.order.note_begun(number)
+                    async with aclosing(runner.run(step, visitor, self._page.dock)) as stream:
+                        async for updates in stream:
+                            yield updates
+                elif step:
+                    yield step
+        finally:
+            visitor.order.note_begun(number)
 
     def _worded(self, updates: Updates) -> Updates:
         panels = self._page.panels

@@ -72,12 +72,8 @@ class Navigation:
         )
 
     def follow(self, visitor: Visitor, link: Mapping[str, str], turn: int) -> Iterator[Step]:
-        """Back or Forward. Their events may overtake each other, so a later `turn` ends an earlier one."""
-        if turn < visitor.turn:
-            return
-        visitor.turn = turn
-        if opening := visitor.jobs.pop("open", None):
-            opening.cancel()
+        """Back or Forward. A later `turn` ends this one."""
+        if visitor.dismiss("open"):
             visitor.drawn.discard("summary")
         yield self._show_tab(visitor, link)
         remaining = self._go(visitor, link)
@@ -112,7 +108,8 @@ class Navigation:
 
     def _lead(self, visitor: Visitor, link: Mapping[str, str]) -> Iterator[Step]:
         """To another view, as one step for Back."""
-        yield self._show_tab(visitor, link) | self._page.effect(address=link, reveal=["top", "start"])
+        page = self._page
+        yield self._show_tab(visitor, link) | page.address(visitor, link) | page.effect(reveal=["top", "start"])
         yield from map(self._unrecorded, self._go(visitor, link))
 
     def _first_step(self, visitor: Visitor, name: Any) -> Iterator[Step]:

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -16,7 +16,7 @@ from inspector.web.runner import Task, Updates
 from inspector.web.visitor import Visitor, Visitors
 
 BLANK = '<i class="wi-blank"></i>'
-_EFFECTS = ("arrived", "address", "download", "upload", "copy", "logout", "tab", "reveal", "highlight", "check")
+_EFFECTS = ("arrived", "address", "download", "upload", "copy", "logout", "tab", "reveal", "mark", "highlight", "check")
 _LONGEST_TEXT = 4000
 
 Step = Task | Updates
@@ -173,9 +173,9 @@ class Page:
             for kind, value in effects.items()
         }
 
-    def address(self, visitor: Visitor) -> Updates:
+    def address(self, visitor: Visitor, link: Mapping[str, str] | None = None) -> Updates:
         """Put the view in the address, as a new step for Back if it has changed."""
-        return self.effect(address=visitor.link())
+        return self.effect(address=[visitor.link() if link is None else link, visitor.turn])
 
     def deliver(self, visitor: Visitor, path: Path, where: gr.HTML, notes: Sequence[str] = ()) -> Updates:
         """Start the download of a prepared file, and leave a link to it."""

@@ -71,8 +71,7 @@ class StatsPanel:
         return Task(_LANE, work, failed)
 
     def stop(self, visitor: Visitor) -> None:
-        if running := visitor.jobs.pop(_LANE, None):
-            running.cancel()
+        visitor.dismiss(_LANE)
 
     def _profiled(self, opened: Opened, shown: _Shown, figure: str, job: Job) -> Updates:
         shown.tokens = self._token_rows(opened, shown.tensor.using(job))

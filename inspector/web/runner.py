@@ -70,8 +70,7 @@ async def run(task: Task, visitor: Visitor, dock: Callable[[Visitor, str], Updat
         else:
             post(None)
 
-    if previous := visitor.jobs.pop(task.lane, None):
-        previous.cancel()
+    visitor.dismiss(task.lane)
     visitor.jobs[task.lane] = job
     threading.Thread(target=work, name=f"inspector-{task.lane}", daemon=True).start()
     try:

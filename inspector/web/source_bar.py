@@ -1,6 +1,7 @@
 """The address bar: opening a source, and the line that sums it up."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import gradio as gr
@@ -43,7 +44,7 @@ class SourceBar:
         """What concerns the visit, or a source that did not open, rather than the open model."""
         self._summary = page.panel("summary")
         self._notes = page.panel("source-notes")
-        page.on([button.click, self._box.submit], self._open_and_show, [self._box])
+        page.on([button.click, self._box.submit], partial(self._open_and_show, is_in_box=True), [self._box])
         page.actions["open"] = self._open_and_show
         page.follows_the_model(self.news, self._summary, self._notes)
         page.on_rest = self._summary_line
@@ -51,24 +52,25 @@ class SourceBar:
     def _command(self, visitor: Visitor, source: str) -> str:
         return facts.job_command("scan" if visitor.tab == "health" else "info", [source])
 
-    def _open_and_show(self, visitor: Visitor, text: Any) -> Iterator[Step]:
+    def _open_and_show(self, visitor: Visitor, text: Any, is_in_box: bool = False) -> Iterator[Step]:
         again = visitor.unopened.get("source") == tidy(str(text or ""))
-        yield self.open(visitor, text, visitor.unopened if again else {})
+        yield self.open(visitor, text, visitor.unopened if again else {}, is_in_box)
         yield from self._page.fill_tab(visitor)
 
-    def open(self, visitor: Visitor, text: Any, link: Mapping[str, str]) -> Task:
+    def open(self, visitor: Visitor, text: Any, link: Mapping[str, str], is_in_box: bool = False) -> Task:
         """`link` is the place to start at. The open model stays until the new one is known to open."""
         typed = tidy(str(text or ""))
 
         def work(job: Job) -> Iterator[Updates]:
             visitor.unopened = {**link, "source": typed}
-            yield {self._box: typed, self.news: BLANK}
+            # The visitor may be typing on, so the box is not sent its own text.
+            yield {self.news: BLANK} | ({} if is_in_box and typed == text else {self._box: typed})
             checkpoint = open_named(typed, visitor.access, job, raw=link.get("raw") == "1")
             if not checkpoint.is_remote:
                 checkpoint.files.read_headers()
             opened = Opened(typed, checkpoint, NameIndex(checkpoint.names))
             opened.name, opened.part = link.get("tensor"), link.get("slice", "")
-            shown = self.drawn(opened, job)
+            shown = self._introduced(opened, job)
             job.check()
             visitor.close_model(keep=job)
             visitor.opened, visitor.unopened = opened, {}
@@ -78,8 +80,12 @@ class SourceBar:
         return Task("open", work, self._failed, facts.job_command("info", [typed]))
 
     def drawn(self, opened: Opened, job: Job) -> Updates:
-        """For a page that does not show this model yet. That page then asks for its check."""
-        return {self._box: opened.typed} | self.refreshed(opened, job) | self._page.effect(check=True)
+        """For a page that does not show this model yet."""
+        return {self._box: opened.typed} | self._introduced(opened, job)
+
+    def _introduced(self, opened: Opened, job: Job) -> Updates:
+        """The page then asks for the model's check."""
+        return self.refreshed(opened, job) | self._page.effect(check=True)
 
     def refreshed(self, opened: Opened, job: Job) -> Updates:
         """The summary and the findings, which grow as more headers are read."""

@@ -118,7 +118,8 @@ class TensorsTab:
     def _unpicked(self, opened: Opened) -> Updates:
         hint = "Choose one from the list to see its statistics and values, or to download it."
         prompt = ("Pick a tensor", hint) if len(opened.index) else ("No tensors", "This file holds metadata only.")
-        return {self._heading: render("common", "empty", *prompt), self._stats: BLANK, self._values: BLANK}
+        shown = {self._heading: render("common", "empty", *prompt), self._stats: BLANK, self._values: BLANK}
+        return shown | self._page.effect(mark=None)
 
     def follow(self, visitor: Visitor, link: Mapping[str, str]) -> Iterator[Step]:
         """Go to another place in the open model. It is drawn when the tab is."""
@@ -129,8 +130,8 @@ class TensorsTab:
             opened.zoomed_from.clear()
         elif part != opened.part:
             visitor.drawn.discard("tensor")
-        if "tensor" not in visitor.drawn and (showing := visitor.jobs.pop("view", None)):
-            showing.cancel()
+        if "tensor" not in visitor.drawn:
+            visitor.dismiss("view")
         opened.name, opened.part = name, part
 
         def work(job: Job) -> Iterator[Updates]:
@@ -256,7 +257,7 @@ class TensorsTab:
             self._python: facts.python_snippet(checkpoint.source, tensor, checkpoint.raw),
             self._shell: facts.shell_snippet(checkpoint.source, tensor, checkpoint.raw),
             **self._closer.cleared(visitor),
-            **self._page.effect(reveal=["heading", "nearest"]),
+            **self._page.effect(reveal=["heading", "nearest"], mark=tensor.name),
             **self._page.address(visitor),
         }
         if len(checkpoint.files.manifests) > headers_before:

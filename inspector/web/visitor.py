@@ -20,6 +20,7 @@ from inspector.web.browse import NameIndex
 from inspector.web.downloads import Downloads
 from inspector.web.files import Files
 from inspector.web.gate import Gate
+from inspector.web.order import Order
 from inspector.web.settings import Settings
 
 _IDLE_SECONDS, _IDLE_IN_PUBLIC, _SILENT_IN_PUBLIC = 24 * 3600, 3600, 600
@@ -123,7 +124,9 @@ class Visitor:
         self.resting = "Ready"
         """What the dock says while nothing runs."""
         self.was_interrupted = False
+        self.order = Order()
         self.turn = 0
+        """How often the page has gone Back or Forward, by its latest event."""
         self.unopened: dict[str, str] = {}
         """The link that last failed to open, for another try."""
         self.uploads = Exports(server.files.uploads.folder / self._id)
@@ -164,7 +167,6 @@ class Visitor:
         self.drawn.clear()
         if self.opened:
             self.opened.is_checking, self.opened.check_failure = False, None
-        self.turn = 0
         self.was_interrupted = self.whole_shards = self.report_stats = False
 
     def must_draw(self, part: str) -> bool:
@@ -200,6 +202,12 @@ class Visitor:
     def stop(self) -> None:
         for job in list(self.jobs.values()):
             job.cancel()
+
+    def dismiss(self, lane: str) -> bool:
+        """End a lane's job, and let it draw no more. False if there was none."""
+        if job := self.jobs.pop(lane, None):
+            job.cancel()
+        return job is not None
 
     def close_model(self, keep: Job | None = None) -> None:
         """End every job on the open model, and let none of them draw on the page again."""

@@ -4,13 +4,18 @@
 // - Results that come before the reply are put aside, and later drawn over newer ones. So the stream waits for the reply.
 // - The server closes the stream when no event is left. An event that joins just then finds it still open, opens no
 //   other, and is never answered. So the reply waits until the open stream has named its event, or has closed.
+//
+// Events join one at a time, so that a slow request is not overtaken. Whatever is lost on the way becomes an error,
+// after which Gradio reloads the page and the visit is taken up again.
 {
-  const LONGEST_WAIT = 10_000; // For a reply. One that never comes must not hold up the other events for good.
+  const LONGEST_JOIN = 30_000;
+  const LONGEST_SILENCE = 5_000;
   const innerFetch = window.fetch;
   const replied = new Set();
   const named = new Set();
   const waiting = new Set();
-  let joining = 0;
+  let lastJoin = Promise.resolve();
+  let isJoining = false;
   let stream = null; // Its abort signal.
 
   // Neither polls nor sleeps, because a hidden tab may get one timer a minute.
@@ -29,18 +34,24 @@
     return new Promise((resolve) => (port1.onmessage = resolve)).then(() => port1.close());
   }
 
-  async function join(request, options) {
-    let response, reply;
-    joining++;
+  async function ask(request, options) {
+    isJoining = true;
     try {
-      response = await innerFetch(request, options);
-      reply = response.ok && (await response.clone().json().catch(() => null));
-      if (!reply?.event_id) return response;
+      const response = await innerFetch(request, { ...options, signal: AbortSignal.timeout(LONGEST_JOIN) });
+      const reply = response.ok ? await response.clone().json() : {};
       replied.add(reply.event_id);
+      return [response, reply];
     } finally {
-      joining--;
+      isJoining = false;
       changed();
     }
+  }
+
+  async function join(request, options) {
+    const asked = lastJoin.then(() => ask(request, options));
+    lastJoin = asked.catch(() => {});
+    const [response, reply] = await asked;
+    if (!reply.event_id) return response;
     await until(() => !stream || named.has(reply.event_id));
     // Reading the body anew would take Gradio past the next task.
     return Object.assign(response, { json: async () => reply });
@@ -49,17 +60,28 @@
   async function introduce(id) {
     named.add(id);
     changed();
-    await Promise.race([until(() => replied.has(id) || !joining), new Promise((resolve) => setTimeout(resolve, LONGEST_WAIT))]);
+    await until(() => replied.has(id) || !isJoining);
+  }
+
+  // A browser asks again, unseen, if its connection drops before the first byte. What the server had sent is then gone.
+  function refuseGaps({ event_id: id, msg }, silence) {
+    const lacksItsStart = id && !named.has(id) && !["estimation", "process_starts"].includes(msg);
+    if (lacksItsStart || (msg === "heartbeat" && silence > LONGEST_SILENCE)) throw new Error("Some results were lost.");
   }
 
   async function relay(body, toGradio) {
     const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+    const opened = performance.now();
     let unfinished = "";
+    let hasResults = false;
     for (let part = await reader.read(); !part.done; part = await reader.read()) {
       const lines = (unfinished + part.value).split("\n");
       unfinished = lines.pop();
       for (const line of lines.filter((each) => each.startsWith("data:"))) {
-        const { event_id: id, msg } = JSON.parse(line.slice("data:".length));
+        const message = JSON.parse(line.slice("data:".length));
+        const { event_id: id, msg } = message;
+        hasResults ||= Boolean(id);
+        refuseGaps(message, hasResults ? 0 : performance.now() - opened);
         if (id && !named.has(id)) await introduce(id);
         // Gradio has then taken in the reply, and the message before.
         await nextTask();
@@ -67,7 +89,6 @@
         if (msg === "close_stream") return toGradio.close();
       }
     }
-    // Gradio would go on waiting. After an error it reloads the page, which takes up the visit again.
     throw new Error("The stream of results was cut off.");
   }
 

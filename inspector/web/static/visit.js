@@ -20,6 +20,7 @@ const key = inherited ?? [...crypto.getRandomValues(new Uint32Array(4))].map((pa
 let arrived = false;
 let signingIn = false;
 let turn = 0;
+let number = 0; // Of the last event.
 
 function ownQuery() {
   return new URLSearchParams([...new URLSearchParams(location.search)].filter(([name]) => settings.parameters.includes(name)));
@@ -36,7 +37,11 @@ function routeTo(path) {
 // Goes with every event, in its body: no cookie is needed, and no log sees it.
 wi.visit = () => {
   if (history.state?.[KEPT_AS] !== key) history.replaceState({ [KEPT_AS]: key }, "");
-  return JSON.stringify({ key, arrived, returned: how !== "navigate" && Boolean(inherited), turn, query: ownQuery().toString() });
+  const after = number;
+  // By the clock, so that the numbers go on rising after a reload.
+  number = Math.max(after + 1, Date.now());
+  const returned = how !== "navigate" && Boolean(inherited);
+  return JSON.stringify({ key, arrived, returned, turn, number, after, query: ownQuery().toString() });
 };
 
 const stay = () => fetch(routeTo("visit/stay"), { method: "POST", body: key }).catch(() => null);
@@ -140,9 +145,10 @@ async function drawn(id) {
 
 wi.effects = {
   arrived: () => (arrived = true),
-  address(query) {
+  address([query, ofTurn]) {
     const wanted = new URLSearchParams(query);
-    if (wanted.toString() === ownQuery().toString()) return;
+    // One that was on its way while the visitor went Back names the view that they left.
+    if (ofTurn !== turn || wanted.toString() === ownQuery().toString()) return;
     const foreign = [...new URLSearchParams(location.search)].filter(([name]) => name.startsWith("__"));
     history.pushState({ [KEPT_AS]: key }, "", `${location.pathname}?${new URLSearchParams([...wanted, ...foreign])}`);
     mirror();
@@ -165,6 +171,13 @@ wi.effects = {
     wanted.focus({ preventScroll: true });
   },
   reveal: async ([id, block]) => (await drawn(id))?.scrollIntoView({ block, behavior: "smooth" }),
+  // A click marks its row at once, and Gradio does not draw a list again that it takes to be unchanged.
+  async mark(name) {
+    for (const row of (await drawn("names"))?.querySelectorAll(".wi-row") ?? []) {
+      if (JSON.parse(row.dataset.value) === name) row.setAttribute("aria-current", "true");
+      else row.removeAttribute("aria-current");
+    }
+  },
   async highlight(id) {
     const row = (await drawn(id))?.querySelector("[aria-current]");
     const list = row?.closest(".wi-names");
