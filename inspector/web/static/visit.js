@@ -143,6 +143,17 @@ async function drawn(id) {
   }
 }
 
+// If a panel grows during a smooth scroll, the browser's scroll anchoring moves the goal by as much.
+const LONGEST_SCROLL = 5000;
+let anchoring = null;
+async function reveal([id, block]) {
+  const panel = await drawn(id);
+  clearTimeout(anchoring);
+  document.body.style.overflowAnchor = "none";
+  anchoring = setTimeout(() => (document.body.style.overflowAnchor = ""), LONGEST_SCROLL);
+  panel?.scrollIntoView({ block, behavior: "smooth" });
+}
+
 wi.effects = {
   arrived: () => (arrived = true),
   address([query, ofTurn]) {
@@ -170,7 +181,7 @@ wi.effects = {
     // The focus would otherwise stay behind in the tab that is now hidden.
     wanted.focus({ preventScroll: true });
   },
-  reveal: async ([id, block]) => (await drawn(id))?.scrollIntoView({ block, behavior: "smooth" }),
+  reveal,
   // A click marks its row at once, and Gradio does not draw a list again that it takes to be unchanged.
   async mark(name) {
     for (const row of (await drawn("names"))?.querySelectorAll(".wi-row") ?? []) {

@@ -218,6 +218,21 @@ def test_a_pair_opens_in_view(visit):
         expect(page.locator("#pair h2")).to_be_in_viewport()
 
 
+def test_a_panel_that_grows_on_the_way_to_it_does_not_push_the_page_back(visit):
+    page = visit(a="demo", b="demo-damaged")
+    page.set_viewport_size({"width": 1200, "height": 600})
+    expect(page.locator("#compare-table tr").last).to_be_visible()
+    page.evaluate("scrollTo(0, document.body.scrollHeight)")
+    page.wait_for_timeout(500)
+    before, after = page.evaluate("""async () => {
+        const before = scrollY;
+        await weightInspector.effects.reveal(["title", "start"]);
+        document.querySelector("#title h1").style.cssText = "display: block; height: 600px";
+        return [before, scrollY];
+    }""")
+    assert 0 < after <= before
+
+
 def test_old_links_go(visit):
     page = visit(source="demo", tensor=NORM)
     expect(figure(page, "NaN")).to_have_text("0")

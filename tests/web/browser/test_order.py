@@ -146,6 +146,7 @@ def test_typing_goes_on_while_a_source_opens(visit):
     page = visit(script=SLOW_NETWORK)
     delay(page, "reply", '"demo"')
     enter(page, "source", "demo")
+    page.wait_for_function("window.isHeld")
     page.keyboard.type("-damaged")
     expect(page.locator("#summary")).to_contain_text("demo")
     expect(field(page, "source")).to_have_value("demo-damaged")
