@@ -213,7 +213,7 @@ class Visitor:
         """End every job on the open model, and let none of them draw on the page again."""
         for lane, job in list(self.jobs.items()):
             if job is not keep and lane not in LANES_OF_THEIR_OWN:
-                self.jobs.pop(lane, job).cancel()
+                self.dismiss(lane)
         opened, self.opened = self.opened, None
         self.drawn &= {"compare", "history", "trace"}
         if opened:
